@@ -1,0 +1,48 @@
+"""Run a model over a benchmark and get the official number: `gpueval.evaluate(model, "voc07")`."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from gpueval.errors import GpuevalError, GpuevalWarning
+from gpueval.version import __version__
+
+if TYPE_CHECKING:
+    from gpueval import compat, ops
+    from gpueval.api import evaluate, score
+    from gpueval.models.loading import load_model
+    from gpueval.report.result import Result, load_result
+
+__all__ = [
+    "GpuevalError",
+    "GpuevalWarning",
+    "Result",
+    "__version__",
+    "compat",
+    "evaluate",
+    "load_model",
+    "load_result",
+    "ops",
+    "score",
+]
+
+# Imported on first use, so that the command line answers --help without loading torch.
+_HOMES = {
+    "evaluate": "api",
+    "score": "api",
+    "load_model": "models.loading",
+    "Result": "report.result",
+    "load_result": "report.result",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name in _HOMES:
+            return getattr(importlib.import_module(f"gpueval.{_HOMES[name]}"), name)
+        if name in __all__:
+            return importlib.import_module(f"gpueval.{name}")
+        raise AttributeError(f"module 'gpueval' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

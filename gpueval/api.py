@@ -1,0 +1,191 @@
+"""`evaluate` and `score`."""
+
+import inspect
+import platform
+import sys
+import warnings
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from gpueval.engine.devices import autocast_dtype, choose_device, describe_device
+from gpueval.engine.ranks import Ranks
+from gpueval.engine.session import Session
+from gpueval.engine.timing import Stopwatch
+from gpueval.errors import GpuevalWarning, OptionError, require_count
+from gpueval.files import PathLike, require_writable
+from gpueval.models.labels import Classes
+from gpueval.models.loading import load_model
+from gpueval.models.state import borrowed, devices_of, unwrap
+from gpueval.ops.backend import resolve_backend
+from gpueval.registry import Benchmark, Option, find_benchmark, require_known
+from gpueval.report.result import Result
+from gpueval.suites.base import Suite
+from gpueval.version import __version__
+
+
+def evaluate(
+    model: Any,
+    benchmark: str,
+    *,
+    root: PathLike | None = None,
+    split: str | None = None,
+    device: torch.device | str | int | None = None,
+    backend: str = "auto",
+    batch_size: int | None = None,
+    num_workers: int | None = None,
+    classes: Classes | None = None,
+    limit: int | None = None,
+    save: PathLike | None = None,
+    progress: bool = True,
+    autocast: bool | str | torch.dtype = False,
+    distributed: bool = True,
+    **options: Any,
+) -> Result:
+    """Run a model over a benchmark and return the official numbers.
+
+    >>> gpueval.evaluate(model, "voc07", root="~/data/VOCdevkit").metrics["mAP"]
+
+    Args:
+        model: a module or any callable, or a name that `load_model` knows. Its mode and device are restored.
+        benchmark: a name such as "voc07"; `gpueval list` shows them all.
+        root: the data set's folder. By default $GPUEVAL_DATA, ./data and ~/data are searched.
+        split: the part to score; by default the one that papers report.
+        device: by default a GPU if there is one, and under `torchrun` this rank's.
+        backend: "auto", "triton" or "torch".
+        batch_size: frames in a forward pass, 8 by default.
+        num_workers: loader processes; by default none on the CPU and up to 8 for a GPU.
+        classes: the names of the model's labels, as a list by label or a mapping.
+        limit: score only this many frames from the start.
+        save: a folder for the benchmark's result files and `result.json`.
+        progress: show a progress bar.
+        autocast: True, "float16" or "bfloat16" runs the forward pass in mixed precision.
+        distributed: under `torchrun`, share the work. Pass False where only one rank calls this.
+        **options: the benchmark's own, such as `convention`.
+    """
+    entry = find_benchmark(benchmark)
+    _require_options(evaluate, entry, options, entry.options + entry.model_options)
+    require_count("batch_size", batch_size, least=1)
+    require_count("num_workers", num_workers, least=0)
+    model = unwrap(load_model(model) if isinstance(model, str) else model)
+    session = _session(choose_device(device, devices_of(model)), backend)
+    session.batch_size, session.num_workers, session.progress = batch_size or session.batch_size, num_workers, progress
+    session.autocast = autocast_dtype(autocast, session.device)
+
+    with torch.cuda.device(session.device if session.device.type == "cuda" else -1):
+        if distributed:
+            session.ranks = Ranks.join(session.device)
+        suite, folder = _open(entry, session, root, split, limit, save, options)
+        with borrowed(model, session.device):
+            predictions = suite.run(model, classes, **_chosen(options, entry.model_options))
+        if folder is not None:  # first, so that nothing after the long part can lose it
+            session.ranks.on_first(lambda: suite.write(predictions, folder))
+        return _conclude(entry, suite, predictions, folder)
+
+
+def score(
+    predictions: Any,
+    benchmark: str,
+    *,
+    root: PathLike | None = None,
+    split: str | None = None,
+    device: torch.device | str | int | None = None,
+    backend: str = "auto",
+    classes: Classes | None = None,
+    limit: int | None = None,
+    save: PathLike | None = None,
+    **options: Any,
+) -> Result:
+    """Score result files, or predictions in memory, in this process alone.
+
+    >>> gpueval.score("results/VOC2007/Main", "voc07", root="~/data/VOCdevkit")
+
+    Each benchmark's page lists the forms of `predictions`. The other arguments are those of `evaluate`,
+    except that `save` writes only `result.json`.
+    """
+    entry = find_benchmark(benchmark)
+    _require_options(score, entry, options, entry.options)
+    session = _session(choose_device(device), backend)
+    suite, folder = _open(entry, session, root, split, limit, save, options)
+    with session.stopwatch.on_host("loading"):
+        table = suite.read(predictions, classes)
+    return _conclude(entry, suite, table, folder)
+
+
+def _require_options(
+    function: Callable[..., Any], entry: Benchmark, given: Iterable[str], own: Iterable[Option]
+) -> None:
+    common = [name for name, p in inspect.signature(function).parameters.items() if p.kind is p.KEYWORD_ONLY]
+    require_known(given, [option.name for option in own] + common, entry)
+
+
+def _chosen(options: dict[str, Any], among: Iterable[Option]) -> dict[str, Any]:
+    return {option.name: options[option.name] for option in among if options.get(option.name) is not None}
+
+
+def _session(device: torch.device, backend: str) -> Session:
+    resolve_backend(backend, device)  # a backend that cannot run should say so before any work
+    return Session(device, backend, Stopwatch(device))
+
+
+def _open(
+    entry: Benchmark,
+    session: Session,
+    root: PathLike | None,
+    split: str | None,
+    limit: int | None,
+    save: PathLike | None,
+    options: dict[str, Any],
+) -> tuple[Suite[Any], Path | None]:
+    require_count("limit", limit, least=1)
+    if isinstance(save, bool):
+        raise OptionError(f"save must be a folder, not {save}.")
+    with session.stopwatch.on_host("loading"):
+        suite = entry.load_suite()(entry.name, session, root, split, limit, **_chosen(options, entry.options))
+    if save is None:
+        return suite, None
+    folder = Path(save).expanduser()
+    session.ranks.on_first(lambda: require_writable(folder))
+    return suite, folder
+
+
+def _conclude(entry: Benchmark, suite: Suite[Any], predictions: Any, folder: Path | None) -> Result:
+    session = suite.session
+    with session.stopwatch.on_device("scoring"):
+        scores = suite.score(predictions)
+    made = describe_device(session.device), resolve_backend(session.backend, session.device), _versions()
+    reports = session.ranks.exchange((session.stopwatch.totals(), made))
+    stages = dict.fromkeys(stage for timings, _ in reports for stage in timings)
+    device, backend, versions = reports[0][1]
+    result = Result(
+        benchmark=entry.name,
+        metrics=scores.metrics,
+        curves=scores.curves,
+        warnings=suite.warnings + scores.warnings,
+        timings={stage: max(timings.get(stage, 0.0) for timings, _ in reports) for stage in stages},
+        split=suite.split,
+        convention=suite.convention,
+        frames=suite.frames,
+        comparable=suite.comparable,
+        details=suite.details,
+        device=device,
+        backend=backend,
+        versions=versions,
+        _layouts=scores.layouts,
+    )
+    if folder is not None:
+        session.ranks.on_first(lambda: result.save(folder))
+    if session.ranks.rank == 0:
+        for text in result.warnings:
+            warnings.warn(text, GpuevalWarning, stacklevel=3)
+    return result
+
+
+def _versions() -> dict[str, str]:
+    loaded = (
+        name for name in ("torch", "triton", "torchvision", "transformers", "numpy", "cv2") if sys.modules.get(name)
+    )
+    others = {name: str(getattr(sys.modules[name], "__version__", "unknown")) for name in loaded}
+    return {"gpueval": __version__, "python": platform.python_version(), **others}

@@ -1,0 +1,136 @@
+"""The `gpueval` command."""
+
+import argparse
+import os
+import sys
+import warnings
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from gpueval.errors import GpuevalError, GpuevalWarning
+from gpueval.files import require_writable, write_file
+from gpueval.registry import BENCHMARKS, Option, find_benchmark, names
+from gpueval.version import __version__
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        arguments = vars(_parser().parse_args(argv))
+        return int(arguments.pop("command")(**arguments) or 0)
+    except GpuevalError as error:
+        print(f"gpueval: {error}", file=sys.stderr)
+        return 2
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="gpueval", description="Official benchmark numbers for PyTorch models.")
+    parser.add_argument("--version", action="version", version=f"gpueval {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, function: Any, summary: str) -> argparse.ArgumentParser:
+        # No abbreviations: a later flag could make one ambiguous and break a script.
+        own = commands.add_parser(
+            name, help=summary, description=summary, argument_default=argparse.SUPPRESS, allow_abbrev=False
+        )
+        own.set_defaults(command=function)
+        return own
+
+    run = command("run", _run, "run a model over a benchmark and score it")
+    run.add_argument("--model", required=True, help="ssd300, torchvision:NAME, hf:NAME or package.module:factory")
+    run.add_argument("--checkpoint", metavar="FILE", help="the model's weights")
+    run.add_argument("--config", metavar="FILE", help="settings for building the model")
+    run.add_argument("--classes", type=names, help="the model's class names from label 0 on, separated by commas")
+    run.add_argument("--batch-size", type=int, metavar="N")
+    run.add_argument("--num-workers", type=int, metavar="N")
+    run.add_argument("--autocast", nargs="?", const=True, choices=["float16", "bfloat16"], help="use mixed precision")
+    run.add_argument("--no-progress", dest="progress", action="store_false", help="hide the progress bar")
+    _add_benchmark_flags(run, with_model=True)
+
+    score = command("score", _score, "score result files")
+    score.add_argument("--results", required=True, metavar="PATH", help="the result files")
+    _add_benchmark_flags(score, with_model=False)
+
+    demo = command("demo", _demo, "evaluate a small trained detector on drawings, with no download")
+    demo.add_argument("--save", metavar="DIR", help="keep the drawings and the results in this folder")
+    _add_device_flags(demo)
+
+    doctor = command("doctor", _doctor, "report the device, and check every kernel against its torch twin")
+    doctor.add_argument("--device", help="cpu, cuda or cuda:N")
+    doctor.add_argument("--target", metavar="sm_NN", help="compile every kernel for this GPU, which need not be here")
+
+    command("list", _list, "list the benchmarks and their options")
+    return parser
+
+
+def _add_device_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
+    parser.add_argument("--backend", help="auto (default), triton or torch")
+
+
+def _add_benchmark_flags(parser: argparse.ArgumentParser, with_model: bool) -> None:
+    parser.add_argument("benchmark", metavar="BENCHMARK", help=", ".join(BENCHMARKS))
+    parser.add_argument("--root", metavar="DIR", help="the data set (default: $GPUEVAL_DATA, ./data or ~/data)")
+    parser.add_argument("--split", help="default: the one that papers report")
+    parser.add_argument("--limit", type=int, metavar="N", help="score only the first N")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="write the result as JSON")
+    parser.add_argument("--save", metavar="DIR", help="write result.json, and a model's result files")
+    _add_device_flags(parser)
+    group = parser.add_argument_group("options of some benchmarks (see `gpueval list`)")
+    offered = (o for entry in BENCHMARKS.values() for o in entry.options + (entry.model_options if with_model else ()))
+    for flag, option in _flags(offered).items():
+        kind: dict[str, Any] = {"action": "store_true"} if option.parse is bool else {"type": option.parse}
+        group.add_argument(flag, help=option.help, **kind)
+
+
+def _flags(options: Iterable[Option]) -> dict[str, Option]:
+    return {f"--{option.name.replace('_', '-')}": option for option in options if option.parse is not None}
+
+
+def _run(model: str, checkpoint: str | None = None, config: str | None = None, **arguments: Any) -> None:
+    from gpueval.api import evaluate
+    from gpueval.models.loading import load_model
+
+    find_benchmark(arguments["benchmark"])  # a typo should not cost a model download
+    _present(evaluate, load_model(model, checkpoint, config), **arguments)
+
+
+def _score(results: str, **arguments: Any) -> None:
+    from gpueval.api import score
+
+    _present(score, results, **arguments)
+
+
+def _demo(**arguments: Any) -> None:
+    from gpueval.demo.run import run_demo
+
+    _present(run_demo, **arguments)
+
+
+def _present(compute: Any, *inputs: Any, json: Path | None = None, **arguments: Any) -> None:
+    from gpueval.report.result import encode
+
+    speaks = os.environ.get("RANK", "0") == "0" or os.environ.get("WORLD_SIZE", "1") == "1"
+    if json is not None and speaks:
+        require_writable(json.parent)
+    with warnings.catch_warnings():
+        # The printed result ends with its own warnings; only those come from this module's call.
+        warnings.filterwarnings("ignore", category=GpuevalWarning, module=__name__)
+        result = compute(*inputs, **arguments)
+    if speaks:
+        print(result)
+        if json is not None:
+            write_file(json, encode(result))
+
+
+def _doctor(**arguments: Any) -> int:
+    from gpueval.doctor import run_doctor
+
+    return run_doctor(**arguments)
+
+
+def _list() -> None:
+    width = max(map(len, BENCHMARKS))
+    for name, entry in BENCHMARKS.items():
+        print(f"{name:{width}}  {entry.summary}")
+        print(f"{'':{width}}  {' '.join(_flags(entry.options + entry.model_options))}")

@@ -1,0 +1,34 @@
+"""py-faster-rcnn's `voc_eval`."""
+
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpueval.datasets.voc import read_image_list, read_objects
+from gpueval.datasets.voc_results import read_class_files
+from gpueval.files import PathLike
+from gpueval.protocols.voc import VocProtocol
+
+
+def voc_eval(
+    detpath: PathLike,
+    annopath: PathLike,
+    imagesetfile: PathLike,
+    classname: str,
+    cachedir: PathLike | None = None,
+    ovthresh: float = 0.5,
+    use_07_metric: bool = False,
+) -> tuple[NDArray[np.float64], NDArray[np.float64], float]:
+    """Recall and precision at each detection, and the AP, for one class by py-faster-rcnn's rules.
+
+    `detpath` has a {} for the class name and `annopath` one for the image id. `cachedir` is unused:
+    a cache of annotations goes stale.
+    """
+    protocol = VocProtocol([classname], use_07_metric, "py-faster-rcnn", ovthresh)
+    ids = read_image_list(Path(imagesetfile))
+    objects, _ = read_objects([str(annopath).format(name) for name in ids], [classname])
+    detections = read_class_files([Path(str(detpath).format(classname))], ids)
+    scores = protocol.score(detections, objects, "auto")
+    curve = scores.curves[f"PR/{classname}"]
+    return curve["recall"], curve["precision"], scores.metrics["mAP"]

@@ -1,0 +1,38 @@
+"""Image files as arrays."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from torch.utils.data import Dataset
+
+from gpueval.errors import DataError
+from gpueval.files import read_bytes
+
+Image = NDArray[np.uint8]
+
+
+def read_rgb(path: Path) -> Image:
+    """[H, W, 3] as stored. An EXIF orientation is not applied, because the benchmarks' labels ignore it."""
+    import cv2
+
+    data = np.frombuffer(read_bytes(path), np.uint8)
+    image = cv2.imdecode(data, cv2.IMREAD_COLOR | cv2.IMREAD_IGNORE_ORIENTATION) if len(data) else None
+    if image is None:
+        raise DataError(f"{path} is not a readable image. It may be damaged or cut short: copy it again.")
+    return np.asarray(cv2.cvtColor(image, cv2.COLOR_BGR2RGB), np.uint8)
+
+
+class ImageFiles(Dataset[Any]):
+    """Each file's RGB pixels, as `prepare` returns them."""
+
+    def __init__(self, paths: Sequence[Path], prepare: Callable[[Image], Any]) -> None:
+        self.paths, self.prepare = paths, prepare
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.prepare(read_rgb(self.paths[index]))

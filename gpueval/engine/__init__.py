@@ -1,0 +1,1 @@
+"""Loops over frames, ranks and timing. Nothing here knows a benchmark."""

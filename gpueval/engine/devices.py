@@ -1,0 +1,46 @@
+"""Choosing the device and the precision of a run."""
+
+import os
+from collections.abc import Collection
+
+import torch
+
+from gpueval.errors import BackendError, OptionError
+
+_PRECISIONS = {"float16": torch.float16, "bfloat16": torch.bfloat16}
+
+
+def choose_device(requested: torch.device | str | int | None, homes: Collection[torch.device] = ()) -> torch.device:
+    """The device asked for; otherwise a GPU that holds the model, this rank's GPU, or the CPU."""
+    if requested is None:
+        requested = min((d for d in homes if d.type == "cuda"), key=str, default=None)
+    try:
+        device = torch.device(requested if requested is not None else "cuda" if torch.cuda.is_available() else "cpu")
+    except (RuntimeError, TypeError):
+        raise OptionError(f"Unknown device {requested!r}. Choose from: cpu, cuda, cuda:N.") from None
+    if device.type == "cpu":
+        return torch.device("cpu")
+    if device.type != "cuda":
+        raise OptionError(f"Scoring needs float64 and runs on cpu or cuda, not on {device}.")
+    if not torch.cuda.is_available():
+        raise BackendError(f"{device} was asked for, but torch {torch.__version__} sees no CUDA GPU. Use device='cpu'.")
+    index = device.index if device.index is not None else int(os.environ.get("LOCAL_RANK", torch.cuda.current_device()))
+    if index >= torch.cuda.device_count():
+        raise BackendError(f"There is no cuda:{index} among {torch.cuda.device_count()} GPUs. Start one rank for each.")
+    return torch.device("cuda", index)
+
+
+def describe_device(device: torch.device) -> str:
+    """The same on every rank of a uniform cluster."""
+    return f"cuda ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else device.type
+
+
+def autocast_dtype(requested: bool | str | torch.dtype | None, device: torch.device) -> torch.dtype | None:
+    if requested is None or requested is False:
+        return None
+    if requested is True:
+        return torch.float16 if device.type == "cuda" else torch.bfloat16
+    name = str(requested).removeprefix("torch.")
+    if name not in _PRECISIONS:
+        raise OptionError(f"Unknown autocast {requested!r}. Choose from: True, False, float16, bfloat16.")
+    return _PRECISIONS[name]

@@ -1,0 +1,85 @@
+"""The settings of one call, and the stream of batches that a model runs on."""
+
+import contextlib
+import os
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+from torch.utils.data import DataLoader, Dataset
+
+from gpueval.engine.ranks import Ranks
+from gpueval.engine.timing import Stopwatch
+from gpueval.errors import GpuevalError
+
+
+@dataclass
+class Session:
+    device: torch.device
+    backend: str
+    stopwatch: Stopwatch
+    ranks: Ranks = field(default_factory=Ranks)
+    batch_size: int = 8
+    num_workers: int | None = None
+    autocast: torch.dtype | None = None
+    progress: bool = False
+
+    @contextlib.contextmanager
+    def running_model(self) -> Iterator[None]:
+        """Time a forward pass, under autocast if that was asked for."""
+        precision = torch.autocast(self.device.type, self.autocast) if self.autocast else contextlib.nullcontext()
+        with self.stopwatch.on_device("model"), precision:
+            yield
+
+    def batches(
+        self, dataset: Dataset[Any], indices: Sequence[int]
+    ) -> Generator[tuple[Sequence[int], list[Any]], None, None]:
+        """The dataset's items at `indices`, a batch at a time, with their tensors on the device."""
+        from tqdm.auto import tqdm
+
+        batches = [indices[first : first + self.batch_size] for first in range(0, len(indices), self.batch_size)]
+        loader = DataLoader(
+            _ErrorsAsItems(dataset),
+            batch_sampler=batches,
+            collate_fn=list,
+            num_workers=min(self._workers(), len(batches)),
+            pin_memory=self.device.type == "cuda",
+            generator=torch.Generator(),  # leaves the caller's random state alone
+        )
+        with self.stopwatch.on_host("loading"):
+            stream = iter(loader)
+        with tqdm(
+            total=len(indices), unit="frame", leave=False, disable=not self.progress or self.ranks.rank > 0
+        ) as bar:
+            for batch in batches:
+                with self.stopwatch.on_host("loading"):
+                    items = next(stream)
+                    for item in items:
+                        if isinstance(item, GpuevalError):
+                            raise item
+                    items = tree_map_only(torch.Tensor, lambda t: t.to(self.device, non_blocking=True), items)
+                yield batch, items
+                bar.update(len(batch))
+
+    def _workers(self) -> int:
+        if self.num_workers is not None:
+            return self.num_workers
+        if self.device.type == "cpu":  # the model itself uses every core
+            return 0
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        return max(1, min(8, cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1")) - 1))
+
+
+class _ErrorsAsItems(Dataset[Any]):
+    """Returns our errors, because the DataLoader would bury a raised one's message in a worker's traceback."""
+
+    def __init__(self, dataset: Dataset[Any]) -> None:
+        self.dataset = dataset
+
+    def __getitem__(self, index: int) -> Any:
+        try:
+            return self.dataset[index]
+        except GpuevalError as error:
+            return error

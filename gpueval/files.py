@@ -1,0 +1,49 @@
+"""Reading and writing, with errors that name the file."""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from gpueval.errors import DataError
+
+PathLike = str | os.PathLike[str]
+
+
+@contextlib.contextmanager
+def naming_failures(verb: str, path: PathLike) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise DataError(f"Cannot {verb} {path}: {error.strerror or error}.") from error
+    except UnicodeDecodeError as error:
+        raise DataError(f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from error
+
+
+def read_bytes(path: PathLike) -> bytes:
+    with naming_failures("read", path), open(path, "rb", buffering=0) as file:
+        return file.readall()
+
+
+def read_lines(path: Path) -> list[str]:
+    with naming_failures("read", path):
+        return path.read_text(encoding="utf-8-sig").split("\n")
+
+
+def write_file(path: Path, content: str | bytes) -> None:
+    """Write beside the target and rename, so that a file is either whole or as it was."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    with naming_failures("write", path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            partial.write_bytes(content.encode() if isinstance(content, str) else content)
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def require_writable(folder: Path) -> None:
+    with naming_failures("write to", folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()

@@ -1,0 +1,1 @@
+"""Triton kernels and their launchers. Only `gpueval.ops` imports these, and only on first use."""

@@ -1,0 +1,84 @@
+"""Hugging Face object detectors."""
+
+import copy
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gpueval.datasets.images import Image
+from gpueval.errors import ModelError
+from gpueval.models.detectors import Decode, Detector, Preprocess, Sample, Size
+from gpueval.models.state import module_of
+
+# Where `load_model` leaves the processor that came with the weights.
+PROCESSOR = "_gpueval_processor"
+
+
+def is_huggingface(model: Any) -> bool:
+    return any(base.__name__ == "PreTrainedModel" for base in type(module_of(model)).__mro__)
+
+
+def load_processor(name: str, **settings: Any) -> Any:
+    from transformers import AutoImageProcessor
+
+    try:
+        return AutoImageProcessor.from_pretrained(name, **settings)
+    except (OSError, ValueError) as error:
+        raise ModelError(
+            f"Cannot load the image processor of {name!r}: {error} Pass processor= to evaluate."
+        ) from error
+
+
+def _own_processor(module: Any) -> Any:
+    if hasattr(module, PROCESSOR):
+        return getattr(module, PROCESSOR)
+    if module.name_or_path:
+        return load_processor(module.name_or_path)
+    # Built from a bare config, so the defaults of its family apply.
+    from transformers import IMAGE_PROCESSOR_MAPPING
+
+    family = IMAGE_PROCESSOR_MAPPING[type(module.config)]
+    return next(filter(None, family.values() if isinstance(family, dict) else family))()
+
+
+def _process(processor: Any, image: Image) -> Sample:
+    inputs = processor(images=image, return_tensors="pt", input_data_format="channels_last")
+    return inputs["pixel_values"][0], (image.shape[0], image.shape[1])
+
+
+class HuggingFaceDetector(Detector):
+    """Runs images of one size together and never pads, since padding changes what these models see."""
+
+    def __init__(self, model: Any, preprocess: Preprocess | None, decode: Decode | None, processor: Any) -> None:
+        super().__init__(model, preprocess, decode)
+        module: Any = module_of(model)
+        self.classes = module.config.id2label
+        self.processor = processor or (None if preprocess and decode else _own_processor(module))
+        if preprocess is None:
+            self.prepare = partial(_process, self.processor)
+
+    def preprocess(self, samples: list[Tensor]) -> Any:
+        return super().preprocess(samples) if self.custom_preprocess else [s.to(self.dtype) for s in samples]
+
+    def forward(self, inputs: Any) -> Any:
+        if self.custom_preprocess:
+            return super().forward(inputs)
+        by_shape: dict[torch.Size, list[int]] = {}
+        for index, image in enumerate(inputs):
+            by_shape.setdefault(image.shape, []).append(index)
+        rows = {}
+        for indices in by_shape.values():
+            output = self.model(pixel_values=torch.stack([inputs[index] for index in indices]))
+            rows |= dict(zip(indices, zip(output.logits, output.pred_boxes, strict=True), strict=True))
+        logits, boxes = (torch.stack(column) for column in zip(*(rows[index] for index in sorted(rows)), strict=True))
+        return type(output)(logits=logits, pred_boxes=boxes)
+
+    def decode(self, output: Any, sizes: list[Size]) -> Any:
+        output = copy.copy(output)
+        # The processor drops what is not above the threshold, which would hide a NaN score.
+        broken = output.logits.isnan().any(-1, keepdim=True)
+        output.logits = output.logits.float().masked_fill(broken, 0)
+        output.pred_boxes = output.pred_boxes.float().masked_fill(broken, torch.nan)
+        return self.processor.post_process_object_detection(output, threshold=0.0, target_sizes=sizes)

@@ -1,0 +1,136 @@
+"""Building a model from its name."""
+
+import importlib
+import inspect
+import json
+import os
+import sys
+import warnings
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from gpueval.errors import GpuevalWarning, ModelError, OptionError, require_choice
+from gpueval.files import PathLike, read_lines
+from gpueval.models.checkpoints import class_count, load_weights, read_weights
+from gpueval.models.huggingface import PROCESSOR, load_processor
+from gpueval.models.ssd300 import SSD300
+from gpueval.models.state import CLASS_NAMES
+
+Config = Mapping[str, Any] | PathLike
+
+
+def load_model(name: str, checkpoint: PathLike | None = None, config: Config | None = None) -> Any:
+    """Build a model, load its checkpoint strictly, and return it in eval mode.
+
+    `name` is "ssd300", "torchvision:NAME", "hf:NAME" or "package.module:factory". `config` holds
+    keyword arguments for whatever builds the model, as a mapping or a JSON file.
+    """
+    path = None if checkpoint is None else Path(checkpoint).expanduser()
+    family, _, member = name.partition(":")
+    if name == "ssd300":
+        model = _ssd300(path, _settings(config))
+    elif family == "torchvision":
+        model = _torchvision(member, path, _settings(config))
+    elif family == "hf":
+        model = _with_weights(_huggingface(member, _settings(config)), path)
+    elif member:
+        model = _with_weights(_call(import_object(name), name, _settings(config)), path)
+    else:
+        raise OptionError(
+            f"Unknown model {name!r}. Choose from: ssd300, torchvision:NAME, hf:NAME, package.module:factory."
+        )
+    return model.eval() if isinstance(model, nn.Module) else model
+
+
+def import_object(name: str) -> Any:
+    """The object at "package.module:attribute", looking in the current folder too, as `python -m` does."""
+    module, _, attribute = name.partition(":")
+    if not all(part.isidentifier() for part in [*module.split("."), attribute]):
+        raise OptionError(f"{name!r} is not of the form package.module:name.")
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    try:
+        return getattr(importlib.import_module(module), attribute)
+    except (ImportError, AttributeError) as error:
+        raise ModelError(f"Cannot import {name}: {error}. Check the name and PYTHONPATH.") from error
+
+
+def _settings(config: Config | None) -> dict[str, Any]:
+    if config is None or isinstance(config, Mapping):
+        return dict(config or {})
+    try:
+        settings = json.loads("\n".join(read_lines(Path(config).expanduser())))
+    except json.JSONDecodeError as error:
+        raise OptionError(f"{config} is not valid JSON: {error}.") from None
+    if not isinstance(settings, dict):
+        raise OptionError(f"{config} must hold a JSON object of keyword arguments.")
+    return settings
+
+
+def _call(build: Callable[..., Any], name: str, settings: dict[str, Any]) -> Any:
+    try:
+        inspect.signature(build).bind(**settings)
+    except TypeError as error:
+        raise OptionError(f"Cannot build {name} from the config {settings}: {error}.") from None
+    return build(**settings)
+
+
+def _with_weights(model: Any, path: Path | None) -> Any:
+    if path is not None:
+        if not isinstance(model, nn.Module):
+            raise ModelError(f"A checkpoint needs a torch.nn.Module to load into, not a {type(model).__name__}.")
+        load_weights(model, read_weights(path), path)
+    return model
+
+
+def _fitted(build: Callable[..., Any], name: str, settings: dict[str, Any], usual_classes: int, path: Path) -> Any:
+    """Build for as many classes as the checkpoint has, unless the config says how many."""
+    weights, model = read_weights(path), _call(build, name, settings)
+    if "num_classes" not in settings and (count := class_count(model, usual_classes, weights)) != usual_classes:
+        model = build(**settings, num_classes=count)
+    load_weights(model, weights, path)
+    return model
+
+
+def _ssd300(path: Path | None, settings: dict[str, Any]) -> Any:
+    if path is not None:
+        return _fitted(SSD300, "ssd300", settings, 21, path)
+    warnings.warn("ssd300 has random weights, because no checkpoint was given.", GpuevalWarning, stacklevel=3)
+    return _call(SSD300, "ssd300", settings)
+
+
+def _torchvision(name: str, path: Path | None, settings: dict[str, Any]) -> Any:
+    from torchvision import models
+
+    require_choice("torchvision detector", name, models.list_models(models.detection))
+    build, published = models.get_model_builder(name), models.get_model_weights(name)
+    coco_names = published["DEFAULT"].meta["categories"]
+    if path is not None:
+        model = _fitted(build, name, {"weights": None, "weights_backbone": None} | settings, len(coco_names), path)
+    else:
+        try:
+            model = _call(build, name, {"weights": "DEFAULT", "weights_backbone": None} | settings)
+        except OSError as error:
+            raise ModelError(f"Cannot download the weights of {name}: {error}. Pass a checkpoint file.") from error
+        except (KeyError, ValueError) as error:
+            raise OptionError(f"Cannot build {name} from the config {settings}: {error}.") from error
+    if any(value.ndim and len(value) % 91 == 0 for value in model.state_dict().values()):
+        setattr(model, CLASS_NAMES, coco_names)
+    return model
+
+
+def _huggingface(name: str, settings: dict[str, Any]) -> Any:
+    try:
+        from transformers import AutoModelForObjectDetection
+    except ImportError as error:
+        raise ModelError("Hugging Face models need the hf extra: pip install transformers timm") from error
+    try:
+        model = AutoModelForObjectDetection.from_pretrained(name, **settings)
+    except (OSError, ValueError, ImportError) as error:
+        raise ModelError(f"Cannot load {name!r} as a Hugging Face object detector: {error}") from error
+    source = {key: settings[key] for key in ("revision", "cache_dir", "token", "local_files_only") if key in settings}
+    setattr(model, PROCESSOR, load_processor(name, **source))
+    return model

@@ -1,0 +1,96 @@
+"""SSD networks in the style of ssd.pytorch."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpueval.datasets.images import Image
+from gpueval.errors import ModelError
+from gpueval.models.detectors import Decode, Detector, Preprocess, Sample, Size, describe
+from gpueval.models.state import module_of
+from gpueval.ops.arguments import constants
+from gpueval.ops.ssd import ssd_detect
+from gpueval.tables import Detections
+
+_MEANS_RGB = (123.0, 117.0, 104.0)
+
+
+def has_ssd_parts(model: Any) -> bool:
+    module = module_of(model)
+    return hasattr(module, "priors") or (hasattr(module, "loc") and hasattr(module, "conf"))
+
+
+def is_ssd_output(output: Any) -> bool:
+    if isinstance(output, Tensor):
+        return output.ndim == 4 and output.shape[3] == 5
+    return isinstance(output, list | tuple) and len(output) == 3 and all(isinstance(part, Tensor) for part in output)
+
+
+def _resize(side: int, image: Image) -> Sample:
+    import cv2
+
+    return torch.from_numpy(cv2.resize(image, (side, side))), (image.shape[0], image.shape[1])
+
+
+@contextlib.contextmanager
+def _raw_outputs(module: Any) -> Iterator[None]:
+    """ssd.pytorch's test phase ends in an autograd Function that current torch refuses; its other phase does not."""
+    legacy = (
+        isinstance(getattr(module, "detect", None), torch.autograd.Function) and getattr(module, "phase", "") == "test"
+    )
+    with contextlib.ExitStack() as restore:
+        if legacy:
+            restore.callback(setattr, module, "phase", "test")
+            module.phase = "train"
+        yield
+
+
+class SsdDetector(Detector):
+    """A stack of squares less the channel means goes in; (loc, conf, priors) or Detect's tensor comes out."""
+
+    def __init__(self, model: Any, preprocess: Preprocess | None, decode: Decode | None, backend: str) -> None:
+        super().__init__(model, preprocess, decode)
+        self.backend = backend
+        if preprocess is None:
+            side = getattr(module_of(model), "size", None)
+            self.prepare = partial(_resize, side if isinstance(side, int) else 300)
+
+    def preprocess(self, samples: list[Tensor]) -> Any:
+        if self.custom_preprocess:
+            return super().preprocess(samples)
+        pixels = torch.stack(samples).permute(0, 3, 1, 2).contiguous().float()
+        return pixels.sub_(constants(pixels, *_MEANS_RGB)[:, None, None]).to(self.dtype)
+
+    def forward(self, inputs: Any) -> Any:
+        with _raw_outputs(module_of(self.model)):
+            return super().forward(inputs)
+
+    def tabulate(
+        self, output: Any, sizes: list[Size], frames: Sequence[int], names: Sequence[object], device: torch.device
+    ) -> tuple[Detections, Tensor | None]:
+        if self.custom_decode or not is_ssd_output(output):
+            return super().tabulate(output, sizes, frames, names, device)
+        rows = output.to(device) if isinstance(output, Tensor) else self._detect(*(part.to(device) for part in output))
+        if len(rows) != len(frames):
+            raise ModelError(f"Expected detections for {len(frames)} images, but got {describe(rows)}.")
+        rows = rows[:, 1:].float()
+
+        facts = torch.from_numpy(np.array([(w, h, w, h, frame) for (h, w), frame in zip(sizes, frames, strict=True)]))
+        facts = (facts.pin_memory() if device.type == "cuda" else facts).to(device, non_blocking=True)[:, None, None]
+        labels = torch.arange(1, rows.shape[1] + 1, device=device)[:, None]
+        frame, label, score = (part.flatten() for part in torch.broadcast_tensors(facts[..., 4], labels, rows[..., 0]))
+        boxes = (rows[..., 1:] * facts[..., :4]).reshape(-1, 4)
+        return Detections(frame, label, score.double(), boxes.double()), ~(score <= 0)
+
+    def _detect(self, loc: Tensor, conf: Tensor, priors: Tensor) -> Tensor:
+        priors = priors.reshape(-1, 4)
+        conf = conf.float().reshape(len(loc), len(priors), -1) if conf.ndim == 2 else conf.float()
+        # Some forks apply the softmax themselves, and a second one would flatten every score.
+        is_softmax = ((conf.amin(2) >= 0) & ((conf.sum(2) - 1).abs() < 0.02)).all(1)
+        scores = torch.where(is_softmax[:, None, None], conf, conf.softmax(2))
+        return ssd_detect(loc, scores, priors, backend=self.backend)

@@ -1,0 +1,61 @@
+"""Sorting rows into contiguous groups, and walking pairs within them."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+# Bounds a twin's scratch memory to a few hundred megabytes, however crowded one frame is.
+PAIRS_PER_CHUNK = 1 << 21
+
+
+def ordered_bits(values: Tensor) -> Tensor:
+    """Integers that order as the float32 or float64 `values` do. torch sorts these several times faster."""
+    integer = torch.int64 if values.dtype == torch.float64 else torch.int32
+    bits = (values + 0.0).view(integer)  # the sum turns -0.0 into 0.0
+    return bits ^ ((bits >> (torch.iinfo(integer).bits - 1)) & torch.iinfo(integer).max)
+
+
+def by_falling_score(scores: Tensor) -> Tensor:
+    """Row numbers, best first. Equal scores keep their order."""
+    return (~ordered_bits(scores)).argsort(stable=True)
+
+
+def rank_within(groups: Tensor, scores: Tensor) -> Tensor:
+    """Row numbers by rising group, then falling score. Ties keep their order."""
+    ranking = by_falling_score(scores)
+    return ranking[groups[ranking].argsort(stable=True)]
+
+
+def group_offsets(sorted_groups: Tensor, group_count: int) -> Tensor:
+    """[group_count + 1] row numbers: group g lies from the g-th up to the next."""
+    return torch.searchsorted(sorted_groups, torch.arange(group_count + 1, device=sorted_groups.device))
+
+
+def find_groups(sorted_keys: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
+    """Where each key's run starts in `sorted_keys`, and its length, which is 0 for an absent key."""
+    starts = torch.searchsorted(sorted_keys, keys)
+    # Every row knows the length of its own run, which spares the many keys a second search.
+    lengths = torch.searchsorted(sorted_keys, sorted_keys, right=True) - torch.searchsorted(sorted_keys, sorted_keys)
+    padded_keys, padded_lengths = (torch.nn.functional.pad(column, (0, 1)) for column in (sorted_keys, lengths))
+    return starts, padded_lengths[starts] * (padded_keys[starts] == keys)
+
+
+def expand_ranges(starts: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
+    """Every (i, j) with starts[i] <= j < starts[i] + counts[i], in order. One host read."""
+    owners = torch.repeat_interleave(counts)
+    shifts = starts - (counts.cumsum(0) - counts)
+    return owners, torch.arange(len(owners), device=starts.device) + shifts[owners]
+
+
+def chunked_pairs(starts: Tensor, counts: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """`expand_ranges` in pieces of about `PAIRS_PER_CHUNK` pairs. No range is split."""
+    cuts = [0, len(counts)]
+    total = int(counts.sum())
+    if total > PAIRS_PER_CHUNK:
+        marks = torch.arange(PAIRS_PER_CHUNK, total, PAIRS_PER_CHUNK, device=counts.device)
+        cuts[1:1] = torch.searchsorted(counts.cumsum(0), marks).tolist()
+    for first, last in pairwise(cuts):
+        owners, members = expand_ranges(starts[first:last], counts[first:last])
+        yield owners + first, members

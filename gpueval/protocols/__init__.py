@@ -1,0 +1,1 @@
+"""Each benchmark's rules: tables in, `Scores` out. No files and no printing."""

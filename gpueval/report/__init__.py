@@ -1,0 +1,1 @@
+"""The Result and its presentation. Nothing here computes a match."""

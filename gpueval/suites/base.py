@@ -1,0 +1,47 @@
+"""What the interface asks of a benchmark."""
+
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+from gpueval.engine.session import Session
+from gpueval.models.labels import Classes
+from gpueval.protocols.scores import Scores
+
+Predictions = TypeVar("Predictions")
+
+
+class Suite(ABC, Generic[Predictions]):
+    """One call's benchmark. A subclass is built as `(name, session, root, split, limit, **options)`.
+
+    It reads its ground truth then, so that a broken data set fails before a model runs.
+    """
+
+    split: str
+    convention: str
+    frames: int
+
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self.comparable = True
+        self.details: dict[str, Any] = {}  # JSON values
+        self.warnings: list[str] = []
+
+    @abstractmethod
+    def read(self, predictions: Any, classes: Classes | None) -> Predictions:
+        """Take predictions from files or memory to the device."""
+
+    @abstractmethod
+    def run(self, model: Any, classes: Classes | None, **options: Any) -> Predictions:
+        """Run the model on this rank's share, and return all ranks' predictions."""
+
+    @abstractmethod
+    def score(self, predictions: Predictions) -> Scores: ...
+
+    @abstractmethod
+    def write(self, predictions: Predictions, folder: Path) -> None:
+        """Write the benchmark's own result files, which `read` takes back to the same scores."""
+
+    def not_comparable(self, reason: str) -> None:
+        self.comparable = False
+        self.warnings.append(f"{reason}, so the result is not comparable with published numbers.")

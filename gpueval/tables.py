@@ -1,0 +1,67 @@
+"""Flat tables: a whole data set as tensor columns of equal length."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+AnyTable = TypeVar("AnyTable", bound="Table")
+
+
+@dataclass(frozen=True)
+class Table:
+    """Columns that are indexed, moved and joined together. Subclasses add theirs as fields."""
+
+    frame: Tensor  # int64 position in the data set's list of frames
+
+    def __len__(self) -> int:
+        return self.frame.shape[0]
+
+    @property
+    def device(self) -> torch.device:
+        return self.frame.device
+
+    def columns(self) -> dict[str, Tensor]:
+        return dict(vars(self))
+
+    def map(self: AnyTable, change: Callable[[Tensor], Tensor]) -> AnyTable:
+        return type(self)(**{name: change(column) for name, column in self.columns().items()})
+
+    def take(self: AnyTable, rows: Tensor) -> AnyTable:
+        return self.map(lambda column: column.index_select(0, rows))
+
+    def where(self: AnyTable, mask: Tensor) -> AnyTable:
+        """The rows where `mask` holds, for one host read however many columns there are."""
+        return self.take(mask.nonzero().squeeze(1))
+
+    def to(self: AnyTable, device: torch.device | str) -> AnyTable:
+        return self.map(lambda column: column.to(device))
+
+    @classmethod
+    def cat(cls: type[AnyTable], parts: Sequence[AnyTable]) -> AnyTable:
+        return cls(**{name: torch.cat([getattr(part, name) for part in parts]) for name in parts[0].columns()})
+
+
+@dataclass(frozen=True)
+class Detections(Table):
+    """Scored 2D boxes. Row order breaks ties between equal scores."""
+
+    label: Tensor  # int64
+    score: Tensor  # float64
+    box: Tensor  # float64 [N, 4]
+
+    @classmethod
+    def empty(cls, device: torch.device | str) -> "Detections":
+        whole = torch.zeros(0, dtype=torch.int64, device=device)
+        return cls(whole, whole, whole.double(), whole.double().view(0, 4))
+
+
+@dataclass(frozen=True)
+class Objects(Table):
+    """Ground-truth 2D boxes, in annotation order."""
+
+    label: Tensor  # int64
+    box: Tensor  # float64 [N, 4]
+    difficult: Tensor  # bool
