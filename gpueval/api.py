@@ -20,7 +20,8 @@ from gpueval.models.labels import Classes
 from gpueval.models.loading import load_model
 from gpueval.models.state import borrowed, devices_of, unwrap
 from gpueval.ops.backend import resolve_backend
-from gpueval.registry import Benchmark, Option, find_benchmark, require_known
+from gpueval.registry import find_benchmark, require_known
+from gpueval.registry.entries import Benchmark, Option
 from gpueval.report.result import Result
 from gpueval.suites.base import Suite
 from gpueval.version import __version__

@@ -10,7 +10,8 @@ from typing import Any
 
 from gpueval.errors import GpuevalError, GpuevalWarning
 from gpueval.files import require_writable, write_file
-from gpueval.registry import BENCHMARKS, Option, find_benchmark, names
+from gpueval.registry import BENCHMARKS, find_benchmark
+from gpueval.registry.entries import Option, names
 from gpueval.version import __version__
 
 

@@ -1,27 +1,26 @@
 """Running a 2D detector over image files."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from gpueval.datasets.images import ImageFiles
 from gpueval.datasets.predictions import require_finite
 from gpueval.engine.session import Session
+from gpueval.engine.work import Piece, share_work
 from gpueval.errors import OptionError
-from gpueval.models.detectors import Decode, Detector, Preprocess
+from gpueval.models.detectors import Decode, Detector, Preprocess, Sample
 from gpueval.models.huggingface import HuggingFaceDetector, is_huggingface
 from gpueval.models.labels import Classes, LabelMap
 from gpueval.models.ssd_adapter import SsdDetector, has_ssd_parts, is_ssd_output
 from gpueval.tables import Detections
 
-# Dropping padding needs a host read, so it waits until this many rows (56 MB) have piled up.
-_PADDED_ROWS = 1 << 20
+_Pieces = Generator[Piece[Detections], None, None]
 
 
 class _NotListDetector(Exception):
@@ -47,45 +46,54 @@ class DetectionRun:
         backend = self.session.backend
         if not (preprocess in (None, "ssd") or callable(preprocess)) or not (decode is None or callable(decode)):
             raise OptionError("preprocess must be a function or 'ssd', and decode a function.")
+        detector: Detector
         if isinstance(preprocess, str):
-            detections, labels = self._run(SsdDetector(model, None, decode, backend))
+            detector = SsdDetector(model, None, decode, backend)
         elif is_huggingface(model) or processor is not None:
-            detections, labels = self._run(HuggingFaceDetector(model, preprocess, decode, processor))
+            detector = HuggingFaceDetector(model, preprocess, decode, processor)
         elif preprocess is not None or has_ssd_parts(model):
-            detections, labels = self._run(SsdDetector(model, preprocess, decode, backend))
+            detector = SsdDetector(model, preprocess, decode, backend)
         else:
-            detections, labels = self._run_unknown(model, decode)
-        with self.session.stopwatch.on_host("gathering"):
-            return self._checked(self.session.ranks.gather(detections), labels), labels
+            detector = Detector(model, None, decode)
+        labels = LabelMap(detector.classes if self.classes is None else self.classes, self.categories)
+        work = partial(self._run_unknown if type(detector) is Detector else self._run, detector, labels)
+        empty = Detections.empty(self.session.device)
+        rows = share_work(self.session, [1] * len(self.paths), replace(empty, label=empty.label.double()), work)
+        return self._checked(rows, labels), labels
 
-    def _run_unknown(self, model: Any, decode: Decode | None) -> tuple[Detections, LabelMap]:
+    def _run_unknown(self, detector: Detector, labels: LabelMap, share: list[int]) -> _Pieces:
         """Try a list of images, and then SSD's stack. If neither fits, the model's first complaint stands."""
         try:
-            return self._run(Detector(model, None, decode), _try_list)
+            yield from self._run(detector, labels, share, _try_list)
+            return
         except _NotListDetector as refusal:
             first_forward = partial(_try_stack, complaint=refusal.__cause__)
-        return self._run(SsdDetector(model, None, decode, self.session.backend), first_forward)
+        ssd = SsdDetector(detector.model, None, detector.custom_decode, self.session.backend)
+        yield from self._run(ssd, labels, share, first_forward)
 
     def _run(
-        self, detector: Detector, first_forward: Callable[[Detector, Any], Any] | None = None
-    ) -> tuple[Detections, LabelMap]:
+        self,
+        detector: Detector,
+        labels: LabelMap,
+        share: list[int],
+        first_forward: Callable[[Detector, Any], Any] | None = None,
+    ) -> _Pieces:
         session, timed = self.session, self.session.stopwatch.on_device
-        labels = LabelMap(detector.classes if self.classes is None else self.classes, self.categories)
-        share = session.ranks.share(len(self.paths))
-        collected = _Collector(Detections.empty(session.device))
-        with contextlib.closing(session.batches(ImageFiles(self.paths, detector.prepare), share)) as batches:
-            for frames, samples in batches:
-                first = frames[0] == share[0]
-                with timed("preprocessing"):
-                    inputs = detector.preprocess([pixels for pixels, _ in samples])
-                with session.running_model():
-                    output = first_forward(detector, inputs) if first and first_forward else detector.forward(inputs)
-                with timed("postprocessing"):
-                    sizes = [tuple(size) for _, size in samples]
-                    collected.add(*detector.tabulate(output, sizes, frames, self.names, session.device))
-                    if first:  # wrong labels should stop the run now, not after the last frame
-                        self._checked(collected.table(), labels)
-        return collected.table(), labels
+
+        def step(frames: list[int], samples: list[Sample]) -> Piece[Detections]:
+            first = frames[0] == share[0]
+            with timed("preprocessing"):
+                inputs = detector.preprocess([pixels for pixels, _ in samples])
+            with session.running_model():
+                output = first_forward(detector, inputs) if first and first_forward else detector.forward(inputs)
+            with timed("postprocessing"):
+                sizes = [(height, width) for _, (height, width) in samples]
+                rows, real = detector.tabulate(output, sizes, frames, self.names, session.device)
+                if first:  # wrong labels should stop the run now, not after the last frame
+                    self._checked(rows if real is None else rows.where(real), labels)
+            return Piece(frames, rows, real)
+
+        return session.map_batches(ImageFiles(self.paths, detector.prepare), share, step)
 
     def _checked(self, detections: Detections, labels: LabelMap) -> Detections:
         require_finite(detections, self.names)
@@ -114,29 +122,3 @@ def _try_stack(detector: Detector, stack: Tensor, complaint: BaseException | Non
         "pass preprocess= and decode=."
     ]
     raise complaint
-
-
-class _Collector:
-    """Batches of rows, kept on the device in the order they came."""
-
-    def __init__(self, empty: Detections) -> None:
-        self._parts = [replace(empty, label=empty.label.double())]
-        self._padded: list[tuple[Detections, Tensor]] = []
-
-    def add(self, rows: Detections, real: Tensor | None) -> None:
-        if real is None:
-            self._parts.append(rows)
-            return
-        self._padded.append((rows, real))
-        if len(self._padded) * len(rows) > _PADDED_ROWS:
-            self._drop_padding()
-
-    def table(self) -> Detections:
-        self._drop_padding()
-        return Detections.cat(self._parts)
-
-    def _drop_padding(self) -> None:
-        if self._padded:
-            tables, masks = zip(*self._padded, strict=True)
-            self._parts.append(Detections.cat(tables).where(torch.cat(masks)))
-            self._padded.clear()

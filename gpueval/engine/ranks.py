@@ -35,10 +35,6 @@ class Ranks:
             atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
         return cls(dist.get_rank(), dist.get_world_size())
 
-    def share(self, total: int) -> range:
-        """This rank's items. Shares are consecutive and unpadded, so gathering restores the order."""
-        return range(total * self.rank // self.count, total * (self.rank + 1) // self.count)
-
     def exchange(self, value: Value) -> list[Value]:
         """Every rank's small Python value, in rank order."""
         if self.count == 1:

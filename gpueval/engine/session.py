@@ -2,9 +2,9 @@
 
 import contextlib
 import os
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.utils._pytree import tree_map_only
@@ -13,6 +13,8 @@ from torch.utils.data import DataLoader, Dataset
 from gpueval.engine.ranks import Ranks
 from gpueval.engine.timing import Stopwatch
 from gpueval.errors import GpuevalError
+
+Output = TypeVar("Output")
 
 
 @dataclass
@@ -25,6 +27,7 @@ class Session:
     num_workers: int | None = None
     autocast: torch.dtype | None = None
     progress: bool = False
+    ran_out_of_memory: bool = False
 
     @contextlib.contextmanager
     def running_model(self) -> Iterator[None]:
@@ -33,13 +36,34 @@ class Session:
         with self.stopwatch.on_device("model"), precision:
             yield
 
+    def map_batches(
+        self, dataset: Dataset[Any], indices: Sequence[int], step: Callable[[list[int], list[Any]], Output]
+    ) -> Generator[Output, None, None]:
+        """`step(indices, items)` for each batch. A batch that does not fit the GPU is run again in halves."""
+        with contextlib.closing(self.batches(dataset, indices)) as batches:
+            for batch, items in batches:
+                while batch:
+                    size = min(self.batch_size, len(batch))
+                    try:
+                        output = step(batch[:size], items[:size])
+                    except torch.OutOfMemoryError:
+                        if not self.halve_batch(size):
+                            raise
+                        continue
+                    yield output
+                    batch, items = batch[size:], items[size:]
+
+    def halve_batch(self, failed_size: int) -> bool:
+        """Answer a lack of GPU memory. False if the batch cannot get smaller."""
+        if failed_size > 1:
+            self.batch_size, self.ran_out_of_memory = failed_size // 2, True
+        return failed_size > 1
+
     def batches(
         self, dataset: Dataset[Any], indices: Sequence[int]
-    ) -> Generator[tuple[Sequence[int], list[Any]], None, None]:
+    ) -> Generator[tuple[list[int], list[Any]], None, None]:
         """The dataset's items at `indices`, a batch at a time, with their tensors on the device."""
-        from tqdm.auto import tqdm
-
-        batches = [indices[first : first + self.batch_size] for first in range(0, len(indices), self.batch_size)]
+        batches = [list(indices[first : first + self.batch_size]) for first in range(0, len(indices), self.batch_size)]
         loader = DataLoader(
             _ErrorsAsItems(dataset),
             batch_sampler=batches,
@@ -50,18 +74,26 @@ class Session:
         )
         with self.stopwatch.on_host("loading"):
             stream = iter(loader)
-        with tqdm(
-            total=len(indices), unit="frame", leave=False, disable=not self.progress or self.ranks.rank > 0
-        ) as bar:
-            for batch in batches:
-                with self.stopwatch.on_host("loading"):
-                    items = next(stream)
-                    for item in items:
-                        if isinstance(item, GpuevalError):
-                            raise item
-                    items = tree_map_only(torch.Tensor, lambda t: t.to(self.device, non_blocking=True), items)
-                yield batch, items
-                bar.update(len(batch))
+        try:
+            with self.progress_bar(len(indices)) as bar:
+                for batch in batches:
+                    with self.stopwatch.on_host("loading"):
+                        items = self._to_device(next(stream))
+                    yield batch, items
+                    bar.update(len(batch))
+        finally:
+            del stream  # stops the workers now: a traceback would keep them alive
+
+    def progress_bar(self, frames: int) -> Any:
+        from tqdm.auto import tqdm
+
+        return tqdm(total=frames, unit="frame", leave=False, disable=not self.progress or self.ranks.rank > 0)
+
+    def _to_device(self, items: list[Any]) -> Any:
+        for item in items:
+            if isinstance(item, GpuevalError):
+                raise item
+        return tree_map_only(torch.Tensor, lambda tensor: tensor.to(self.device, non_blocking=True), items)
 
     def _workers(self) -> int:
         if self.num_workers is not None:

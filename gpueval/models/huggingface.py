@@ -55,7 +55,7 @@ class HuggingFaceDetector(Detector):
         super().__init__(model, preprocess, decode)
         module: Any = module_of(model)
         self.classes = module.config.id2label
-        self.processor = processor or (None if preprocess and decode else _own_processor(module))
+        self.processor: Any = processor or (None if preprocess and decode else _own_processor(module))
         if preprocess is None:
             self.prepare = partial(_process, self.processor)
 
@@ -68,7 +68,7 @@ class HuggingFaceDetector(Detector):
         by_shape: dict[torch.Size, list[int]] = {}
         for index, image in enumerate(inputs):
             by_shape.setdefault(image.shape, []).append(index)
-        rows = {}
+        rows: dict[int, tuple[Tensor, Tensor]] = {}
         for indices in by_shape.values():
             output = self.model(pixel_values=torch.stack([inputs[index] for index in indices]))
             rows |= dict(zip(indices, zip(output.logits, output.pred_boxes, strict=True), strict=True))

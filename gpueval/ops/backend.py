@@ -30,6 +30,7 @@ class Operation(Generic[Output]):
     module: str
     make_examples: Examples
     tolerance: float
+    library_instructions: tuple[str, ...]  # fused or approximate PTX that comes from inside exp, sin and the like
 
     @property
     def name(self) -> str:
@@ -83,12 +84,12 @@ class Operation(Generic[Output]):
 
 
 def twin(
-    module: str, examples: Examples, tolerance: float = 0.0
+    module: str, examples: Examples, tolerance: float = 0.0, library_instructions: tuple[str, ...] = ()
 ) -> Callable[[Callable[..., Output]], Operation[Output]]:
     """Declare a function as the twin of a kernel. `doctor` and the kernel proofs then cover it."""
 
     def declare(function: Callable[..., Output]) -> Operation[Output]:
-        operation = Operation(function, module, examples, tolerance)
+        operation = Operation(function, module, examples, tolerance, library_instructions)
         _operations.append(operation)
         return operation
 

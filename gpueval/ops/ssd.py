@@ -117,7 +117,7 @@ def _examples(generator: torch.Generator) -> Iterator[tuple[Any, ...]]:
 
 
 # The tolerance is for float64, where two libraries' exp may differ in the last bit.
-@twin("ssd", _examples, tolerance=1e-14)
+@twin("ssd", _examples, tolerance=1e-14, library_instructions=("fma.rn.f64",))
 def decode_offsets(offsets: Tensor, priors: Tensor, variances: Tensor) -> Tensor:
     centres = priors[:, :2] + offsets[..., :2] * variances[0] * priors[:, 2:]
     # float32 exp differs between devices; rounded from float64 it does not.

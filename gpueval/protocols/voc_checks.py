@@ -30,11 +30,12 @@ def find_slips(
     # Below 3, because normalised boxes reach a little past 1 and may have been made 1-based since.
     tiny = (detections.box.abs() < 3).all(1)
     inverted = (detections.box[:, 2:] < detections.box[:, :2] - 1).any(1)
-    tiny_share, inverted_share = (count / len(detections) for count in torch.stack([tiny, inverted]).sum(1).tolist())
+    tiny_share, inverted_share = torch.stack([tiny, inverted]).double().mean(1).tolist()
     if tiny_share > 0.9:
         return ["The boxes look normalised to 0..1, but must be in pixels: multiply by each image's width and height."]
 
-    detections, objects = (table.where(table.frame < _SAMPLE_FRAMES) for table in (detections, objects))
+    detections = detections.where(detections.frame < _SAMPLE_FRAMES)
+    objects = objects.where(objects.frame < _SAMPLE_FRAMES)
     present = [f"AP/{protocol.categories[label]}" for label in objects.label[~objects.difficult].unique().tolist()]
 
     def mean_ap(trial: Detections) -> float:

@@ -1,0 +1,82 @@
+"""Dealing out units of work, such as frames or sequences, and collecting what every rank makes of them."""
+
+import contextlib
+import heapq
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass
+from typing import Generic
+
+import torch
+from torch import Tensor
+
+from gpueval.engine.session import Session
+from gpueval.tables import AnyTable
+
+# Dropping padding needs a host read, so it waits until this many rows (about 60 MB) have piled up.
+_PADDED_ROWS = 1 << 20
+
+
+@dataclass(frozen=True)
+class Piece(Generic[AnyTable]):
+    """All the rows of some finished units."""
+
+    units: Sequence[int]
+    rows: AnyTable
+    real: Tensor | None = None  # a mask, if some rows are padding
+
+
+def share_work(
+    session: Session,
+    costs: Sequence[int],
+    empty: AnyTable,
+    work: Callable[[list[int]], Generator[Piece[AnyTable], None, None]],
+) -> AnyTable:
+    """Every rank's rows in `frame` order, from running `work` on this rank's units, the costliest first.
+
+    No two units may give rows of the same frame, so that the order does not depend on who did what.
+    `empty` has the columns' types and row shapes, which must be the same on every rank.
+    """
+    collected = _Collector(empty)
+    with contextlib.closing(work(_deal(costs, session.ranks.count)[session.ranks.rank])) as pieces:
+        for piece in pieces:
+            collected.add(piece)
+    with session.stopwatch.on_host("gathering"):
+        rows = session.ranks.gather(collected.table())
+        return rows.take(rows.frame.argsort(stable=True))
+
+
+def _deal(costs: Sequence[int], ranks: int) -> list[list[int]]:
+    """Give each unit to the rank with the least work so far. Nothing is padded or repeated."""
+    shares: list[list[int]] = [[] for _ in range(ranks)]
+    loads = [(0, rank) for rank in range(ranks)]
+    for unit in sorted(range(len(costs)), key=lambda unit: -costs[unit]):
+        load, rank = loads[0]
+        shares[rank].append(unit)
+        heapq.heapreplace(loads, (load + costs[unit], rank))
+    return shares
+
+
+class _Collector(Generic[AnyTable]):
+    """Pieces, kept on the device."""
+
+    def __init__(self, empty: AnyTable) -> None:
+        self._parts = [empty]
+        self._padded: list[tuple[AnyTable, Tensor]] = []
+
+    def add(self, piece: Piece[AnyTable]) -> None:
+        if piece.real is None:
+            self._parts.append(piece.rows)
+            return
+        self._padded.append((piece.rows, piece.real))
+        if len(self._padded) * len(piece.rows) > _PADDED_ROWS:
+            self._drop_padding()
+
+    def table(self) -> AnyTable:
+        self._drop_padding()
+        return self._parts[0].cat(self._parts)
+
+    def _drop_padding(self) -> None:
+        if self._padded:
+            tables, masks = zip(*self._padded, strict=True)
+            self._parts.append(tables[0].cat(tables).where(torch.cat(masks)))
+            self._padded.clear()
