@@ -1,0 +1,28 @@
+"""The conformance cases. They are third-party data, so they lie beside the checkout and not in it."""
+
+import contextlib
+import hashlib
+import os
+import tarfile
+import tempfile
+from pathlib import Path
+
+ARCHIVES = Path(os.environ.get("GPUEVAL_CASES", Path(__file__).resolve().parents[2] / "shared" / "conformance"))
+
+
+class Absent(Exception):
+    """Something that a measurement needs is not on this machine."""
+
+
+def case_folder(area: str) -> Path:
+    """The unpacked archive of an area such as "voc"."""
+    archive = ARCHIVES / f"{area}.tar.xz"
+    if not archive.is_file():
+        raise Absent(f"{archive} is missing; GPUEVAL_CASES names the folder of the archives")
+    unpacked = Path(tempfile.gettempdir()) / f"gpueval-{area}-{hashlib.sha256(archive.read_bytes()).hexdigest()[:12]}"
+    if not unpacked.exists():
+        with tempfile.TemporaryDirectory() as staging, tarfile.open(archive) as tar:
+            tar.extractall(staging, filter="data")
+            with contextlib.suppress(OSError):  # another process got there first
+                Path(staging, area).rename(unpacked)
+    return unpacked

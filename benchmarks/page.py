@@ -1,0 +1,46 @@
+"""Measured rows as Markdown. `python -m benchmarks.page` writes docs/performance.md from benchmarks/results."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+_HERE = Path(__file__).parent
+_INTRODUCTION = """\
+# Performance
+
+`python -m benchmarks` measures these rows, on a GPU if there is one. It runs from a bare checkout and needs the
+[conformance archives](architecture.md#tests); `pip install '.[bench]'` adds the peers, and absent ones are skipped
+by name. Ours and the peer must agree on the numbers before they are timed, and then take turns. A time is the
+median of up to 15 warm runs, ± half the interquartile range. Memory is the peak that the work adds.
+
+To renew this page, run `python -m benchmarks --json benchmarks/results/cpu.json` (or `gpu.json`) and then
+`python -m benchmarks.page`.
+"""
+
+
+def table(family: dict[str, Any]) -> str:
+    lines = ["| Work | gpueval | Against | Theirs | Result | Aim |", "| --- | --- | --- | --- | --- | --- |"]
+    for row in family["rows"]:
+        value = f"{row['value']:,.0f}" if row["value"] >= 100 else f"{row['value']:.3g}"
+        aim = "" if row["aim"] is None else f"{row['aim']:g}: {'met' if row['met'] else '**missed**'}"
+        cells = [row["work"], row["ours"], row["against"], row["theirs"], f"{value} {row['unit']}", aim]
+        lines.append(f"| {' | '.join(cells)} |")
+    return "\n".join(lines + [f"\nSkipped {reason}." for reason in family["skipped"]])
+
+
+def page() -> str:
+    parts = [_INTRODUCTION]
+    for kind in ("gpu", "cpu"):
+        path = _HERE / "results" / f"{kind}.json"
+        if not path.exists():
+            parts.append(f"## {kind.upper()}\n\nNot measured.\n")
+            continue
+        report = json.loads(path.read_text(encoding="utf-8"))
+        parts.append(f"## {kind.upper()}\n\nMachine: {report['machine']}.\n")
+        for name, family in report["families"].items():
+            parts.append(f"### {name}\n\n{family['method'].strip()}\n\n{table(family)}\n")
+    return "\n".join(parts)
+
+
+if __name__ == "__main__":
+    (_HERE.parent / "docs" / "performance.md").write_text(page(), encoding="utf-8")

@@ -1,0 +1,58 @@
+import os
+from typing import NamedTuple
+
+import pytest
+import torch
+
+from benchmarks.cases import Absent, case_folder
+
+# Triton fixes its mode when it is first imported.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+pytest.register_assert_rewrite("tests.proofs")
+
+
+class Target(NamedTuple):
+    device: str
+    backend: str
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("interpreter"):
+        pytest.importorskip("triton")
+        if os.environ.get("TRITON_INTERPRET") != "1":
+            pytest.skip("needs TRITON_INTERPRET=1")
+
+
+@pytest.fixture(
+    params=[
+        pytest.param(Target("cpu", "torch"), id="cpu-torch"),
+        pytest.param(Target("cpu", "triton"), id="interpreter", marks=pytest.mark.interpreter),
+        pytest.param(Target("cuda", "torch"), id="cuda-torch", marks=pytest.mark.gpu),
+        pytest.param(Target("cuda", "triton"), id="cuda-triton", marks=pytest.mark.gpu),
+    ]
+)
+def target(request):
+    """Both backends on every device that is here."""
+    return request.param
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def cases():
+    """`cases("voc")` is the folder of that conformance archive. The test skips without it."""
+
+    def folder(area):
+        try:
+            return case_folder(area)
+        except Absent as reason:
+            pytest.skip(str(reason))
+
+    return folder
