@@ -9,10 +9,12 @@ from gpueval.version import __version__
 if TYPE_CHECKING:
     from gpueval import compat, ops
     from gpueval.api import evaluate, score
+    from gpueval.evaluator import Evaluator
     from gpueval.models.loading import load_model
     from gpueval.report.result import Result, load_result
 
 __all__ = [
+    "Evaluator",
     "GpuevalError",
     "GpuevalWarning",
     "Result",
@@ -29,6 +31,7 @@ __all__ = [
 _HOMES = {
     "evaluate": "api",
     "score": "api",
+    "Evaluator": "evaluator",
     "load_model": "models.loading",
     "Result": "report.result",
     "load_result": "report.result",

@@ -1,6 +1,7 @@
 """Detections that are already in memory, as flat tables."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,17 @@ from torch import Tensor
 from gpueval.errors import DataError, listing
 from gpueval.tables import Detections
 
-_FIELDS = ("boxes", "scores", "labels")
+
+@dataclass(frozen=True)
+class Field:
+    """A key of a torchvision-style dict, whose value has one row for each object."""
+
+    key: str
+    shape: tuple[int, ...] = ()  # of a row
+    default: float | None = None  # None: the key is required
+
+
+BOXES, SCORES, LABELS = Field("boxes", (4,)), Field("scores"), Field("labels")
 
 
 def from_dicts(
@@ -22,12 +33,39 @@ def from_dicts(
     """
     if not outputs:
         return Detections.empty(device)
-    rows = [_columns(output, f"Frame {names[frame]}", device) for output, frame in zip(outputs, frames, strict=True)]
-    boxes, scores, labels = (torch.cat(column).double() for column in zip(*rows, strict=True))
-    frame = torch.from_numpy(np.repeat(np.array(frames, np.int64), [len(row[0]) for row in rows]))
-    if device.type == "cuda":
-        frame = frame.pin_memory()
-    return Detections(frame.to(device, non_blocking=True), labels, scores, boxes)
+    places = [f"Frame {names[frame]}" for frame in frames]
+    frame, boxes, scores, labels = dict_columns(outputs, (BOXES, SCORES, LABELS), frames, places, device)
+    return Detections(frame, labels, scores, boxes)
+
+
+def dict_columns(
+    dicts: Sequence[Any], fields: Sequence[Field], frames: Sequence[int], places: Sequence[str], device: torch.device
+) -> list[Tensor]:
+    """Each row's frame, then a float64 copy of each field, with no host read. Messages start with the dict's place.
+
+    The first field must be a required one.
+    """
+    rows = [_columns(one, fields, place) for one, place in zip(dicts, places, strict=True)]
+    frame = torch.from_numpy(np.repeat(np.array(frames, np.int64), [row[0].shape[0] for row in rows]))
+    if not rows:
+        return [frame.to(device), *(frame.double().view(0, *field.shape).to(device) for field in fields)]
+    return [send(frame, device), *(_joined(column, device) for column in zip(*rows, strict=True))]
+
+
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """Move a tensor without making the host wait for the GPU's queue."""
+    if device.type == "cuda" and tensor.device.type == "cpu":
+        return torch.empty_like(tensor, pin_memory=True).copy_(tensor).to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def as_tensor(value: Any, what: str) -> Tensor:
+    if isinstance(value, Tensor):
+        return value.detach().as_subclass(Tensor)
+    try:
+        return torch.from_numpy(np.array(value, np.float64, order="C"))
+    except (TypeError, ValueError) as error:
+        raise DataError(f"{what} must be numbers in a tensor, array or list ({error}).") from None
 
 
 def from_all_boxes(all_boxes: Sequence[Any], classes: int, names: Sequence[str], device: torch.device) -> Detections:
@@ -62,30 +100,42 @@ def require_finite(detections: Detections, names: Sequence[object]) -> None:
         )
 
 
-def _columns(output: Any, place: str, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
-    if not isinstance(output, Mapping) or any(field not in output for field in _FIELDS):
-        found = f"the keys {listing(output)}" if isinstance(output, Mapping) else f"a {type(output).__name__}"
-        raise DataError(f"{place}: expected a dict with boxes, scores and labels, but got {found}.")
-    boxes, scores, labels = (_tensor(output[field], f"{place}: {field}").to(device) for field in _FIELDS)
-    if boxes.numel() == scores.numel() == labels.numel() == 0:
-        return boxes.reshape(0, 4), scores.flatten(), labels.flatten()
-    if boxes.shape[1:] != (4,) or not scores.shape == labels.shape == boxes.shape[:1]:
-        shapes = listing(list(column.shape) for column in (boxes, scores, labels))
-        raise DataError(f"{place}: boxes, scores and labels must have the shapes [N, 4], [N] and [N], not {shapes}.")
-    return boxes, scores, labels
+def _columns(one: Any, fields: Sequence[Field], place: str) -> list[Tensor]:
+    required = [field.key for field in fields if field.default is None]
+    if not isinstance(one, Mapping) or any(one.get(key) is None for key in required):
+        found = f"the keys {listing(one)}" if isinstance(one, Mapping) else f"a {type(one).__name__}"
+        raise DataError(f"{place}: expected a dict with {_and(required)}, but got {found}.")
+    # torchvision's BoundingBoxes say which form they have.
+    if (form := getattr(getattr(one.get("boxes"), "format", None), "name", "XYXY")) != "XYXY":
+        raise DataError(f"{place}: boxes are {form}, but must be XYXY. Convert them with ConvertBoundingBoxFormat.")
+    given = {f: as_tensor(one[f.key], f"{place}: {f.key}") for f in fields if one.get(f.key) is not None}
+    first = given[fields[0]]
+    count = first.shape[0] if first.ndim and first.numel() else 0
+    if not any(column.numel() for column in given.values()):
+        given = {field: column.reshape(0, *field.shape) for field, column in given.items()}
+    elif any(column.shape != (count, *field.shape) for field, column in given.items()):
+        wanted = _and([f"[{listing(['N', *field.shape])}]" for field in given])
+        shapes = listing(list(column.shape) for column in given.values())
+        raise DataError(f"{place}: {_and([f.key for f in given])} must have the shapes {wanted}, not {shapes}.")
+    return [given[f] if f in given else _filled(first, count, f) for f in fields]
 
 
-def _tensor(value: Any, what: str) -> Tensor:
-    if isinstance(value, Tensor):
-        return value.detach().as_subclass(Tensor)
-    try:
-        return torch.from_numpy(np.array(value, np.float64, order="C"))
-    except (TypeError, ValueError) as error:
-        raise DataError(f"{what} must be numbers in a tensor, array or list ({error}).") from None
+def _filled(like: Tensor, count: int, field: Field) -> Tensor:
+    return like.new_full((count, *field.shape), field.default or 0, dtype=torch.float32)
+
+
+def _joined(parts: Sequence[Tensor], device: torch.device) -> Tensor:
+    if len({(part.device, part.dtype) for part in parts}) > 1:  # cat would round integers to the floats' precision
+        parts = [send(part, device).double() for part in parts]
+    return send(torch.cat(list(parts)), device).double()
+
+
+def _and(words: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
 
 
 def _five_columns(cell: Any, what: str) -> Any:
-    rows = _tensor(cell, what).double().cpu().numpy()
+    rows = as_tensor(cell, what).double().cpu().numpy()
     if rows.shape[1:] != (5,):
         raise DataError(f"{what} must have rows of x1, y1, x2, y2, score, but has the shape {list(rows.shape)}.")
     return rows

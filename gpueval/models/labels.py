@@ -2,13 +2,12 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
 
 from gpueval.errors import DataError, OptionError, listing
-from gpueval.tables import Detections
+from gpueval.tables import AnyTable
 
 Classes = Sequence[str | None] | Mapping[Any, str | None]
 
@@ -22,7 +21,7 @@ def _spelling(name: str) -> str:
     return _SYNONYMS.get(plain, plain)
 
 
-def _names_by_label(classes: Classes) -> dict[int, str]:
+def names_by_label(classes: Classes) -> dict[int, str]:
     try:
         if isinstance(classes, str | set):
             raise TypeError
@@ -41,7 +40,7 @@ class LabelMap:
     """Matches names across case, separators and COCO's spelling. Without `classes`, labels count from 1."""
 
     def __init__(self, classes: Classes | None, categories: Sequence[str]) -> None:
-        self.names = dict(enumerate(categories, 1)) if classes is None else _names_by_label(classes)
+        self.names = dict(enumerate(categories, 1)) if classes is None else names_by_label(classes)
         exact = {category.casefold(): index for index, category in enumerate(categories)}
         loose = {_spelling(category): index for index, category in enumerate(categories)}
         self.targets = [exact.get(name.casefold(), loose.get(_spelling(name), -1)) for name in self.names.values()]
@@ -62,17 +61,18 @@ class LabelMap:
             notes.append(f"The model has no label for {listing(self.lacking)}, which stay in the mean undetected.")
         return notes
 
-    def apply(self, detections: Detections, frame_names: Sequence[object]) -> Detections:
-        """Relabel with class numbers from 0, and drop the rows of classes that the benchmark lacks."""
-        given = detections.label.double()
+    def apply(self, table: AnyTable, frame_names: Sequence[object], role: str = "") -> AnyTable:
+        """Renumber the `label` column from 0, and drop the rows of classes that the benchmark lacks."""
+        given = table.columns()["label"].double()
         known = given.new_tensor(list(self.names))
         slots = torch.searchsorted(known, given).clamp_(max=len(known) - 1)
         outside = known[slots] != given
         if outside.any():
-            first = detections.where(outside)
-            raise DataError(f"Frame {frame_names[int(first.frame[0])]}: {self._explain(float(first.label[0]))}")
-        relabelled = replace(detections, label=slots.new_tensor(self.targets)[slots])
-        return relabelled if min(self.targets) >= 0 else relabelled.where(relabelled.label >= 0)
+            row = int(outside.nonzero()[0])
+            raise DataError(f"Frame {frame_names[int(table.frame[row])]}{role}: {self._explain(float(given[row]))}")
+        label = slots.new_tensor(self.targets)[slots]
+        relabelled = type(table)(**table.columns() | {"label": label})
+        return relabelled if min(self.targets) >= 0 else relabelled.where(label >= 0)
 
     def _explain(self, label: float) -> str:
         low, high = min(self.names), max(self.names)

@@ -1,0 +1,195 @@
+"""`Evaluator`: a benchmark's rules inside the user's own validation loop."""
+
+import inspect
+import operator
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpueval.api import _versions
+from gpueval.engine.devices import choose_device, describe_device
+from gpueval.engine.ranks import Ranks
+from gpueval.engine.timing import Stopwatch
+from gpueval.errors import DataError, GpuevalWarning, OptionError, listing, require_choice
+from gpueval.models.labels import Classes
+from gpueval.ops.backend import BACKENDS, resolve_backend
+from gpueval.registry import BENCHMARKS, find_benchmark, require_known
+from gpueval.registry.entries import Benchmark
+from gpueval.report.result import Result
+from gpueval.suites.training import Batch, TrainingRules
+from gpueval.tables import Table
+
+_ImageId = int | str | None
+
+
+class Evaluator:
+    """Collects predictions and targets batch by batch, and scores them under a benchmark's rules.
+
+    >>> evaluator = gpueval.Evaluator("coco")
+    >>> for images, targets in loader:
+    ...     evaluator.update(model(images), targets)
+    >>> evaluator.compute().metrics["AP"]
+
+    Args:
+        benchmark: whose rules to follow, such as "voc07" or "coco".
+        device: where rows are kept and scored; by default where the first predictions are.
+        backend: "auto", "triton" or "torch".
+        classes: the names of the labels, as a list by label or a mapping.
+        distributed: `compute` joins all ranks' images. Pass False where only one rank calls it.
+        **options: the benchmark's own scoring options.
+    """
+
+    def __init__(
+        self,
+        benchmark: str,
+        *,
+        device: torch.device | str | int | None = None,
+        backend: str = "auto",
+        classes: Classes | None = None,
+        distributed: bool = True,
+        **options: Any,
+    ) -> None:
+        entry = find_benchmark(benchmark)
+        rules = _rules_of(entry)
+        own = list(inspect.signature(rules).parameters)[2:]
+        require_known(options, [*own, "device", "backend", "classes", "distributed"], entry)
+        require_choice("backend", backend, BACKENDS)
+        self._rules: TrainingRules = rules(entry.name, classes, **{k: v for k, v in options.items() if v is not None})
+        self._benchmark, self._backend, self._distributed = entry.name, backend, distributed
+        self._requested = None if device is None else choose_device(device)
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget every image so far."""
+        self._device = self._requested
+        self._batches: list[tuple[Table, ...]] = []
+        self._ids: list[_ImageId | Tensor] = []
+
+    def update(self, predictions: Sequence[Mapping[str, Any]], targets: Sequence[Mapping[str, Any]]) -> None:
+        """Add a batch: one dict of each kind for each image. It is copied and detached, with no host read."""
+        for name, dicts in (("predictions", predictions), ("targets", targets)):
+            if not isinstance(dicts, list | tuple):
+                raise DataError(f"{name} must be a list with one dict for each image, not a {type(dicts).__name__}.")
+        if len(predictions) != len(targets):
+            raise DataError(f"Got predictions for {len(predictions)} images, but targets for {len(targets)}.")
+        if not targets:
+            return
+        device = self._device or _device_of(predictions[0])
+        frames = range(len(self._ids), len(self._ids) + len(targets))
+        tables = self._rules.tabulate(Batch(predictions, targets, frames, device))
+        ids = [_image_id(target.get("image_id"), index) for index, target in enumerate(targets)]
+        # Only now, so that a refused batch leaves no trace.
+        self._device = device
+        self._batches.append(tables)
+        self._ids += ids
+
+    def compute(self) -> Result:
+        """Score the images so far, and keep them. Under DDP every rank must call this, and gets the same numbers."""
+        device = self._device or choose_device(None)
+        stopwatch = Stopwatch(device)
+        with torch.cuda.device(device if device.type == "cuda" else -1):
+            ranks = Ranks.join(device) if self._distributed else Ranks()
+            with stopwatch.on_host("gathering"):
+                names, frames, notes = _number_images(ranks.exchange(_on_host(self._ids)))
+                tables = self._gather(ranks, torch.tensor(frames[ranks.rank], dtype=torch.int64, device=device))
+            with stopwatch.on_device("scoring"):
+                scores = self._rules.score(tables, names, self._backend)
+        result = Result(
+            benchmark=self._benchmark,
+            metrics=scores.metrics,
+            curves=scores.curves,
+            warnings=notes + scores.warnings,
+            timings=stopwatch.totals(),
+            split="validation",
+            convention=self._rules.convention,
+            frames=len(names),
+            comparable=False,  # nothing says that the loader gave an official split
+            details=dict(self._rules.details),
+            device=describe_device(device),
+            backend=resolve_backend(self._backend, device),
+            versions=_versions(),
+            _layouts=scores.layouts,
+        )
+        if ranks.rank == 0:
+            for text in result.warnings:
+                warnings.warn(text, GpuevalWarning, stacklevel=2)
+        return result
+
+    def _gather(self, ranks: Ranks, frames: Tensor) -> list[Table]:
+        """All ranks' tables in frame order, given the frame of each of this rank's images, or -1."""
+        tables = []
+        for parts in zip(self._rules.tabulate(Batch([], [], range(0), frames.device)), *self._batches, strict=True):
+            own = parts[0].cat(parts)
+            own = replace(own, frame=frames[own.frame])
+            rows = ranks.gather(own.where(own.frame >= 0))
+            tables.append(rows.take(rows.frame.argsort(stable=True)))
+        return tables
+
+
+def _rules_of(entry: Benchmark) -> Any:
+    def module(of: Benchmark) -> str:
+        return f"gpueval.suites.{of.suite.partition('.')[0]}_training"
+
+    if find_spec(module(entry)) is None:
+        offered = listing(name for name, other in BENCHMARKS.items() if find_spec(module(other)))
+        raise OptionError(f"Evaluator has no rules for {entry.name}; use evaluate or score. It has: {offered}.")
+    return import_module(module(entry)).Rules
+
+
+def _device_of(prediction: Any) -> torch.device:
+    values = prediction.values() if isinstance(prediction, Mapping) else ()
+    return next((value.device for value in values if isinstance(value, Tensor) and value.is_cuda), torch.device("cpu"))
+
+
+def _image_id(value: Any, index: int) -> _ImageId | Tensor:
+    if isinstance(value, Tensor):
+        if value.numel() == 1 and not value.is_floating_point():
+            return value.reshape(()).to(torch.int64, copy=True)
+    elif value is None or isinstance(value, str):
+        return value
+    elif np.size(value) == 1 and hasattr(number := np.ravel(value)[0], "__index__"):
+        return operator.index(number)
+    raise DataError(f"targets[{index}]: image_id must be one integer or a string, not {value!r:.100}.")
+
+
+def _on_host(ids: Sequence[_ImageId | Tensor]) -> list[_ImageId]:
+    tensors = [value for value in ids if isinstance(value, Tensor)]
+    numbers = iter(torch.stack([tensor.to(tensors[0].device) for tensor in tensors]).tolist() if tensors else ())
+    return [next(numbers) if isinstance(value, Tensor) else value for value in ids]
+
+
+def _number_images(ids: Sequence[Sequence[_ImageId]]) -> tuple[list[Any], list[list[int]], list[str]]:
+    """From each rank's ids: the frames' names, the frame of each rank's images (-1 for a repeat), and warnings.
+
+    Frames are in the order of the ids, so that ties between scores do not depend on the sharding.
+    """
+    # Taking turns among the ranks restores a DistributedSampler's order, in which the padding comes last.
+    dealt = sorted((turn, rank) for rank, own in enumerate(ids) for turn in range(len(own)))
+    given: list[Any] = [ids[rank][turn] for turn, rank in dealt]
+    if not given:
+        raise DataError("There is nothing to score. Call update() before compute().")
+    if len({(value is None, isinstance(value, str)) for value in given}) > 1:
+        raise DataError("image_id must be an integer in every target, a string in every target, or in none.")
+    notes = []
+    if given[0] is None:
+        given = list(range(len(given)))
+        if len(ids) > 1 and len({len(own) for own in ids}) == 1:
+            notes.append("The targets have no image_id, so any image that DistributedSampler repeats counts twice.")
+    names = sorted(set(given))
+    unclaimed = {name: frame for frame, name in enumerate(names)}
+    frames: list[list[int]] = [[] for _ in ids]
+    for (_, rank), name in zip(dealt, given, strict=True):
+        frames[rank].append(unclaimed.pop(name, -1))
+    if len(given) - len(names) >= len(ids):
+        notes.append(
+            f"Dropped {len(given) - len(names):,} of {len(given):,} images as repeats of an image_id, which is more "
+            "than DistributedSampler pads with. Give each image its own id, and call reset() between epochs."
+        )
+    return names, frames, notes

@@ -1,0 +1,62 @@
+"""What `Evaluator` asks of a benchmark family. The family's answer is `Rules` in `<suite module>_training.py`."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gpueval.datasets.predictions import Field, dict_columns
+from gpueval.errors import DataError
+from gpueval.protocols.scores import Scores
+from gpueval.tables import Table
+
+TARGETS = " (targets)"  # follows a frame's name in messages about its ground truth
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The dicts of one `update`."""
+
+    predictions: Sequence[Any]
+    targets: Sequence[Any]
+    frames: range  # this rank's running numbers for the images
+    device: torch.device
+
+    def predicted(self, *fields: Field) -> list[Tensor]:
+        """Each row's frame, then each field in float64."""
+        return self._columns(self.predictions, "predictions", fields)
+
+    def annotated(self, *fields: Field) -> list[Tensor]:
+        return self._columns(self.targets, "targets", fields)
+
+    def _columns(self, dicts: Sequence[Any], name: str, fields: Sequence[Field]) -> list[Tensor]:
+        return dict_columns(dicts, fields, self.frames, [f"{name}[{i}]" for i in range(len(dicts))], self.device)
+
+
+class TrainingRules(ABC):
+    """A subclass is built as `(name, classes, **options)`, and its signature says which options there are."""
+
+    convention: str
+    details: dict[str, Any]  # JSON values
+
+    @abstractmethod
+    def tabulate(self, batch: Batch) -> tuple[Table, ...]:
+        """The batch as tables, with no host read. An empty batch gives the same column types and row shapes."""
+
+    @abstractmethod
+    def score(self, tables: Sequence[Any], names: Sequence[object], backend: str) -> Scores:
+        """Check and score all ranks' tables. Rows come in frame order, and `names[frame]` is for messages."""
+
+
+def require_finite_targets(frame: Tensor, names: Sequence[object], **columns: Tensor) -> None:
+    for key, column in columns.items():
+        broken = ~column.isfinite()
+        if broken.any():
+            row = int(broken.nonzero()[0, 0])
+            raise DataError(
+                f"Frame {names[int(frame[row])]}{TARGETS}: {key} hold NaN or infinity ({column[row].tolist()}). "
+                "Check the data set and its transforms."
+            )
