@@ -53,13 +53,16 @@ class Detector:
         self, output: Any, sizes: list[Size], frames: Sequence[int], names: Sequence[object], device: torch.device
     ) -> tuple[Detections, Tensor | None]:
         """The batch's rows, with a mask of the real ones if some are padding."""
+        return from_dicts(self.dicts(output, sizes), frames, names, device), None
+
+    def dicts(self, output: Any, sizes: list[Size]) -> Sequence[Any]:
         dicts = (self.custom_decode or self.decode)(output, sizes)
-        if not isinstance(dicts, list | tuple) or len(dicts) != len(frames):
+        if not isinstance(dicts, list | tuple) or len(dicts) != len(sizes):
             raise ModelError(
-                f"Expected a list with one {{boxes, scores, labels}} for each of {len(frames)} images, "
+                f"Expected a list with one {{boxes, scores, labels}} for each of {len(sizes)} images, "
                 f"but got {describe(dicts)}. Pass decode= to convert the model's output."
             )
-        return from_dicts(dicts, frames, names, device), None
+        return dicts
 
 
 def describe(output: Any) -> str:

@@ -10,7 +10,8 @@ from torch import Tensor
 from gpueval.datasets.images import Image
 from gpueval.errors import ModelError
 from gpueval.models.detectors import Decode, Detector, Preprocess, Sample, Size
-from gpueval.models.state import module_of
+from gpueval.models.labels import Classes
+from gpueval.models.state import CLASS_NAMES, module_of
 
 # Where `load_model` leaves the processor that came with the weights.
 PROCESSOR = "_gpueval_processor"
@@ -18,6 +19,12 @@ PROCESSOR = "_gpueval_processor"
 
 def is_huggingface(model: Any) -> bool:
     return any(base.__name__ == "PreTrainedModel" for base in type(module_of(model)).__mro__)
+
+
+def own_classes(model: Any) -> Classes | None:
+    """The class names that came with a model, from Hugging Face or from `load_model`."""
+    module = module_of(model)
+    return getattr(getattr(module, "config", None), "id2label", None) or getattr(module, CLASS_NAMES, None)
 
 
 def load_processor(name: str, **settings: Any) -> Any:

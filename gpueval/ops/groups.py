@@ -25,7 +25,21 @@ def by_falling_score(scores: Tensor) -> Tensor:
 def rank_within(groups: Tensor, scores: Tensor) -> Tensor:
     """Row numbers by rising group, then falling score. Ties keep their order."""
     ranking = by_falling_score(scores)
-    return ranking[groups[ranking].argsort(stable=True)]
+    return ranking.index_select(0, groups.index_select(0, ranking).argsort(stable=True))
+
+
+def narrowed(keys: Tensor, bound: int) -> Tensor:
+    """Keys from 0 to below `bound` in the smallest type that holds them. A radix sort takes a pass for each byte."""
+    fitting = (kind for kind in (torch.uint8, torch.int16, torch.int32) if bound <= torch.iinfo(kind).max)
+    return keys.to(next(fitting, torch.int64))
+
+
+def places_in_runs(keys: Tensor) -> Tensor:
+    """Each row's place, from 0, in its run of equal keys."""
+    rows = torch.arange(len(keys), device=keys.device)
+    heads = keys != keys.roll(1)
+    runs = heads.cumsum(0)
+    return rows - rows.new_zeros(len(keys) + 1).index_add_(0, runs, rows * heads).index_select(0, runs)
 
 
 def group_offsets(sorted_groups: Tensor, group_count: int) -> Tensor:
@@ -46,7 +60,7 @@ def expand_ranges(starts: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
     """Every (i, j) with starts[i] <= j < starts[i] + counts[i], in order. One host read."""
     owners = torch.repeat_interleave(counts)
     shifts = starts - (counts.cumsum(0) - counts)
-    return owners, torch.arange(len(owners), device=starts.device) + shifts[owners]
+    return owners, shifts.index_select(0, owners).add_(torch.arange(len(owners), device=starts.device))
 
 
 def chunked_pairs(starts: Tensor, counts: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
@@ -58,4 +72,4 @@ def chunked_pairs(starts: Tensor, counts: Tensor) -> Iterator[tuple[Tensor, Tens
         cuts[1:1] = torch.searchsorted(counts.cumsum(0), marks).tolist()
     for first, last in pairwise(cuts):
         owners, members = expand_ranges(starts[first:last], counts[first:last])
-        yield owners + first, members
+        yield owners.add_(first), members

@@ -1,0 +1,110 @@
+"""Typed reading of COCO's JSON, from a file or from Python objects."""
+
+import codecs
+import re
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
+from operator import attrgetter
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpueval.errors import DataError
+from gpueval.files import read_bytes
+
+Id = int | float | str  # results made from an array have ids such as 42.0, which equals 42
+Box = tuple[float, float, float, float]
+
+
+class Record(msgspec.Struct, gc=False):
+    """Holds no cycle, so millions of them need not slow the garbage collector."""
+
+
+class RunLengths(Record):
+    size: tuple[int, int]  # height, width
+    counts: Any
+
+
+Segmentation = list[list[float]] | RunLengths
+
+
+def read_json(path: Path) -> bytes:
+    return read_bytes(path).removeprefix(codecs.BOM_UTF8)
+
+
+def decode(text: bytes, shape: Any, path: Path, wanted: str) -> Any:
+    try:
+        return msgspec.json.decode(text, type=shape, strict=False)
+    except msgspec.ValidationError as error:
+        raise DataError(f"{path}: {error}. Expected {wanted}.") from None
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        fault = re.search(r"\(byte (\d+)\)", str(error))
+        end = int(fault[1]) if fault else len(text)
+        line, near = text.count(b"\n", 0, end) + 1, text[max(end - 30, 0) : end + 20].decode(errors="replace")
+        place = f"{path}, line {line}, near {near!r}" if fault else path
+        raise DataError(f"{place}: {error}. It must be whole UTF-8 JSON, with no NaN or Infinity.") from None
+
+
+def convert(content: Any, shape: Any, source: str, wanted: str) -> Any:
+    """As `decode`, for objects that may hold arrays and tensors."""
+    try:
+        try:
+            return msgspec.convert(content, shape, strict=False)
+        except msgspec.ValidationError:
+            plain = msgspec.to_builtins(content, builtin_types=(bytes,), enc_hook=_plain)
+            return msgspec.convert(plain, shape, strict=False)
+    except (msgspec.ValidationError, TypeError) as error:
+        raise DataError(f"{source}: {error}. Expected {wanted}.") from None
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+class Numbering(dict[Any, int]):
+    """Positions by id. An id that is not there yet gets the next position."""
+
+    def __init__(self, ids: Iterable[Any]) -> None:
+        super().__init__((name, position) for position, name in enumerate(ids))
+
+    def __missing__(self, name: Any) -> int:
+        self[name] = position = len(self)
+        return position
+
+    def of_records(self, records: Sequence[Any], field: str) -> Tensor:
+        return _filled(map(self.__getitem__, map(attrgetter(field), records)), np.int64, len(records))
+
+    def of_numbers(self, ids: Tensor) -> Tensor:
+        distinct, slots = ids.unique(return_inverse=True)
+        return torch.tensor([self[name] for name in distinct.tolist()], dtype=torch.int64, device=ids.device)[slots]
+
+
+def floats(records: Sequence[Any], field: str, width: int = 0) -> Tensor:
+    """[N] from a field of numbers, or [N, width] from one whose lists all have that length."""
+    values = map(attrgetter(field), records)
+    if not width:
+        return _filled(values, np.float64, len(records))
+    return _filled(chain.from_iterable(values), np.float64, len(records) * width).view(-1, width)
+
+
+def keypoints(records: Sequence[Any], joints: int, place: Callable[[int], str]) -> Tensor:
+    for index, record in enumerate(records):
+        if len(record.keypoints) != 3 * joints:
+            raise DataError(
+                f"{place(index)} has {len(record.keypoints)} numbers in keypoints, not x, y, v for each of {joints} "
+                "points. For another skeleton pass sigmas= (--sigmas), one for each point."
+            )
+    return floats(records, "keypoints", 3 * joints).view(-1, joints, 3)
+
+
+def _filled(values: Iterable[Any], kind: Any, count: int) -> Tensor:
+    return torch.from_numpy(np.fromiter(values, kind, count))
+
+
+def show(name: Any) -> str:
+    """An id as its file has it."""
+    return repr(int(name) if isinstance(name, float) and name.is_integer() else name)

@@ -1,0 +1,203 @@
+"""COCO's results, from files and from memory, and back to a file."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import msgspec
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpueval.datasets import coco_json, coco_masks
+from gpueval.datasets.coco import Index
+from gpueval.datasets.coco_json import Box, Id, Numbering, Record, Segmentation, floats, show
+from gpueval.datasets.coco_masks import Mask
+from gpueval.datasets.predictions import as_tensor
+from gpueval.errors import DataError, listing
+from gpueval.files import write_file
+from gpueval.protocols.coco_settings import BOXES, KEYPOINTS, MASKS, CocoSettings
+from gpueval.protocols.coco_tables import CocoDetections, box_area, numbered, scored_boxes, scored_poses
+
+# A file is parsed in pieces of about this size: their records stay in the cache, and memory does not pile up.
+_PIECE_BYTES = 1 << 20
+_PIECE_RECORDS = 10_000
+_BETWEEN_RECORDS = re.compile(rb"\}\s*,\s*\{")
+
+
+class _Result(Record):
+    image_id: Id
+    category_id: Id
+    score: float
+
+
+class _Boxed(_Result):
+    bbox: Box
+
+
+class _Sized(_Result, kw_only=True):
+    bbox: list[float] | None = None
+    area: float | None = None
+
+
+class _Masked(_Sized):
+    segmentation: Segmentation
+
+
+class _Posed(_Sized):
+    keypoints: list[float]
+
+
+_Row = TypeVar("_Row")
+
+
+class _Wrapped(Record, Generic[_Row]):
+    annotations: list[_Row]
+
+
+_RECORDS: dict[str, Any] = {BOXES: _Boxed, MASKS: _Masked, KEYPOINTS: _Posed}
+_KEYS = {BOXES: "bbox", MASKS: "segmentation", KEYPOINTS: "keypoints"}
+
+
+@dataclass(frozen=True)
+class Results:
+    rows: CocoDetections
+    category_ids: list[Id]  # by label: the data set's, and then the unknown ones
+    masks: list[Mask] = field(default_factory=list)
+
+
+def file_name(kind: str) -> str:
+    return f"{kind}_results.json"
+
+
+class ResultReader:
+    """Reads one set of results."""
+
+    def __init__(self, index: Index, settings: CocoSettings) -> None:
+        self.index, self.kind, self.joints = index, settings.kind, len(settings.sigmas)
+        self.frames, self.labels = Numbering(index.image_ids), Numbering(index.category_ids)
+        self.source, self.masks = "The results", list[Mask]()
+        self.wanted = f"a list of results, each with image_id, category_id, score and {_KEYS[self.kind]}"
+        self.record = _RECORDS[self.kind]
+        self.whole = list[self.record] | _Wrapped[self.record]  # type: ignore[name-defined]
+
+    def read(self, given: Any) -> Results:
+        if isinstance(given, str | os.PathLike):
+            rows = self._from_file(Path(given).expanduser())
+        elif isinstance(given, np.ndarray | Tensor):
+            rows = self._from_array(given)
+        else:
+            content = coco_json.convert(getattr(given, "dataset", given), self.whole, self.source, self.wanted)
+            # loadRes has given each result the area that it is judged by, and a box whether it had one or not.
+            rows = self._from_records(_in_pieces(content), trust_area=hasattr(given, "dataset"))
+        return Results(rows, list(self.labels), self.masks)
+
+    def _from_file(self, path: Path) -> CocoDetections:
+        path = path / file_name(self.kind) if path.is_dir() else path
+        self.source, text = str(path), coco_json.read_json(path)
+        with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+            decoder = msgspec.json.Decoder(list[self.record], strict=False)  # type: ignore[name-defined]
+            return self._from_records(map(decoder.decode, _cut(text)))
+        return self._from_records(_in_pieces(coco_json.decode(text, self.whole, path, self.wanted)))
+
+    def _from_array(self, array: Any) -> CocoDetections:
+        if self.kind != BOXES or (array.shape[1:] != (7,) and array.shape != (0,)):
+            raise DataError(
+                "An array of results must be for boxes, with rows of image_id, x, y, width, height, score, "
+                f"category_id. Got the shape {list(array.shape)} for {self.kind}."
+            )
+        rows = as_tensor(array, self.source).double().reshape(-1, 7)
+        frame, label = self.frames.of_numbers(rows[:, 0]), self.labels.of_numbers(rows[:, 6])
+        self._require_known_images()
+        return scored_boxes(frame, label, rows[:, 5].contiguous(), rows[:, 1:5].contiguous())
+
+    def _from_records(self, pieces: Iterable[Sequence[Any]], trust_area: bool = False) -> CocoDetections:
+        parts, done, boxed = [], 0, False
+        self.masks = []
+        for records in pieces:
+            if records and not done:  # as in pycocotools, the first result decides for all
+                boxed = bool(records[0].bbox)
+            parts.append(self._tabulate(records, done, boxed, trust_area))
+            done += len(records)
+        rows = CocoDetections.cat(parts)
+        return rows if self.kind == KEYPOINTS else replace(rows, shape=numbered(rows.frame))
+
+    def _tabulate(self, records: Sequence[Any], done: int, boxed: bool, trust_area: bool) -> CocoDetections:
+        def place(row: int) -> str:
+            return f"{self.source}: result {done + row} (image {show(records[row].image_id)})"
+
+        frame, label = self.frames.of_records(records, "image_id"), self.labels.of_records(records, "category_id")
+        self._require_known_images()
+        score = floats(records, "score")
+        if self.kind == BOXES:
+            return scored_boxes(frame, label, score, floats(records, "bbox", 4))
+        if self.kind == KEYPOINTS:
+            rows = scored_poses(frame, label, score, coco_json.keypoints(records, self.joints, place))
+        else:
+            masks = coco_masks.to_masks([record.segmentation for record in records], self.index.sizes(frame), place)
+            rows = CocoDetections(frame, label, score, *coco_masks.measure(masks), frame)
+            self.masks += masks
+        if trust_area and not (area := floats(records, "area")).isnan().any():
+            return replace(rows, area=area)
+        if not boxed:
+            return rows
+        if odd := [row for row, record in enumerate(records) if len(record.bbox or ()) != 4]:
+            raise DataError(f"{place(odd[0])} has no bbox of four numbers, but the first has. Give all one, or none.")
+        return replace(rows, area=box_area(floats(records, "bbox", 4)))
+
+    def _require_known_images(self) -> None:
+        if len(self.frames) > len(self.index.images):
+            raise unknown_images(self.source, list(self.frames)[len(self.index.images) :], self.index)
+
+
+def unknown_images(source: str, unknown: Sequence[Any], index: Index) -> DataError:
+    return DataError(
+        f"{source}: unknown image ids, such as {listing(map(show, unknown[:5]))}. The annotations have ids such as "
+        f"{listing(map(show, index.image_ids[:3]))}. Check that both are of the same split."
+    )
+
+
+def _cut(text: bytes) -> Iterator[bytes]:
+    """A JSON list of objects as several shorter lists. A cut inside an object gives a piece that does not parse."""
+    start, opening = 0, b""
+    while gap := _BETWEEN_RECORDS.search(text, start + _PIECE_BYTES):
+        yield opening + text[start : gap.start()] + b"}]"
+        start, opening = gap.end(), b"[{"
+    yield opening + text[start:]
+
+
+def _in_pieces(content: Any) -> list[Sequence[Any]]:
+    records = content.annotations if isinstance(content, _Wrapped) else content
+    return [records[first : first + _PIECE_RECORDS] for first in range(0, len(records) or 1, _PIECE_RECORDS)]
+
+
+def write_results(folder: Path, results: Results, index: Index, kind: str) -> None:
+    """With every digit, and no box beside a mask or keypoints, so that the file scores as the rows do."""
+    rows, pieces = results.rows.to("cpu"), []
+    for first in range(0, len(rows), _PIECE_RECORDS):
+        part = rows.take(torch.arange(first, min(first + _PIECE_RECORDS, len(rows))))
+        columns = zip(
+            part.frame.tolist(), part.label.tolist(), _shapes(part, results, kind), part.score.tolist(), strict=True
+        )
+        records = [
+            {
+                "image_id": index.image_ids[frame],
+                "category_id": results.category_ids[label],
+                _KEYS[kind]: shape,
+                "score": score,
+            }
+            for frame, label, shape, score in columns
+        ]
+        pieces.append(msgspec.json.encode(records)[1:-1])
+    write_file(folder / file_name(kind), b"[%b]" % b",".join(pieces))
+
+
+def _shapes(rows: CocoDetections, results: Results, kind: str) -> Sequence[Sequence[float] | Mapping[str, Any]]:
+    if kind == MASKS:
+        masks = (results.masks[number] for number in rows.shape.tolist())
+        return [mask | {"counts": mask["counts"].decode()} for mask in masks]
+    return (rows.box if kind == BOXES else rows.shape.flatten(1)).tolist()
