@@ -1,0 +1,162 @@
+"""Synthetic boxes in the proportions of COCO val2017 (`benchmarks/peers/coco_data.py`): 5,000 images, 80 categories
+and 500,000 detections. Loading reads the annotation and result files into each tool's own form. Scoring starts from
+that form, for gpueval tables on the device, and ends with AP. pycocotools and torchmetrics take a minute, so they
+run once, and their time from files is the sum of the two. A training loop gives the same boxes as dicts of tensors,
+in batches of 8; torchmetrics has its default backend, pycocotools.
+"""
+
+import contextlib
+import io
+import json
+import tempfile
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+import torch
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
+
+import gpueval
+from benchmarks.harness import Bench, Timing
+from benchmarks.peers import coco_data
+from gpueval.datasets.coco import read_truth
+from gpueval.datasets.coco_results import ResultReader
+from gpueval.protocols.coco import CocoProtocol
+from gpueval.protocols.coco_settings import CocoSettings
+
+_IMAGES = 5000
+_SETTINGS = CocoSettings.of("coco")
+_scene = cache(coco_data.scene)
+
+
+@contextlib.contextmanager
+def _files(images: int) -> Iterator[tuple[Path, Path]]:
+    truth, rows = _scene(images)
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+        annotations, results = Path(folder, "instances.json"), Path(folder, "results.json")
+        annotations.write_text(json.dumps(truth))
+        pieces = (msgspec.json.encode(coco_data.as_records(part))[1:-1] for part in np.array_split(rows, images // 10))
+        results.write_bytes(b"[%b]" % b",".join(pieces))
+        yield annotations, results
+
+
+def _load(annotations: Any, results: Any, device: torch.device) -> tuple[Any, ...]:
+    truth = read_truth(annotations, _SETTINGS)
+    protocol = CocoProtocol(_SETTINGS, truth.index.names, len(truth.index.images))
+    return protocol, ResultReader(truth.index, _SETTINGS).read(results).rows.to(device), truth.objects.to(device)
+
+
+def _score(protocol: CocoProtocol, *tables: Any) -> float:
+    return protocol.score(*tables, "auto").metrics["AP"]
+
+
+def _peer_load(index: Any, annotations: Path, results: Path) -> tuple[Any, Any]:
+    truth = index(str(annotations))
+    return truth, truth.loadRes(str(results))
+
+
+def _peer_score(evaluator: Any, loaded: tuple[Any, Any]) -> float:
+    evaluation = evaluator(*loaded, "bbox")
+    evaluation.evaluate()
+    evaluation.accumulate()
+    precision = np.asarray(evaluation.eval["precision"])[..., 0, -1]
+    return float(precision[precision >= 0].mean())
+
+
+def _beside(bench: Bench, name: str, index: Any, evaluator: Any, slow: bool, **aims: float | None) -> None:
+    """The aims are speed-ups, for `scoring` and from `files`."""
+    with _files(_IMAGES) as files:
+        loaded: dict[str, Any] = {}
+        loading = bench.time(
+            {
+                "gpueval": lambda: loaded.update(ours=_load(*files, bench.device)),
+                name: lambda: loaded.update(theirs=_peer_load(index, *files)),
+            }
+        )
+        works = {"gpueval": partial(_score, *loaded["ours"]), name: partial(_peer_score, evaluator, loaded["theirs"])}
+        scoring = bench.time(works, agree=1e-12)
+        del works
+        loaded.clear()
+        works = {"gpueval": lambda: gpueval.score(files[1], "coco", root=files[0], device=bench.device).metrics["AP"]}
+        if not slow:
+            works[name] = lambda: _peer_score(evaluator, _peer_load(index, *files))
+        whole = {name: Timing(loading[name].seconds + scoring[name].seconds, [])} | bench.time(works, agree=1e-12)
+    bench.speedup("COCO loading", loading["gpueval"], name, loading[name])
+    bench.speedup("COCO scoring", scoring["gpueval"], name, scoring[name], aims.get("scoring"))
+    bench.speedup("COCO from files", whole["gpueval"], name, whole[name], aims.get("files"))
+
+
+def hotcoco(bench: Bench) -> None:
+    if peer := bench.peer("hotcoco"):
+        aims = {"scoring": 10} if bench.on_gpu else {"scoring": 1 / 2.5, "files": 1 / 2.5}
+        _beside(bench, "hotcoco", peer.COCO, peer.COCOeval, slow=False, **aims)
+
+
+def faster_coco_eval(bench: Bench) -> None:
+    if peer := bench.peer("faster_coco_eval"):
+        _beside(bench, "faster-coco-eval", peer.COCO, peer.COCOeval_faster, slow=True)
+
+
+def pycocotools(bench: Bench) -> None:
+    _beside(bench, "pycocotools", COCO, COCOeval, slow=True, scoring=40)
+
+
+def training_loop(bench: Bench) -> None:
+    if not (peer := bench.peer("torchmetrics.detection")):
+        return
+    _, detections, objects = _load(*_scene(_IMAGES), bench.device)
+
+    def dicts(table: Any, **columns: torch.Tensor) -> list[dict[str, torch.Tensor]]:
+        boxes = torch.cat([table.box[:, :2], table.box[:, :2] + table.box[:, 2:]], 1).float()
+        columns |= {"boxes": boxes, "labels": table.label}
+        counts = table.frame.bincount(minlength=_IMAGES).tolist()
+        return [
+            dict(zip(columns, own, strict=True))
+            for own in zip(*(c.split(counts) for c in columns.values()), strict=True)
+        ]
+
+    predictions = dicts(detections, scores=detections.score.float())
+    targets = dicts(objects, area=objects.area.float(), iscrowd=objects.crowd.long())
+
+    def validate(metric: Any) -> Any:
+        for first in range(0, _IMAGES, 8):
+            metric.update(predictions[first : first + 8], targets[first : first + 8])
+        return metric.compute()
+
+    bench.race(
+        "COCO in a training loop",
+        lambda: validate(gpueval.Evaluator("coco")).metrics["AP"],
+        {"torchmetrics": lambda: float(validate(peer.MeanAveragePrecision().to(bench.device))["map"])},
+        agree=1e-3,  # torchmetrics builds its thresholds and recall levels in float32
+    )
+
+
+def memory(bench: Bench) -> None:
+    for images, size, aim in ((_IMAGES, "500,000", 1), (10 * _IMAGES, "5 million", 4)):
+        with _files(images) as (annotations, results):
+            work = partial(gpueval.score, results, "coco", root=annotations, device=bench.device)
+            bench.memory(f"COCO from files, {size} detections", work, aim)
+
+
+def scaling(bench: Bench) -> None:
+    usual, large = (_load(*_scene(images), bench.device) for images in (_IMAGES, 10 * _IMAGES))
+    bench.scaling("COCO scoring", partial(_score, *usual), partial(_score, *large))
+
+
+def crowded(bench: Bench) -> None:
+    protocol, *tables = _load(*_scene(_IMAGES), bench.device)
+    piled = []
+    for table, rows in zip(tables, (20_000, 2_000), strict=True):
+        pile = torch.arange(len(table), device=bench.device) < rows
+        piled.append(replace(table, frame=table.frame * ~pile, label=table.label * ~pile))
+    bench.memory(
+        "COCO scoring, one frame with 20,000 detections and 2,000 objects", partial(_score, protocol, *piled), 1
+    )
+
+
+MEASUREMENTS = (hotcoco, faster_coco_eval, pycocotools, training_loop, memory, scaling, crowded)
