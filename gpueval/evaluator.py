@@ -151,7 +151,7 @@ def _device_of(prediction: Any) -> torch.device:
 def _image_id(value: Any, index: int) -> _ImageId | Tensor:
     if isinstance(value, Tensor):
         if value.numel() == 1 and not value.is_floating_point():
-            return value.reshape(()).to(torch.int64, copy=True)
+            return value.to(torch.int64, copy=True).view(())
     elif value is None or isinstance(value, str):
         return value
     elif np.size(value) == 1 and hasattr(number := np.ravel(value)[0], "__index__"):

@@ -1,7 +1,7 @@
 """Synthetic boxes in the proportions of COCO val2017 (`benchmarks/peers/coco_data.py`): 5,000 images, 80 categories
 and 500,000 detections. Loading reads the annotation and result files into each tool's own form. Scoring starts from
-that form, for gpueval tables on the device, and ends with AP. pycocotools and torchmetrics take a minute, so they
-run once, and their time from files is the sum of the two. A training loop gives the same boxes as dicts of tensors,
+that form, for gpueval tables on the device, and ends with AP. The slow peers run once, and the time from files
+of pycocotools and faster-coco-eval is the sum of the two. A training loop gives the same boxes as dicts of tensors,
 in batches of 8; torchmetrics has its default backend, pycocotools.
 """
 

@@ -2,6 +2,7 @@
 
 import codecs
 import re
+import struct
 from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
 from operator import attrgetter
@@ -11,6 +12,7 @@ from typing import Any
 import msgspec
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from gpueval.errors import DataError
@@ -79,8 +81,39 @@ class Numbering(dict[Any, int]):
         return _filled(map(self.__getitem__, map(attrgetter(field), records)), np.int64, len(records))
 
     def of_numbers(self, ids: Tensor) -> Tensor:
+        if self and self.fits_floats():
+            known, positions = ids.new_tensor(list(self)).sort()
+            slots = torch.searchsorted(known, ids).clamp_(max=len(known) - 1)
+            if known.index_select(0, slots).equal(ids):
+                return positions.index_select(0, slots)
         distinct, slots = ids.unique(return_inverse=True)
         return torch.tensor([self[name] for name in distinct.tolist()], dtype=torch.int64, device=ids.device)[slots]
+
+    def fits_floats(self) -> bool:
+        return not any(isinstance(name, str) or abs(name) >= 2**53 for name in self)
+
+
+class PlainBox(Record):
+    """The usual result, in floats alone."""
+
+    image_id: float
+    bbox: Box
+    score: float
+    category_id: float
+
+
+def plain_rows(records: Sequence[PlainBox]) -> NDArray[np.float64]:
+    """[N, 7] in the order of the fields.
+
+    In MessagePack all these records have one layout, so NumPy can pick out the numbers with no Python loop.
+    """
+    marks = [n + 0.1 for n in range(7)]
+    sample = msgspec.msgpack.encode(PlainBox(marks[0], (marks[1], marks[2], marks[3], marks[4]), *marks[5:]))
+    packed, rows = msgspec.msgpack.encode(records), np.empty((len(records), 7))
+    for column, mark in enumerate(marks if records else ()):
+        start = len(packed) - len(records) * len(sample) + sample.index(struct.pack(">d", mark))
+        rows[:, column] = np.ndarray(len(records), ">f8", packed, start, len(sample))
+    return rows
 
 
 def floats(records: Sequence[Any], field: str, width: int = 0) -> Tensor:

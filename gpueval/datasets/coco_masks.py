@@ -1,5 +1,6 @@
 """Masks as COCO's compressed run lengths, which pycocotools' routines measure and intersect."""
 
+import math
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
@@ -16,7 +17,7 @@ Mask = dict[str, Any]  # size and counts
 Size = tuple[int, int]  # height, width
 
 _AT_ONCE = 255  # pycocotools' `area` overflows on more
-_FARTHEST = 1e6  # pixels; rasterising allocates for a polygon's whole outline
+_FARTHEST = 1e5  # pixels; rasterising allocates for a polygon's whole outline
 
 
 def _routines() -> Any:
@@ -56,7 +57,7 @@ def _from_runs(runs: RunLengths, size: Size) -> Mask:
 
 def _from_polygons(polygons: list[list[float]], size: Size) -> Mask:
     polygons = [polygon for polygon in polygons if len(polygon) >= 6]  # fewer points enclose nothing
-    if not all(sum(map(abs, polygon)) < _FARTHEST * len(polygon) for polygon in polygons):
+    if not all(math.isfinite(sum(own)) and max(map(abs, own)) < max(*size, _FARTHEST) * 2 for own in polygons):
         raise ValueError("a polygon is not finite, or lies far outside the image")
     if not polygons:
         return _from_runs(RunLengths(size, [size[0] * size[1]]), size)

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from gpueval.datasets import coco_json, coco_masks
 from gpueval.datasets.coco import Index
-from gpueval.datasets.coco_json import Box, Id, Numbering, Record, Segmentation, floats, show
+from gpueval.datasets.coco_json import Box, Id, Numbering, PlainBox, Record, Segmentation, floats, plain_rows, show
 from gpueval.datasets.coco_masks import Mask
 from gpueval.datasets.predictions import as_tensor
 from gpueval.errors import DataError, listing
@@ -26,6 +26,7 @@ from gpueval.protocols.coco_tables import CocoDetections, box_area, numbered, sc
 # A file is parsed in pieces of about this size: their records stay in the cache, and memory does not pile up.
 _PIECE_BYTES = 1 << 20
 _PIECE_RECORDS = 10_000
+_COLUMNS: list[int | slice] = [0, slice(1, 5), 5, 6]  # of a row of seven: image, box, score and category
 _BETWEEN_RECORDS = re.compile(rb"\}\s*,\s*\{")
 
 
@@ -59,7 +60,11 @@ class _Wrapped(Record, Generic[_Row]):
     annotations: list[_Row]
 
 
-_RECORDS: dict[str, Any] = {BOXES: _Boxed, MASKS: _Masked, KEYPOINTS: _Posed}
+_FORMS: dict[str, Any] = {
+    BOXES: (list[_Boxed], _Wrapped[_Boxed]),
+    MASKS: (list[_Masked], _Wrapped[_Masked]),
+    KEYPOINTS: (list[_Posed], _Wrapped[_Posed]),
+}
 _KEYS = {BOXES: "bbox", MASKS: "segmentation", KEYPOINTS: "keypoints"}
 
 
@@ -82,8 +87,8 @@ class ResultReader:
         self.frames, self.labels = Numbering(index.image_ids), Numbering(index.category_ids)
         self.source, self.masks = "The results", list[Mask]()
         self.wanted = f"a list of results, each with image_id, category_id, score and {_KEYS[self.kind]}"
-        self.record = _RECORDS[self.kind]
-        self.whole = list[self.record] | _Wrapped[self.record]  # type: ignore[name-defined]
+        self.listed, wrapped = _FORMS[self.kind]
+        self.whole = self.listed | wrapped
 
     def read(self, given: Any) -> Results:
         if isinstance(given, str | os.PathLike):
@@ -91,18 +96,31 @@ class ResultReader:
         elif isinstance(given, np.ndarray | Tensor):
             rows = self._from_array(given)
         else:
-            content = coco_json.convert(getattr(given, "dataset", given), self.whole, self.source, self.wanted)
-            # loadRes has given each result the area that it is judged by, and a box whether it had one or not.
-            rows = self._from_records(_in_pieces(content), trust_area=hasattr(given, "dataset"))
+            rows = self._from_objects(given)
         return Results(rows, list(self.labels), self.masks)
 
     def _from_file(self, path: Path) -> CocoDetections:
         path = path / file_name(self.kind) if path.is_dir() else path
         self.source, text = str(path), coco_json.read_json(path)
+        # The quick way serves a well-formed list. The other takes the rarer forms, and says where a fault is.
         with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-            decoder = msgspec.json.Decoder(list[self.record], strict=False)  # type: ignore[name-defined]
-            return self._from_records(map(decoder.decode, _cut(text)))
+            return self._from_pieces(msgspec.json.decode, _cut(text))
         return self._from_records(_in_pieces(coco_json.decode(text, self.whole, path, self.wanted)))
+
+    def _from_objects(self, given: Any) -> CocoDetections:
+        content = getattr(given, "dataset", given)
+        if self.kind == BOXES and isinstance(content, list):
+            with contextlib.suppress(msgspec.ValidationError):
+                return self._from_pieces(msgspec.convert, _in_pieces(content))
+        pieces = _in_pieces(coco_json.convert(content, self.whole, self.source, self.wanted))
+        # loadRes has given each result the area that it is judged by, and a box whether it had one or not.
+        return self._from_records(pieces, trust_area=content is not given)
+
+    def _from_pieces(self, parse: Callable[..., Any], pieces: Iterable[Any]) -> CocoDetections:
+        if self.kind == BOXES and self.frames.fits_floats() and self.labels.fits_floats():
+            parts = [plain_rows(parse(piece, type=list[PlainBox])) for piece in pieces]
+            return self._from_columns(*(np.concatenate([part[:, own] for part in parts]) for own in _COLUMNS))
+        return self._from_records(parse(piece, type=self.listed) for piece in pieces)
 
     def _from_array(self, array: Any) -> CocoDetections:
         if self.kind != BOXES or (array.shape[1:] != (7,) and array.shape != (0,)):
@@ -111,9 +129,13 @@ class ResultReader:
                 f"category_id. Got the shape {list(array.shape)} for {self.kind}."
             )
         rows = as_tensor(array, self.source).double().reshape(-1, 7)
-        frame, label = self.frames.of_numbers(rows[:, 0]), self.labels.of_numbers(rows[:, 6])
+        return self._from_columns(*(rows[:, own].contiguous() for own in _COLUMNS))
+
+    def _from_columns(self, *columns: Any) -> CocoDetections:
+        image_ids, box, score, category_ids = map(torch.as_tensor, columns)
+        frame, label = self.frames.of_numbers(image_ids), self.labels.of_numbers(category_ids)
         self._require_known_images()
-        return scored_boxes(frame, label, rows[:, 5].contiguous(), rows[:, 1:5].contiguous())
+        return scored_boxes(frame, label, score, box)
 
     def _from_records(self, pieces: Iterable[Sequence[Any]], trust_area: bool = False) -> CocoDetections:
         parts, done, boxed = [], 0, False
@@ -163,9 +185,9 @@ def unknown_images(source: str, unknown: Sequence[Any], index: Index) -> DataErr
 
 def _cut(text: bytes) -> Iterator[bytes]:
     """A JSON list of objects as several shorter lists. A cut inside an object gives a piece that does not parse."""
-    start, opening = 0, b""
+    start, opening, view = 0, b"", memoryview(text)
     while gap := _BETWEEN_RECORDS.search(text, start + _PIECE_BYTES):
-        yield opening + text[start : gap.start()] + b"}]"
+        yield b"".join([opening, view[start : gap.start()], b"}]"])
         start, opening = gap.end(), b"[{"
     yield opening + text[start:]
 

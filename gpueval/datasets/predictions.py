@@ -61,7 +61,7 @@ def send(tensor: Tensor, device: torch.device) -> Tensor:
 
 def as_tensor(value: Any, what: str) -> Tensor:
     if isinstance(value, Tensor):
-        return value.detach().as_subclass(Tensor)
+        return value if type(value) is Tensor and not value.requires_grad else value.detach().as_subclass(Tensor)
     try:
         return torch.from_numpy(np.array(value, np.float64, order="C"))
     except (TypeError, ValueError) as error:
@@ -89,6 +89,8 @@ def from_all_boxes(all_boxes: Sequence[Any], classes: int, names: Sequence[str],
 
 
 def require_finite(detections: Detections, names: Sequence[object]) -> None:
+    if (detections.score.sum() + detections.box.sum()).isfinite():  # ten times quicker than testing each
+        return
     broken = ~(detections.score.isfinite() & detections.box.isfinite().all(1))
     if broken.any():
         first = detections.where(broken)
@@ -101,27 +103,33 @@ def require_finite(detections: Detections, names: Sequence[object]) -> None:
 
 
 def _columns(one: Any, fields: Sequence[Field], place: str) -> list[Tensor]:
-    required = [field.key for field in fields if field.default is None]
-    if not isinstance(one, Mapping) or any(one.get(key) is None for key in required):
-        found = f"the keys {listing(one)}" if isinstance(one, Mapping) else f"a {type(one).__name__}"
-        raise DataError(f"{place}: expected a dict with {_and(required)}, but got {found}.")
+    if not isinstance(one, Mapping):
+        raise _lacking(fields, place, f"a {type(one).__name__}")
     # torchvision's BoundingBoxes say which form they have.
     if (form := getattr(getattr(one.get("boxes"), "format", None), "name", "XYXY")) != "XYXY":
         raise DataError(f"{place}: boxes are {form}, but must be XYXY. Convert them with ConvertBoundingBoxFormat.")
-    given = {f: as_tensor(one[f.key], f"{place}: {f.key}") for f in fields if one.get(f.key) is not None}
-    first = given[fields[0]]
-    count = first.shape[0] if first.ndim and first.numel() else 0
+    columns: list[Tensor] = []
+    for field in fields:
+        if (value := one.get(field.key)) is not None:
+            columns.append(as_tensor(value, f"{place}: {field.key}"))
+        elif field.default is not None:
+            columns.append(columns[0].new_full(columns[0].shape[:1] + field.shape, field.default, dtype=torch.float32))
+        else:
+            raise _lacking(fields, place, f"the keys {listing(one)}")
+    rows = columns[0].shape[:1]
+    if rows and [column.shape for column in columns] == [(*rows, *field.shape) for field in fields]:
+        return columns
+    given = {f: column for f, column in zip(fields, columns, strict=True) if one.get(f.key) is not None}
     if not any(column.numel() for column in given.values()):
-        given = {field: column.reshape(0, *field.shape) for field, column in given.items()}
-    elif any(column.shape != (count, *field.shape) for field, column in given.items()):
-        wanted = _and([f"[{listing(['N', *field.shape])}]" for field in given])
-        shapes = listing(list(column.shape) for column in given.values())
-        raise DataError(f"{place}: {_and([f.key for f in given])} must have the shapes {wanted}, not {shapes}.")
-    return [given[f] if f in given else _filled(first, count, f) for f in fields]
+        return [column.new_empty(0, *field.shape) for field, column in zip(fields, columns, strict=True)]
+    wanted = _and([f"[{listing(['N', *field.shape])}]" for field in given])
+    shapes = listing(list(column.shape) for column in given.values())
+    raise DataError(f"{place}: {_and([field.key for field in given])} must have the shapes {wanted}, not {shapes}.")
 
 
-def _filled(like: Tensor, count: int, field: Field) -> Tensor:
-    return like.new_full((count, *field.shape), field.default or 0, dtype=torch.float32)
+def _lacking(fields: Sequence[Field], place: str, found: str) -> DataError:
+    required = _and([field.key for field in fields if field.default is None])
+    return DataError(f"{place}: expected a dict with {required}, but got {found}.")
 
 
 def _joined(parts: Sequence[Tensor], device: torch.device) -> Tensor:
