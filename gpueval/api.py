@@ -1,7 +1,9 @@
 """`evaluate` and `score`."""
 
 import inspect
+import os
 import platform
+import re
 import sys
 import warnings
 from collections.abc import Callable, Iterable
@@ -18,7 +20,7 @@ from gpueval.errors import GpuevalWarning, OptionError, require_count
 from gpueval.files import PathLike, require_writable
 from gpueval.models.labels import Classes
 from gpueval.models.loading import load_model
-from gpueval.models.state import borrowed, devices_of, unwrap
+from gpueval.models.state import borrowed, devices_of, module_of, unwrap
 from gpueval.ops.backend import resolve_backend
 from gpueval.registry import find_benchmark, require_known
 from gpueval.registry.entries import Benchmark, Option
@@ -43,6 +45,7 @@ def evaluate(
     progress: bool = True,
     autocast: bool | str | torch.dtype = False,
     distributed: bool = True,
+    name: str | None = None,
     **options: Any,
 ) -> Result:
     """Run a model over a benchmark and return the official numbers.
@@ -60,17 +63,19 @@ def evaluate(
         num_workers: loader processes; by default none on the CPU and up to 8 for a GPU.
         classes: the names of the model's labels, as a list by label or a mapping.
         limit: score only this many frames from the start.
-        save: a folder for the benchmark's result files and `result.json`.
+        save: a folder for the benchmark's result files, `result.json` and the report.
         progress: show a progress bar.
         autocast: True, "float16" or "bfloat16" runs the forward pass in mixed precision.
         distributed: under `torchrun`, share the work. Pass False where only one rank calls this.
+        name: what plots, reports and comparisons call the result; by default after the model.
         **options: the benchmark's own, such as `convention`.
     """
     entry = find_benchmark(benchmark)
     _require_options(evaluate, entry, options, entry.options + entry.model_options)
     require_count("batch_size", batch_size, least=1)
     require_count("num_workers", num_workers, least=0)
-    model = unwrap(load_model(model) if isinstance(model, str) else model)
+    loaded = unwrap(load_model(model) if isinstance(model, str) else model)
+    name, model = name or (model if isinstance(model, str) else _name_of(loaded)), loaded
     session = _session(choose_device(device, devices_of(model)), backend)
     session.batch_size, session.num_workers, session.progress = batch_size or session.batch_size, num_workers, progress
     session.autocast = autocast_dtype(autocast, session.device)
@@ -83,7 +88,7 @@ def evaluate(
             predictions = suite.run(model, classes, **_chosen(options, entry.model_options))
         if folder is not None:  # first, so that nothing after the long part can lose it
             session.ranks.on_first(lambda: suite.write(predictions, folder))
-        return _conclude(entry, suite, predictions, folder)
+        return _conclude(entry, suite, predictions, folder, name)
 
 
 def score(
@@ -97,6 +102,7 @@ def score(
     classes: Classes | None = None,
     limit: int | None = None,
     save: PathLike | None = None,
+    name: str | None = None,
     **options: Any,
 ) -> Result:
     """Score result files, or predictions in memory, in this process alone.
@@ -104,15 +110,26 @@ def score(
     >>> gpueval.score("results/VOC2007/Main", "voc07", root="~/data/VOCdevkit")
 
     Each benchmark's page lists the forms of `predictions`. The other arguments are those of `evaluate`,
-    except that `save` writes only `result.json`.
+    except that `save` writes no result files.
     """
     entry = find_benchmark(benchmark)
     _require_options(score, entry, options, entry.options)
     session = _session(choose_device(device), backend)
     suite, folder = _open(entry, session, root, split, limit, save, options)
-    with session.stopwatch.on_host("loading"):
+    with session.stopwatch.on_host("reading"):
         table = suite.read(predictions, classes)
-    return _conclude(entry, suite, table, folder)
+    default = _name_of_files(Path(predictions)) if isinstance(predictions, str | os.PathLike) else "predictions"
+    return _conclude(entry, suite, table, folder, name or default)
+
+
+def _name_of_files(path: Path) -> str:
+    """The last part of the path that is not one of the benchmarks' fixed folder names."""
+    return next(part for part in path.absolute().parts[::-1] if not re.fullmatch(r"Main|VOC\d+|data|baseline", part))
+
+
+def _name_of(model: Any) -> str:
+    owner = model if module_of(model) is None else module_of(model)
+    return str(getattr(owner, "__name__", type(owner).__name__))
 
 
 def _require_options(
@@ -143,7 +160,7 @@ def _open(
     require_count("limit", limit, least=1)
     if isinstance(save, bool):
         raise OptionError(f"save must be a folder, not {save}.")
-    with session.stopwatch.on_host("loading"):
+    with session.stopwatch.on_host("reading"):
         suite = entry.load_suite()(entry.name, session, root, split, limit, **_chosen(options, entry.options))
     if save is None:
         return suite, None
@@ -152,14 +169,14 @@ def _open(
     return suite, folder
 
 
-def _conclude(entry: Benchmark, suite: Suite[Any], predictions: Any, folder: Path | None) -> Result:
+def _conclude(entry: Benchmark, suite: Suite[Any], predictions: Any, folder: Path | None, name: str) -> Result:
     session = suite.session
     with session.stopwatch.on_device("scoring"):
         scores = suite.score(predictions)
     made = describe_device(session.device), resolve_backend(session.backend, session.device), _versions()
-    reports = session.ranks.exchange((session.stopwatch.totals(), made))
+    reports = session.ranks.exchange((session.stopwatch.totals(), (*made, session.stopwatch.steps())))
     stages = dict.fromkeys(stage for timings, _ in reports for stage in timings)
-    device, backend, versions = reports[0][1]
+    device, backend, versions, steps = reports[0][1]
     result = Result(
         benchmark=entry.name,
         metrics=scores.metrics,
@@ -174,7 +191,10 @@ def _conclude(entry: Benchmark, suite: Suite[Any], predictions: Any, folder: Pat
         device=device,
         backend=backend,
         versions=versions,
+        name=str(name),
         _layouts=scores.layouts,
+        _steps=steps,
+        _evidence=suite.evidence(predictions),
     )
     if folder is not None:
         session.ranks.on_first(lambda: result.save(folder))

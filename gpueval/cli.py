@@ -52,8 +52,16 @@ def _parser() -> argparse.ArgumentParser:
     score.add_argument("--results", required=True, metavar="PATH", help="the result files")
     _add_benchmark_flags(score, with_model=False)
 
+    compare = command("compare", _compare, "rank saved results, with error bars on their differences")
+    compare.add_argument("results", nargs="+", metavar="DIR", help="folders written by --save")
+    compare.add_argument("--names", type=names, help="a name for each, separated by commas (default: the folders')")
+    compare.add_argument("--replicates", type=int, metavar="N", help="bootstrap draws (default: 1000)")
+    compare.add_argument("--seed", type=int, metavar="N")
+    compare.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
+    compare.add_argument("--save", metavar="DIR", help="write the tables as Markdown, CSV and LaTeX")
+
     demo = command("demo", _demo, "evaluate a small trained detector on drawings, with no download")
-    demo.add_argument("--save", metavar="DIR", help="keep the drawings and the results in this folder")
+    demo.add_argument("--save", metavar="DIR", default="out/demo", help="for the drawings and results (%(default)s)")
     _add_device_flags(demo)
 
     doctor = command("doctor", _doctor, "report the device, and check every kernel against its torch twin")
@@ -75,7 +83,8 @@ def _add_benchmark_flags(parser: argparse.ArgumentParser, with_model: bool) -> N
     parser.add_argument("--split", help="default: the one that papers report")
     parser.add_argument("--limit", type=int, metavar="N", help="score only the first N")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the result as JSON")
-    parser.add_argument("--save", metavar="DIR", help="write result.json, and a model's result files")
+    parser.add_argument("--save", metavar="DIR", help="write result.json, a report and a model's result files")
+    parser.add_argument("--name", help="what reports and comparisons call the result")
     _add_device_flags(parser)
     group = parser.add_argument_group("options of some benchmarks (see `gpueval list`)")
     offered = (o for entry in BENCHMARKS.values() for o in entry.options + (entry.model_options if with_model else ()))
@@ -93,6 +102,7 @@ def _run(model: str, checkpoint: str | None = None, config: str | None = None, *
     from gpueval.models.loading import load_model
 
     find_benchmark(arguments["benchmark"])  # a typo should not cost a model download
+    arguments.setdefault("name", Path(checkpoint).stem if checkpoint else model)
     _present(evaluate, load_model(model, checkpoint, config), **arguments)
 
 
@@ -102,6 +112,17 @@ def _score(results: str, **arguments: Any) -> None:
     _present(score, results, **arguments)
 
 
+def _compare(results: list[str], save: str | None = None, **arguments: Any) -> None:
+    from gpueval.report.comparison import compare
+
+    folders = (path.parent if path.name == "result.json" else path for path in map(Path, results))
+    arguments.setdefault("names", [folder.absolute().name for folder in folders])
+    comparison = compare(*results, **arguments)
+    print(comparison)
+    if save is not None:
+        comparison.save(save)
+
+
 def _demo(**arguments: Any) -> None:
     from gpueval.demo.run import run_demo
 
@@ -109,6 +130,7 @@ def _demo(**arguments: Any) -> None:
 
 
 def _present(compute: Any, *inputs: Any, json: Path | None = None, **arguments: Any) -> None:
+    from gpueval.report.document import REPORT
     from gpueval.report.result import encode
 
     speaks = os.environ.get("RANK", "0") == "0" or os.environ.get("WORLD_SIZE", "1") == "1"
@@ -122,6 +144,8 @@ def _present(compute: Any, *inputs: Any, json: Path | None = None, **arguments: 
         print(result)
         if json is not None:
             write_file(json, encode(result))
+        if "save" in arguments:
+            print(f"\nReport: {Path(arguments['save'], REPORT)}")
 
 
 def _doctor(**arguments: Any) -> int:

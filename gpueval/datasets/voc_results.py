@@ -26,7 +26,7 @@ def read_results(
     if not path.is_dir():
         problem = "is a file" if path.exists() else "does not exist"
         raise DataError(f"{path} {problem}. Results are a folder with one text file for each class or image.")
-    for below in (f"results/VOC{year}/Main", f"VOC{year}/Main", "Main", "results", ""):
+    for below in ("", f"results/VOC{year}/Main", f"VOC{year}/Main", "Main", "results"):
         folder = path / below
         files = sorted(file for file in folder.glob("*.[tT][xX][tT]") if not file.name.startswith("."))
         by_class = _class_files(files, categories, split)
@@ -83,8 +83,13 @@ def _class_files(files: Sequence[Path], categories: Sequence[str], split: str) -
                 found[category].append(file)
                 break
     marker = f"det_{_in_file_name(split)}_".casefold()
-    of_split = {category: [f for f in own if marker in f.name.casefold()] for category, own in found.items()}
-    return of_split if any(of_split.values()) else found
+    if not any(marker in file.name.casefold() for own in found.values() for file in own):
+        return found
+    # Set aside only the files that name another split.
+    return {
+        category: [f for f in own if marker in f.name.casefold() or not re.search("det_.+_", f.stem[: -len(category)])]
+        for category, own in found.items()
+    }
 
 
 def _one_for_each(by_class: Mapping[str, list[Path]], folder: Path, split: str) -> list[Path]:

@@ -1,6 +1,5 @@
 """`gpueval demo`."""
 
-import tempfile
 from pathlib import Path
 
 from gpueval.api import evaluate
@@ -12,10 +11,9 @@ from gpueval.report.result import Result
 _FRAMES = 120
 
 
-def run_demo(save: str | None = None, device: str | None = None, backend: str = "auto") -> Result:
-    with tempfile.TemporaryDirectory() as scratch:
-        root = Path(save or scratch).expanduser() / "drawings"
-        print(f"Drawing {_FRAMES} pictures of shapes in the VOC layout, and running a tiny trained SSD over them.\n")
-        write_data_set(root, _FRAMES)
-        model = load_model("gpueval.demo.network:TinySSD", CHECKPOINT)
-        return evaluate(model, "voc07", root=root, categories=SHAPES, save=save, device=device, backend=backend)
+def run_demo(save: str, device: str | None = None, backend: str = "auto") -> Result:
+    root = Path(save).expanduser() / "drawings"
+    print(f"Drawing {_FRAMES} pictures of shapes in the VOC layout, and running a tiny trained SSD over them.\n")
+    write_data_set(root, _FRAMES)
+    model = load_model("gpueval.demo.network:TinySSD", CHECKPOINT)
+    return evaluate(model, "voc07", root=root, categories=SHAPES, save=save, device=device, backend=backend)

@@ -1,19 +1,19 @@
 """Running a 2D detector over image files."""
 
-import contextlib
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from gpueval.datasets.images import ImageFiles
 from gpueval.datasets.predictions import require_finite
 from gpueval.engine.session import Session
 from gpueval.engine.work import Piece, share_work
-from gpueval.errors import OptionError
+from gpueval.errors import ModelError, OptionError
 from gpueval.models.detectors import Decode, Detector, Preprocess, Sample
 from gpueval.models.huggingface import HuggingFaceDetector, is_huggingface
 from gpueval.models.labels import Classes, LabelMap
@@ -23,8 +23,8 @@ from gpueval.tables import Detections
 _Pieces = Generator[Piece[Detections], None, None]
 
 
-class _NotListDetector(Exception):
-    """The model refused its first list of images, or answered it in SSD's form."""
+class _RefusedList(Exception):
+    """Holds what the model raised on its first list of images."""
 
 
 @dataclass(frozen=True)
@@ -46,28 +46,33 @@ class DetectionRun:
         backend = self.session.backend
         if not (preprocess in (None, "ssd") or callable(preprocess)) or not (decode is None or callable(decode)):
             raise OptionError("preprocess must be a function or 'ssd', and decode a function.")
+        if not callable(model):
+            raise ModelError(
+                f"The model must be a module or a function, not a {type(model).__name__}. "
+                "load_model(name, checkpoint) builds one from weights."
+            )
         detector: Detector
+        run: Callable[[Detector, LabelMap, list[int]], _Pieces] = self._run
         if isinstance(preprocess, str):
             detector = SsdDetector(model, None, decode, backend)
         elif is_huggingface(model) or processor is not None:
             detector = HuggingFaceDetector(model, preprocess, decode, processor)
-        elif preprocess is not None or has_ssd_parts(model):
-            detector = SsdDetector(model, preprocess, decode, backend)
-        else:
-            detector = Detector(model, None, decode)
+        else:  # SsdDetector also takes torchvision's dicts
+            detector = SsdDetector(model, preprocess or list, decode, backend)
+            run = run if preprocess else self._run_unknown
         labels = LabelMap(detector.classes if self.classes is None else self.classes, self.categories)
-        work = partial(self._run_unknown if type(detector) is Detector else self._run, detector, labels)
         empty = Detections.empty(self.session.device)
-        rows = share_work(self.session, [1] * len(self.paths), replace(empty, label=empty.label.double()), work)
+        empty = replace(empty, label=empty.label.double())
+        rows = share_work(self.session, [1] * len(self.paths), empty, partial(run, detector, labels))
         return self._checked(rows, labels), labels
 
     def _run_unknown(self, detector: Detector, labels: LabelMap, share: list[int]) -> _Pieces:
-        """Try a list of images, and then SSD's stack. If neither fits, the model's first complaint stands."""
+        """Try a list of images, and if the model refuses that, SSD's stack."""
         try:
             yield from self._run(detector, labels, share, _try_list)
             return
-        except _NotListDetector as refusal:
-            first_forward = partial(_try_stack, complaint=refusal.__cause__)
+        except _RefusedList as refusal:
+            first_forward = partial(_try_stack, complaint=refusal.args[0])
         ssd = SsdDetector(detector.model, None, detector.custom_decode, self.session.backend)
         yield from self._run(ssd, labels, share, first_forward)
 
@@ -102,21 +107,22 @@ class DetectionRun:
 
 def _try_list(detector: Detector, images: list[Tensor]) -> Any:
     try:
-        output = detector.forward(images)
-    except (TypeError, AttributeError) as error:  # how code that wants a tensor fails on a list
-        raise _NotListDetector from error
-    if detector.custom_decode is None and is_ssd_output(output):
-        raise _NotListDetector
-    return output
+        return detector.forward(images)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # code that wants a tensor fails on a list in any way it likes
+        raise _RefusedList(error) from None
 
 
-def _try_stack(detector: Detector, stack: Tensor, complaint: BaseException | None) -> Any:
-    if complaint is None:
-        return detector.forward(stack)
-    with contextlib.suppress(Exception):
+def _try_stack(detector: Detector, stack: Tensor, complaint: Exception) -> Any:
+    """If this fits no better, the model's first complaint stands."""
+    try:
         output = detector.forward(stack)
         if is_ssd_output(output):
             return output
+    except Exception as error:
+        if isinstance(error, torch.OutOfMemoryError) or has_ssd_parts(detector.model):
+            raise
     complaint.__notes__ = [
         "gpueval passed a list of RGB float CHW tensors in 0..1. For a model that takes something else, "
         "pass preprocess= and decode=."

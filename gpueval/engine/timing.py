@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 
 
@@ -13,14 +14,14 @@ class Stopwatch:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._started = time.perf_counter()
-        self._seconds: defaultdict[str, float] = defaultdict(float)
+        self._seconds: defaultdict[str, list[float]] = defaultdict(list)
         self._events: list[tuple[str, Any, Any]] = []
 
     @contextlib.contextmanager
     def on_host(self, stage: str) -> Iterator[None]:
         start = time.perf_counter()
         yield
-        self._seconds[stage] += time.perf_counter() - start
+        self._seconds[stage].append(time.perf_counter() - start)
 
     @contextlib.contextmanager
     def on_device(self, stage: str) -> Iterator[None]:
@@ -34,11 +35,27 @@ class Stopwatch:
         self._events.append((stage, start, self._mark()))
 
     def totals(self) -> dict[str, float]:
-        seconds = self._seconds.copy()
+        seconds = {stage: sum(steps) for stage, steps in self._read().items()}
+        return seconds | {"total": time.perf_counter() - self._started}
+
+    def steps(self) -> dict[str, dict[str, float]]:
+        """How long a single step of each stage took, in seconds."""
+        return {
+            stage: {
+                "count": len(own),
+                "mean": sum(own) / len(own),
+                "p95": float(np.quantile(own, 0.95)),
+                "max": max(own),
+            }
+            for stage, own in self._read().items()
+        }
+
+    def _read(self) -> dict[str, list[float]]:
         for stage, start, end in self._events:
             end.synchronize()
-            seconds[stage] += start.elapsed_time(end) / 1000
-        return {**seconds, "total": time.perf_counter() - self._started}
+            self._seconds[stage].append(start.elapsed_time(end) / 1000)
+        self._events.clear()
+        return self._seconds
 
     def _mark(self) -> Any:
         event = torch.cuda.Event(enable_timing=True)

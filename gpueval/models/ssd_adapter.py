@@ -28,13 +28,16 @@ def has_ssd_parts(model: Any) -> bool:
 def is_ssd_output(output: Any) -> bool:
     if isinstance(output, Tensor):
         return output.ndim == 4 and output.shape[3] == 5
-    return isinstance(output, list | tuple) and len(output) == 3 and all(isinstance(part, Tensor) for part in output)
+    if not isinstance(output, list | tuple) or len(output) != 3 or not all(isinstance(part, Tensor) for part in output):
+        return False
+    loc, conf, priors = output
+    return bool(loc.ndim == 3 and conf.is_floating_point() and loc.shape[-1:] == priors.shape[-1:] == (4,))
 
 
-def _resize(side: int, image: Image) -> Sample:
+def _resize(size: Size, image: Image) -> Sample:
     import cv2
 
-    return torch.from_numpy(cv2.resize(image, (side, side))), (image.shape[0], image.shape[1])
+    return torch.from_numpy(cv2.resize(image, size[::-1])), (image.shape[0], image.shape[1])
 
 
 @contextlib.contextmanager
@@ -57,8 +60,9 @@ class SsdDetector(Detector):
         super().__init__(model, preprocess, decode)
         self.backend = backend
         if preprocess is None:
-            side = getattr(module_of(model), "size", None)
-            self.prepare = partial(_resize, side if isinstance(side, int) else 300)
+            size = getattr(module_of(model), "size", None)
+            side = size if isinstance(size, int) else 300
+            self.prepare = partial(_resize, (size[0], size[1]) if isinstance(size, tuple | list) else (side, side))
 
     def preprocess(self, samples: list[Tensor]) -> Any:
         if self.custom_preprocess:
@@ -89,8 +93,13 @@ class SsdDetector(Detector):
 
     def _detect(self, loc: Tensor, conf: Tensor, priors: Tensor) -> Tensor:
         priors = priors.reshape(-1, 4)
+        if loc.shape[1] != len(priors):
+            raise ModelError(
+                f"The model gave {loc.shape[1]:,} boxes for {len(priors):,} priors, so its input has the wrong size. "
+                "An SSD gets 300 x 300 pixels, unless it is a module with a `size` attribute or you pass preprocess=."
+            )
         conf = conf.float().reshape(len(loc), len(priors), -1) if conf.ndim == 2 else conf.float()
-        # Some forks apply the softmax themselves, and a second one would flatten every score.
-        is_softmax = ((conf.amin(2) >= 0) & ((conf.sum(2) - 1).abs() < 0.02)).all(1)
-        scores = torch.where(is_softmax[:, None, None], conf, conf.softmax(2))
+        # Some forks apply a softmax or a sigmoid themselves, and a second one would flatten every score.
+        is_score = (conf.amin((1, 2)) >= 0) & (conf.amax((1, 2)) <= 1)
+        scores = torch.where(is_score[:, None, None], conf, conf.softmax(2))
         return ssd_detect(loc, scores, priors, backend=self.backend)

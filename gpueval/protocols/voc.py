@@ -15,6 +15,7 @@ from gpueval.ops.boxes import best_overlap
 from gpueval.ops.curves import IGNORED, TRUE_POSITIVE, precision_at_recall, precision_scan
 from gpueval.ops.groups import find_groups, group_offsets, rank_within
 from gpueval.ops.matching import claim_boxes
+from gpueval.protocols.evidence import Evidence
 from gpueval.protocols.scores import Curve, Layout, Scores
 from gpueval.tables import Detections, Objects
 
@@ -65,8 +66,8 @@ class VocProtocol:
         """A model's continuous, 0-based boxes as this convention writes them to result files."""
         return torch.cat([boxes[:, :2] + 1, boxes[:, 2:] + self.quirks.max_corner_shift], 1)
 
-    def match(self, detections: Detections, objects: Objects, backend: str) -> tuple[Tensor, Tensor]:
-        """The detections' row numbers by class and falling score, and the outcome at each of those ranks."""
+    def match(self, detections: Detections, objects: Objects, backend: str) -> tuple[Tensor, Tensor, Tensor]:
+        """The detections' rows by class and falling score, and at each rank the outcome and the object picked."""
         classes = len(self.categories)
         groups, order = (objects.frame * classes + objects.label).sort(stable=True)
         starts, counts = find_groups(groups, detections.frame * classes + detections.label)
@@ -77,11 +78,16 @@ class VocProtocol:
         threshold = float(self.iou_threshold)
         picks = torch.where(overlap > threshold if self.quirks.strictly_above else overlap >= threshold, choice, -1)
         ranking = rank_within(detections.label, detections.score)
-        return ranking, claim_boxes(picks.index_select(0, ranking), objects.difficult[order], backend=backend)
+        picks = torch.nn.functional.pad(order, (1, 0), value=-1).index_select(0, picks.index_select(0, ranking) + 1)
+        return ranking, claim_boxes(picks, objects.difficult, backend=backend), picks
+
+    def levels(self, device: torch.device) -> Tensor | None:
+        """The recalls at which AP is read. As in the devkit, k * 0.1 lands just above 0.3, 0.6 and 0.7."""
+        return torch.arange(11, dtype=torch.float64, device=device) * 0.1 if self.eleven_point else None
 
     def score(self, detections: Detections, objects: Objects, backend: str) -> Scores:
         classes = len(self.categories)
-        ranking, outcomes = self.match(detections, objects, backend)
+        ranking, outcomes, _ = self.match(detections, objects, backend)
         offsets = group_offsets(detections.label.index_select(0, ranking), classes)
         positives = offsets.new_zeros(classes).index_add_(0, objects.label, (~objects.difficult).long())
         hits, precision, envelope = precision_scan(outcomes, offsets, backend=backend)
@@ -90,9 +96,7 @@ class VocProtocol:
         bounds, totals, outcome = (column.cpu().numpy() for column in (offsets, positives, outcomes))
         labels = np.repeat(np.arange(classes), np.diff(bounds))
         judged = np.bincount(labels[outcome != IGNORED], minlength=classes)
-        if self.eleven_point:
-            # As in the devkit, k * 0.1 lands just above 0.3, 0.6 and 0.7.
-            levels = torch.arange(11, dtype=torch.float64, device=offsets.device) * 0.1
+        if (levels := self.levels(offsets.device)) is not None:
             ap = precision_at_recall(hits, envelope, offsets, positives, levels).cpu().numpy().mean(1)
             ap[(judged == 0) & (totals > 0)] = self.quirks.undefined_precision
         else:
@@ -110,6 +114,10 @@ class VocProtocol:
         rows: list[tuple[str, list[str | None]]] = [(name, [f"AP/{name}"]) for name in self.categories]
         layout = Layout("class", ["AP"], [*rows, ("mAP", ["mAP"])])
         return Scores(metrics, self._curves(columns, outcome, bounds), [layout], self._warnings(ap, totals))
+
+    def evidence(self, detections: Detections, objects: Objects, ids: Sequence[str], root: str | None) -> Evidence:
+        settings = vars(self) | {"categories": list(self.categories), "iou_threshold": float(self.iou_threshold)}
+        return Evidence.of("voc", {"objects": objects}, {"detections": detections}, settings, ids=ids, root=root)
 
     def _curves(self, columns: Curve, outcome: NDArray[np.int8], bounds: NDArray[np.int64]) -> dict[str, Curve]:
         curves = {}

@@ -1,19 +1,29 @@
-"""What `evaluate` and `score` return, and its file."""
+"""What `evaluate` and `score` return, and its files."""
 
+import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import numpy as np
+import torch
 
-from gpueval.errors import DataError
-from gpueval.files import PathLike, read_lines, write_file
+from gpueval.analysis.base import Analysis, analyse
+from gpueval.analysis.content import Section
+from gpueval.analysis.timing import time_section
+from gpueval.errors import DataError, OptionError, require_choice
+from gpueval.files import PathLike, read_bytes, read_lines, write_file
+from gpueval.protocols.evidence import Evidence
 from gpueval.protocols.scores import Curve, Layout
+from gpueval.report import sheets, storage
+from gpueval.report.diagnosis import Diagnosis
+from gpueval.report.document import write_report
 from gpueval.report.tables import Page, as_html, as_text
 
 _FORMAT_VERSION = 1
-_FILE_NAME = "result.json"
+_FILE_NAME, _EVIDENCE_NAME = "result.json", "evidence.npz"
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -33,19 +43,62 @@ class Result:
     device: str
     backend: str
     versions: dict[str, str]
+    name: str = "model"  # in legends and comparisons
     _layouts: list[Layout] = field(default_factory=list)
+    _steps: dict[str, dict[str, float]] = field(default_factory=dict)  # each stage's count, mean, p95 and max
+    _evidence: Evidence | None = None
+
+    def plot(self, *others: "Result", names: Sequence[str] | None = None) -> dict[str, Any]:
+        """The benchmark's usual plots as matplotlib figures by title, with any other results on the same axes."""
+        from gpueval.report.figures import draw_all, overlay
+
+        plots = {name: result._analysis().plots() for name, result in by_name([self, *others], names).items()}
+        return draw_all(overlay(plots) if others or names else plots[self.name])
+
+    def to_pandas(self, by: str | None = None) -> Any:
+        """The metrics by "class", "sequence" or whatever else the benchmark has; by default the first of those."""
+        tables = {sheet.title: sheet for sheet in self._analysis().breakdowns()}
+        by = next(iter(tables)) if by is None else by
+        require_choice("table", by, tables)
+        return sheets.as_pandas(tables[by])
+
+    def diagnose(self) -> Diagnosis:
+        """Why the number is not higher, and where the time went."""
+        return Diagnosis(self._diagnosis(self._analysis()))
 
     def save(self, folder: PathLike) -> Path:
-        """Write `result.json` into the folder, and return its path."""
-        path = Path(folder).expanduser() / _FILE_NAME
-        write_file(path, encode(self))
-        return path
+        """Write `result.json`, `evidence.npz`, `report.html` and `report.json`, and return the first one's path."""
+        folder, digest = Path(folder).expanduser(), None
+        if self._evidence is not None:
+            archive = storage.pack(self._evidence)
+            digest = hashlib.sha256(archive).hexdigest()
+            write_file(folder / _EVIDENCE_NAME, archive)
+        write_file(folder / _FILE_NAME, encode(self, digest))
+        if self._evidence is not None:
+            analysis = self._analysis()
+            overview = [Section("Plots", plots=[*analysis.plots()]), Section("In detail", sheets=analysis.breakdowns())]
+            write_report(folder, self.name, self._page(), overview, self._diagnosis(analysis))
+        return folder / _FILE_NAME
+
+    def _diagnosis(self, analysis: Analysis) -> list[Section]:
+        return analysis.diagnose() + ([time_section(self.timings, self._steps)] if self._steps else [])
+
+    def _analysis(self, device: torch.device | None = None) -> Analysis:
+        return analyse(self._require_evidence(), self.metrics, self.curves, device or torch.device("cpu"))
+
+    def _require_evidence(self) -> Evidence:
+        if self._evidence is None:
+            raise DataError(
+                f"The result {self.name!r} has only its numbers. Plots, diagnosis and comparison need the "
+                f"{_EVIDENCE_NAME} that save= (--save) wrote beside its {_FILE_NAME}."
+            )
+        return self._evidence
 
     def __repr__(self) -> str:
         return as_text(self._page())
 
     def _repr_html_(self) -> str:
-        return as_html(self._page())
+        return sheets.for_notebook(as_html(self._page()))
 
     def _page(self) -> Page:
         title = f"{self.benchmark} {self.split}, {self.frames:,} frames, {self.convention} rules"
@@ -56,11 +109,25 @@ class Result:
         return Page(title, self._layouts, self.metrics, footer + [f"Warning: {text}" for text in self.warnings])
 
 
-def encode(result: Result) -> bytes:
-    """Strict JSON, in which null stands for NaN."""
+def by_name(results: Sequence[Any], names: Sequence[str] | None) -> dict[str, Result]:
+    """Under the given names or their own, numbered where those repeat."""
+    for result in results:
+        if not isinstance(result, Result):
+            raise OptionError(f"Expected results as separate arguments, not a {type(result).__name__}.")
+    if names is not None and (isinstance(names, str) or len(names) != len(results)):
+        raise OptionError(f"names must be a list with one name for each of the {len(results)} results.")
+    named: dict[str, Result] = {}
+    for name, result in zip(names or [result.name for result in results], results, strict=True):
+        spellings = (f"{name} ({count})" if count > 1 else str(name) for count in range(1, len(results) + 1))
+        named[next(spelling for spelling in spellings if spelling not in named)] = result
+    return named
+
+
+def encode(result: Result, evidence_digest: str | None = None) -> bytes:
     content = {field.name.lstrip("_"): getattr(result, field.name) for field in fields(result)}
+    content["evidence"] = evidence_digest
     content["curves"] = content.pop("curves")  # last, as the bulk of the file
-    return msgspec.json.encode({"format_version": _FORMAT_VERSION} | content, enc_hook=lambda array: array.tolist())
+    return storage.to_json({"format_version": _FORMAT_VERSION} | content)
 
 
 class _Version(msgspec.Struct):
@@ -81,7 +148,10 @@ class _Stored(msgspec.Struct):
     device: str
     backend: str
     versions: dict[str, str]
+    name: str
     layouts: list[Layout]
+    steps: dict[str, dict[str, float]]
+    evidence: str | None
 
 
 def load_result(path: PathLike) -> Result:
@@ -101,4 +171,13 @@ def load_result(path: PathLike) -> Result:
         name: {axis: np.array(values, np.float64) for axis, values in curve.items()}
         for name, curve in content["curves"].items()
     }
-    return Result(_layouts=content.pop("layouts"), **content)
+    evidence = _load_evidence(path.with_name(_EVIDENCE_NAME), content.pop("evidence"))
+    return Result(_layouts=content.pop("layouts"), _steps=content.pop("steps"), _evidence=evidence, **content)
+
+
+def _load_evidence(path: Path, digest: str | None) -> Evidence | None:
+    """None unless the archive is the one that was saved with the result. The numbers stand without it."""
+    if digest is None or not path.is_file():
+        return None
+    archive = read_bytes(path)
+    return storage.unpack(archive) if hashlib.sha256(archive).hexdigest() == digest else None

@@ -6,6 +6,7 @@ from typing import Any, Generic, TypeVar
 
 from gpueval.engine.session import Session
 from gpueval.models.labels import Classes
+from gpueval.protocols.evidence import Evidence
 from gpueval.protocols.scores import Scores
 
 Predictions = TypeVar("Predictions")
@@ -41,6 +42,10 @@ class Suite(ABC, Generic[Predictions]):
     @abstractmethod
     def write(self, predictions: Predictions, folder: Path) -> None:
         """Write the benchmark's own result files, which `read` takes back to the same scores."""
+
+    def evidence(self, predictions: Predictions) -> Evidence | None:
+        """What plots, diagnosis and comparison need. Every call pays for it, so it only hands over tables."""
+        return None
 
     def not_comparable(self, reason: str) -> None:
         self.comparable = False

@@ -15,6 +15,7 @@ from gpueval.engine.session import Session
 from gpueval.errors import DataError, OptionError, listing
 from gpueval.files import PathLike
 from gpueval.models.labels import Classes, LabelMap
+from gpueval.protocols.evidence import Evidence
 from gpueval.protocols.scores import Scores
 from gpueval.protocols.voc import VocProtocol
 from gpueval.protocols.voc_checks import find_slips
@@ -22,6 +23,7 @@ from gpueval.suites.base import Suite
 from gpueval.tables import Detections
 
 _EDITIONS = {"voc07": ("2007", "test"), "voc12": ("2012", "val")}  # year, default split
+_USUAL_COVERAGE = 0.7  # a detector leaves few frames without even a weak detection
 
 
 class VocSuite(Suite[Detections]):
@@ -61,11 +63,10 @@ class VocSuite(Suite[Detections]):
     def _judge_comparability(self) -> None:
         standard = sorted(name.casefold() for name in self.categories) == list(voc.CLASSES)
         self.comparable = standard and self.protocol.iou_threshold == 0.5
-        official = [counts[self.split] for counts in voc.OFFICIAL_FRAMES.values() if self.split in counts]
+        size = voc.OFFICIAL_FRAMES[self.year].get(self.split)
         if self.frames < len(self.listed):
             self.not_comparable(f"Scored a subset, {self.frames:,} of {len(self.listed):,} frames")
-        elif standard and self.frames not in official:
-            size = voc.OFFICIAL_FRAMES[self.year].get(self.split)
+        elif standard and self.frames != size:
             fact = f"VOC{self.year} {self.split} has {size:,}" if size else f"{self.split!r} is no official split"
             self.not_comparable(f"Scored a subset or another list of {self.frames:,} frames, where {fact}")
 
@@ -84,9 +85,10 @@ class VocSuite(Suite[Detections]):
             detections = voc_results.read_results(
                 path, self.listed, self.categories, self.year, self.split, self.frames
             )
-        elif len(predictions) and isinstance(predictions[0], list | tuple | np.ndarray):
+            self._check_coverage(detections)
+        elif len(predictions) and isinstance(predictions[-1], list | tuple | np.ndarray):
             _refuse_classes(classes, "all_boxes")
-            names = self._covered(len(predictions[0]))
+            names = self._covered(len(predictions[-1]), " all_boxes is indexed [class][image].")
             detections = from_all_boxes(list(predictions), len(self.categories), names, device)
             require_finite(detections, names)
             # Every tool that builds all_boxes adds 1 to all four coordinates when it writes them.
@@ -111,6 +113,9 @@ class VocSuite(Suite[Detections]):
         self.warnings += find_slips(self.protocol, scores, predictions, self.objects, self.session.backend)
         return scores
 
+    def evidence(self, predictions: Detections) -> Evidence:
+        return self.protocol.evidence(predictions, self.objects, self.ids, str(self.root))
+
     def write(self, predictions: Detections, folder: Path) -> None:
         voc_results.write_class_files(folder, predictions, self.ids, self.categories, self.split)
 
@@ -119,11 +124,19 @@ class VocSuite(Suite[Detections]):
         self.details["dropped_classes"] = labels.dropped
         return replace(detections, box=self.protocol.from_continuous(detections.box))
 
-    def _covered(self, count: int) -> list[str]:
+    def _check_coverage(self, detections: Detections) -> None:
+        covered = int((detections.frame.unique() < self.frames).sum())
+        if 0 < covered < self.frames * _USUAL_COVERAGE and self.frames >= 10:
+            self.warnings.append(
+                f"Only {covered:,} of the {self.frames:,} frames have any detection. "
+                "The result files may be those of another split, or of a run with a limit."
+            )
+
+    def _covered(self, count: int, hint: str = "") -> list[str]:
         if count not in (self.frames, len(self.listed)):
             raise DataError(
                 f"The predictions cover {count} images, but the split has {self.frames}. "
-                "Give one entry for each image, in the order of the image list."
+                f"Give one entry for each image, in the order of the image list.{hint}"
             )
         return self.listed[:count]
 

@@ -3,6 +3,7 @@
 import json
 
 import cv2
+import numpy as np
 import pytest
 import torch
 import torchvision
@@ -78,6 +79,23 @@ class Ending(torch.nn.Module):
 )
 def test_every_ending_of_an_ssd_gives_the_same(root, ssd, ending):
     assert evaluate(Ending(ssd, ending), root).metrics == evaluate(ssd, root).metrics
+
+
+def test_an_ssd_that_takes_the_list_keeps_its_own_preprocessing(root, ssd):
+    def own_transform(images):
+        pictures = [cv2.resize((image * 255).round().byte().permute(1, 2, 0).numpy(), (96, 96)) for image in images]
+        return ssd((torch.from_numpy(np.stack(pictures)) - torch.tensor([123.0, 117, 104])).permute(0, 3, 1, 2))
+
+    def asserting(images):
+        assert isinstance(images, torch.Tensor)
+        return ssd(images)
+
+    expected = evaluate(ssd, root).metrics
+    assert evaluate(own_transform, root).metrics == expected
+    with pytest.raises(gpueval.GpuevalError, match="gets 300 x 300 pixels"):
+        evaluate(asserting, root)
+    with pytest.raises(gpueval.GpuevalError, match="must be a module or a function"):
+        evaluate(ssd.state_dict(), root)
 
 
 def test_ssd_on_both_backends(root, ssd, target):

@@ -75,6 +75,11 @@ def test_ones_own_preprocess_and_decode(scene):
     assert scene.evaluate(lambda widths: widths, **steps).metrics["mAP"] == scene.expected
 
 
+def test_a_list_detector_with_priors_is_not_taken_for_an_ssd(scene):
+    scene.model.priors = torch.zeros(1, 4)
+    assert scene.evaluate().metrics["mAP"] == scene.expected
+
+
 def test_more_batches_need_no_more_host_reads(scene):
     few, many = (work_done(lambda n=n: scene.evaluate(batch_size=n, device="cpu"))["host reads"] for n in (7, 1))
     assert few == many
@@ -124,7 +129,8 @@ def test_a_saved_result_loads_whole(scene, tmp_path):
     result = gpueval.score(scene.dicts(), "voc12", root=scene.root, categories=data.NAMES)
     loaded = gpueval.load_result(result.save(tmp_path))
     assert math.isnan(loaded.metrics["AP/dog"]) and repr(loaded) == repr(result)
-    np.testing.assert_equal(vars(loaded), vars(result))
+    np.testing.assert_equal(vars(loaded) | {"_evidence": None}, vars(result) | {"_evidence": None})
+    assert repr(loaded.diagnose()) == repr(result.diagnose())
 
 
 @pytest.mark.parametrize(

@@ -31,6 +31,20 @@ def test_two_sets_of_files_are_an_error_that_a_pattern_settles(scene):
     assert scene.score(scene.results / "comp4_det_test_{}.txt").metrics["mAP"] == scene.expected
 
 
+def test_the_named_folder_wins_and_stale_files_do_not(scene):
+    data.write_results(scene.results / "results", [])
+    data.write_results(scene.results, [], "comp4_det_val_{}.txt")
+    assert scene.score().metrics["mAP"] == scene.expected
+    data.write_results(scene.results, [], "{}.txt")
+    with pytest.raises(GpuevalError, match="several result files"):
+        scene.score()
+
+
+def test_files_that_cover_few_frames_get_a_warning(scene):
+    data.write_data_set(scene.root, scene.objects, 20)
+    assert "of the 20 frames have any detection" in scene.score().warnings[0]
+
+
 def test_one_file_for_each_image(scene, tmp_path):
     for frame in range(scene.frames):
         rows = [(data.NAMES[label].title(), score, *box) for f, label, score, box in scene.detections if f == frame]

@@ -1,0 +1,94 @@
+"""What an analysis says, as data. `gpueval.report` turns it into text, figures, HTML and JSON."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from numpy.typing import NDArray
+
+Cell = str | int | float
+Numbers = Sequence[float] | NDArray[Any]
+Range = tuple[float, float]
+Strokes = list[list[tuple[float, float]]]
+
+
+@dataclass(frozen=True)
+class Sheet:
+    """A table whose first column names its rows."""
+
+    title: str
+    columns: list[str]
+    rows: list[list[Cell]]
+
+
+@dataclass(frozen=True)
+class Series:
+    label: str  # may be empty where a chart has one series
+    x: Numbers
+    y: Numbers
+    value: float | None = None  # shown in the legend, which it ranks
+
+
+@dataclass(frozen=True)
+class Chart:
+    """One pair of axes."""
+
+    title: str
+    series: list[Series]
+    points: bool = False  # markers instead of lines
+    marks: Sequence[float] = ()  # x positions of faint vertical lines
+
+
+@dataclass(frozen=True)
+class Plot:
+    """One figure: a grid of charts that share their axes' meaning."""
+
+    title: str
+    x_label: str
+    y_label: str
+    charts: list[Chart]
+    x_range: Range | None = None
+    y_range: Range | None = None
+
+
+@dataclass(frozen=True)
+class HeatMap:
+    """Row 0 is drawn at the top. The axes are either named cells or numeric ranges."""
+
+    title: str
+    x_label: str
+    y_label: str
+    values: NDArray[Any]
+    x_names: list[str] | None = None
+    y_names: list[str] | None = None
+    x_range: Range | None = None  # left to right
+    y_range: Range | None = None  # top to bottom
+
+
+@dataclass(frozen=True)
+class Outline:
+    """Straight lines through (x, y) pixels, for each stroke. A stroke that ends where it began is closed."""
+
+    kind: Literal["truth", "missed", "right", "wrong", "prediction"]
+    strokes: Strokes
+    label: str = ""
+
+
+@dataclass(frozen=True)
+class Picture:
+    caption: str
+    image: str | None  # a path; without a readable file the outlines go on a plain ground
+    outlines: list[Outline]
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    findings: list[str] = field(default_factory=list)  # whole sentences, the most important first
+    sheets: list[Sheet] = field(default_factory=list)
+    plots: list[Plot | HeatMap] = field(default_factory=list)
+    pictures: list[Picture] = field(default_factory=list)
+
+
+def rectangle(x1: float, y1: float, x2: float, y2: float) -> Strokes:
+    return [[(x1, y1), (x2, y1), (x2, y2), (x1, y2), (x1, y1)]]

@@ -1,0 +1,128 @@
+"""Plots as matplotlib figures. They are made without pyplot, so they need no display and are never left open."""
+
+import base64
+import io
+import math
+import warnings
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from html import escape
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.colors import PowerNorm
+from matplotlib.figure import Figure
+from matplotlib.font_manager import fontManager
+
+from gpueval.analysis.content import Chart, HeatMap, Plot, Series
+
+_CJK_FONTS = ("Noto Sans CJK SC", "Noto Sans CJK JP", "WenQuanYi Zen Hei", "PingFang SC", "Microsoft YaHei")
+_DASHES = ("-", "--", ":", "-.")
+
+
+class Figures(dict[str, Figure]):
+    """Figures by title. A notebook shows them all."""
+
+    def _repr_html_(self) -> str:
+        return "".join(image_tag(title, figure) for title, figure in self.items())
+
+
+def overlay(named: Mapping[str, list[Plot]]) -> list[Plot]:
+    """Several results' plots as one set, with each series named after its result."""
+    plots: dict[str, Plot] = {}
+    charts: dict[str, dict[str, Chart]] = {}
+    for name, own in named.items():
+        for plot in own:
+            plots.setdefault(plot.title, plot)
+            for chart in plot.charts:
+                joined = charts.setdefault(plot.title, {}).setdefault(chart.title, replace(chart, series=[]))
+                joined.series.extend(replace(s, label=f"{name} {s.label}".strip()) for s in chart.series)
+    return [replace(plot, charts=list(charts.get(title, {}).values())) for title, plot in plots.items()]
+
+
+def draw_all(plots: Iterable[Plot | HeatMap]) -> Figures:
+    installed = {font.name for font in fontManager.ttflist}
+    fonts = [*matplotlib.rcParams["font.family"], *(name for name in _CJK_FONTS if name in installed)]
+    with matplotlib.rc_context({"font.family": fonts, "font.size": 9, "text.usetex": False}):
+        return Figures({plot.title: _grid(plot) if isinstance(plot, Plot) else _heat_map(plot) for plot in plots})
+
+
+def image_tag(title: str, figure: Figure) -> str:
+    """An SVG image whose text stays text, so that the browser's fonts draw every script."""
+    buffer = io.BytesIO()
+    with matplotlib.rc_context({"svg.fonttype": "none"}), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from")
+        figure.savefig(buffer, format="svg", bbox_inches="tight")
+    return f'<img alt="{escape(title)}" src="data:image/svg+xml;base64,{base64.b64encode(buffer.getvalue()).decode()}">'
+
+
+def _plain(text: str) -> str:
+    return text.replace("$", r"\$")
+
+
+def _grid(plot: Plot) -> Figure:
+    count = max(len(plot.charts), 1)
+    across = count if count <= 3 else 3 if count in (5, 6, 9) else 4 if count <= 12 else 5
+    down = math.ceil(count / across)
+    width, height = {1: (5.0, 4.0), 2: (4.4, 3.6), 3: (3.4, 2.9), 4: (2.7, 2.4), 5: (2.2, 1.9)}[across]
+    size = (width * across + 0.7, height * down + 0.8)
+    figure = Figure(size)
+    # Fixed margins: a layout engine would take seconds over 80 classes.
+    margins = {"left": 0.7 / size[0], "right": 1 - 0.1 / size[0], "bottom": 0.6 / size[1], "top": 1 - 0.6 / size[1]}
+    places = figure.add_gridspec(down, across, wspace=0.45 / width, hspace=0.75 / height, **margins)
+    figure.suptitle(_plain(plot.title), y=1 - 0.08 / size[1], fontweight="bold")
+    styles = list(dict.fromkeys(series.label for chart in plot.charts for series in chart.series))
+    for index, chart in enumerate(plot.charts):
+        axes = figure.add_subplot(places[index])
+        _chart(axes, chart, styles)
+        for limit, span in ((axes.set_xlim, plot.x_range), (axes.set_ylim, plot.y_range)):
+            if span is not None:
+                limit(span[0], span[1] + (span[1] - span[0]) * 0.02)
+        axes.set_xlabel(plot.x_label if index + across >= count else "")
+        axes.set_ylabel(plot.y_label if index % across == 0 else "")
+    return figure
+
+
+def _chart(axes: Any, chart: Chart, styles: list[str]) -> None:
+    def rank(series: Series) -> float:
+        return math.inf if series.value is None or math.isnan(series.value) else -series.value
+
+    lines, labels = [], []
+    for series in sorted(chart.series, key=rank):
+        style = styles.index(series.label)  # a result keeps its colour from chart to chart
+        look = {"marker": "osD^v"[style % 5], "ls": ""} if chart.points else {"ls": _DASHES[style // 10 % 4]}
+        lines += axes.plot(series.x, series.y, color=f"C{style % 10}", linewidth=1.4, **look)
+        labels.append(_plain(series.label + ("" if series.value is None else f" [{series.value:.3f}]")).strip())
+    for mark in chart.marks:
+        axes.axvline(mark, color="0.5", linewidth=0.6, linestyle=":")
+    if any(labels):
+        axes.legend(lines, labels, fontsize=8, loc="best", handlelength=1.2, framealpha=0.8)
+    axes.set_title(_plain(chart.title), fontsize=9, y=1)
+    axes.locator_params(nbins=5)
+    axes.tick_params(labelsize=8)
+    axes.grid(alpha=0.25)
+
+
+def _heat_map(plot: HeatMap) -> Figure:
+    named = plot.x_names is not None and plot.y_names is not None
+    side = max(4.4, 2.2 + 0.27 * len(plot.values)) if named else 4.4
+    figure = Figure((side + 0.6, side), layout="tight")
+    axes = figure.add_subplot(title=_plain(plot.title), xlabel=plot.x_label, ylabel=plot.y_label)
+    extent = (*plot.x_range, *plot.y_range[::-1]) if plot.x_range and plot.y_range else None
+    scale = PowerNorm(0.5, 0, max(float(plot.values.max(initial=0)), 1))
+    image = axes.imshow(plot.values, "Blues", scale, extent=extent, interpolation="none")
+    if plot.x_names is not None and plot.y_names is not None:
+        axes.set_xticks(
+            range(len(plot.x_names)), map(_plain, plot.x_names), rotation=60, ha="right", rotation_mode="anchor"
+        )
+        axes.set_yticks(range(len(plot.y_names)), map(_plain, plot.y_names))
+        for row, column in zip(*np.nonzero(plot.values), strict=True):
+            value = plot.values[row, column]
+            ink = "white" if scale(value) > 0.6 else "black"
+            axes.text(column, row, f"{value:g}", ha="center", va="center", fontsize=6, color=ink)
+    else:
+        axes.axhline(0, color="0.4", linewidth=0.5)
+        axes.axvline(0, color="0.4", linewidth=0.5)
+        figure.colorbar(image, shrink=0.75, label="count")
+    return figure

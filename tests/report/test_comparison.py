@@ -1,0 +1,100 @@
+import csv
+import io
+import math
+
+import pytest
+import torch
+
+import gpueval
+from gpueval import GpuevalError
+from gpueval.cli import main
+from gpueval.protocols.voc import CONVENTIONS
+from tests.report.scenes import perfect_detections, score, spaced_objects
+from tests.voc import data, reference
+
+HOSTILE = ["<script>alert(1)</script>", "=SUM(A1)", "$x_1$ 行人"]
+
+
+@pytest.mark.parametrize("convention", CONVENTIONS)
+@pytest.mark.parametrize("benchmark", ["voc07", "voc12"])
+def test_a_replicate_equals_rescoring_the_resampled_set(tmp_path, device, benchmark, convention):
+    copies = torch.randint(0, 4, (12, 6), generator=torch.Generator().manual_seed(0))
+    for seed in range(4):
+        objects, detections = data.random_scene(seed)
+        results = data.write_results(tmp_path / "results", detections)
+        root = data.write_data_set(tmp_path, objects, 6)
+        result = gpueval.score(results, benchmark, root=root, categories=data.NAMES, convention=convention)
+        got = result._analysis(torch.device(device)).resample(copies.to(device))
+        for value, counts in zip(got.tolist(), copies.tolist(), strict=True):
+            aps = []
+            for label in range(3):
+                drawn = (
+                    [((frame, copy), *rest) for frame, of, *rest in rows if of == label for copy in range(counts[frame])]
+                    for rows in (detections, objects)
+                )
+                curve = reference.class_curve(*drawn, convention)
+                aps.append(reference.average_precision(*curve, benchmark == "voc07", convention))
+            assert value == pytest.approx(sum(aps) / 3, abs=1e-13, nan_ok=True)
+
+
+def test_a_model_against_itself_differs_by_zero(tmp_path):
+    result = score(tmp_path, perfect_detections()[::2])
+    comparison = gpueval.compare(result, result.save(tmp_path / "saved"))
+    assert list(comparison.tables["ranking"][1].values())[2:] == [0, 0, 0]
+    assert "cannot be told apart" in comparison.findings[0]
+
+
+def test_a_clear_gap_is_told_from_a_lucky_one(tmp_path):
+    rows = perfect_detections()
+    results = [score(tmp_path, kept, benchmark="voc12") for kept in (rows[:12], rows, rows[1:])]
+    comparison = gpueval.compare(*results, names=["weak", "best", "close"])
+    _, close, weak = comparison.tables["ranking"]
+    assert (close["result"], close["95 % high"]) == ("close", 0)
+    assert weak["95 % low"] < weak["difference"] < weak["95 % high"] < 0
+    assert "best and close cannot be told apart" in comparison.findings[0] and "better than weak" in comparison.findings[1]
+    assert comparison.tables["class"][0] == pytest.approx(
+        {"class": "cat", "best AP": 1, "close difference": -1 / 12, "weak difference": -2 / 3}
+    )
+    again, reseeded = (gpueval.compare(*results, replicates=20, seed=seed).tables for seed in (1, 2))
+    assert gpueval.compare(*results, replicates=20, seed=1).tables == again != reseeded
+
+
+def test_other_ground_truth_or_settings_are_refused(tmp_path):
+    usual = score(tmp_path, perfect_detections())
+    others = {
+        "different settings: iou_threshold": score(tmp_path, perfect_detections(), iou_threshold=0.7),
+        "on voc12": score(tmp_path, perfect_detections(), benchmark="voc12"),
+        "different ground truth": score(tmp_path, perfect_detections(), spaced_objects()[1:]),
+    }
+    for message, other in others.items():
+        with pytest.raises(GpuevalError, match=message):
+            gpueval.compare(usual, other)
+
+
+def test_evidence_of_another_run_is_never_used(tmp_path):
+    for name, rows in (("a", perfect_detections()), ("b", [])):
+        score(tmp_path, rows).save(tmp_path / name)
+    (tmp_path / "b" / "evidence.npz").replace(tmp_path / "a" / "evidence.npz")
+    loaded = gpueval.load_result(tmp_path / "a")
+    assert math.isclose(loaded.metrics["mAP"], 1)
+    with pytest.raises(GpuevalError, match=r"evidence\.npz"):
+        loaded.diagnose()
+
+
+def test_names_stay_text_in_every_export(tmp_path):
+    result = score(tmp_path, perfect_detections(), names=HOSTILE)
+    comparison = gpueval.compare(result, result, names=["../a|b", "@cmd"], replicates=2)
+    assert [row[0] for row in csv.reader(io.StringIO(comparison.to_csv("class")))][1:] == [HOSTILE[0], "'=SUM(A1)", HOSTILE[2]]
+    assert "'@cmd" in comparison.to_csv() and r"| ../a\|b |" in comparison.to_markdown()
+    assert r"\$x\_1\$ 行人 & 1.0000" in comparison.to_latex("class") and "<" not in comparison.to_latex("class")
+    assert r"\<script\>" in comparison.to_markdown("class") and "<script>" not in comparison._repr_html_()
+
+
+def test_the_command(tmp_path, capsys):
+    for name, rows in (("old", perfect_detections()[:9]), ("new", perfect_detections())):
+        score(tmp_path, rows, save=tmp_path / name)
+    assert main(["compare", str(tmp_path / "old"), str(tmp_path / "new/result.json"), f"--save={tmp_path / 'tables'}"]) == 0
+    assert "new is better than old" in capsys.readouterr().out
+    assert {path.name for path in (tmp_path / "tables").iterdir()} == {
+        f"{table}.{suffix}" for table in ("ranking", "class") for suffix in ("md", "csv", "tex")
+    }
