@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from gpueval.api import evaluate, score
     from gpueval.evaluator import Evaluator
     from gpueval.models.loading import load_model
+    from gpueval.report.comparison import compare
     from gpueval.report.result import Result, load_result
 
 __all__ = [
@@ -19,6 +20,7 @@ __all__ = [
     "GpuevalWarning",
     "Result",
     "__version__",
+    "compare",
     "compat",
     "evaluate",
     "load_model",
@@ -32,6 +34,7 @@ _HOMES = {
     "evaluate": "api",
     "score": "api",
     "Evaluator": "evaluator",
+    "compare": "report.comparison",
     "load_model": "models.loading",
     "Result": "report.result",
     "load_result": "report.result",

@@ -29,7 +29,12 @@ def test_a_replicate_equals_rescoring_the_resampled_set(tmp_path, device, benchm
             aps = []
             for label in range(3):
                 drawn = (
-                    [((frame, copy), *rest) for frame, of, *rest in rows if of == label for copy in range(counts[frame])]
+                    [
+                        ((frame, copy), *rest)
+                        for frame, of, *rest in rows
+                        if of == label
+                        for copy in range(counts[frame])
+                    ]
                     for rows in (detections, objects)
                 )
                 curve = reference.class_curve(*drawn, convention)
@@ -51,7 +56,9 @@ def test_a_clear_gap_is_told_from_a_lucky_one(tmp_path):
     _, close, weak = comparison.tables["ranking"]
     assert (close["result"], close["95 % high"]) == ("close", 0)
     assert weak["95 % low"] < weak["difference"] < weak["95 % high"] < 0
-    assert "best and close cannot be told apart" in comparison.findings[0] and "better than weak" in comparison.findings[1]
+    assert (
+        "best and close cannot be told apart" in comparison.findings[0] and "better than weak" in comparison.findings[1]
+    )
     assert comparison.tables["class"][0] == pytest.approx(
         {"class": "cat", "best AP": 1, "close difference": -1 / 12, "weak difference": -2 / 3}
     )
@@ -84,7 +91,11 @@ def test_evidence_of_another_run_is_never_used(tmp_path):
 def test_names_stay_text_in_every_export(tmp_path):
     result = score(tmp_path, perfect_detections(), names=HOSTILE)
     comparison = gpueval.compare(result, result, names=["../a|b", "@cmd"], replicates=2)
-    assert [row[0] for row in csv.reader(io.StringIO(comparison.to_csv("class")))][1:] == [HOSTILE[0], "'=SUM(A1)", HOSTILE[2]]
+    assert [row[0] for row in csv.reader(io.StringIO(comparison.to_csv("class")))][1:] == [
+        HOSTILE[0],
+        "'=SUM(A1)",
+        HOSTILE[2],
+    ]
     assert "'@cmd" in comparison.to_csv() and r"| ../a\|b |" in comparison.to_markdown()
     assert r"\$x\_1\$ 行人 & 1.0000" in comparison.to_latex("class") and "<" not in comparison.to_latex("class")
     assert r"\<script\>" in comparison.to_markdown("class") and "<script>" not in comparison._repr_html_()
@@ -93,7 +104,10 @@ def test_names_stay_text_in_every_export(tmp_path):
 def test_the_command(tmp_path, capsys):
     for name, rows in (("old", perfect_detections()[:9]), ("new", perfect_detections())):
         score(tmp_path, rows, save=tmp_path / name)
-    assert main(["compare", str(tmp_path / "old"), str(tmp_path / "new/result.json"), f"--save={tmp_path / 'tables'}"]) == 0
+    assert (
+        main(["compare", str(tmp_path / "old"), str(tmp_path / "new/result.json"), f"--save={tmp_path / 'tables'}"])
+        == 0
+    )
     assert "new is better than old" in capsys.readouterr().out
     assert {path.name for path in (tmp_path / "tables").iterdir()} == {
         f"{table}.{suffix}" for table in ("ranking", "class") for suffix in ("md", "csv", "tex")

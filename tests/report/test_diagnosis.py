@@ -19,7 +19,9 @@ def errors(diagnosis):
 
 def test_a_perfect_detector_has_no_errors(tmp_path):
     diagnosis = score(tmp_path, perfect_detections()).diagnose()
-    assert errors(diagnosis) == {} and "No kind of error" in diagnosis.findings[0] and "unbiased" in diagnosis.findings[1]
+    assert (
+        errors(diagnosis) == {} and "No kind of error" in diagnosis.findings[0] and "unbiased" in diagnosis.findings[1]
+    )
 
 
 def test_boxes_shifted_down_and_right(tmp_path):
@@ -43,7 +45,9 @@ def test_two_classes_swapped(tmp_path):
     ],
 )
 def test_extra_detections_are_priced_at_what_they_cost(tmp_path, kind, extra):
-    extras = [(frame, extra(label, box)[0], s - 0.001, extra(label, box)[1]) for frame, label, s, box in perfect_detections()]
+    extras = [
+        (frame, extra(label, box)[0], s - 0.001, extra(label, box)[1]) for frame, label, s, box in perfect_detections()
+    ]
     result = score(tmp_path, perfect_detections() + extras)
     assert errors(result.diagnose()) == {kind: (36, pytest.approx(1 - result.metrics["mAP"]))}
     assert f"'{kind}'" in result.diagnose().findings[0]
@@ -64,7 +68,9 @@ def test_the_best_threshold_is_that_of_a_search_over_all(tmp_path, seed):
         own, truth = ([(f, *rest) for f, of, *rest in table if of == label] for table in (detections, objects))
 
         def f1(threshold, own=own, truth=truth):
-            recall, precision = (curve[-1] for curve in reference.class_curve([d for d in own if d[1] >= threshold], truth))
+            recall, precision = (
+                curve[-1] for curve in reference.class_curve([d for d in own if d[1] >= threshold], truth)
+            )
             return 2 * recall * precision / (recall + precision) if recall > 0 else 0
 
         best = max((f1(detection[1]) for detection in own), default=0)

@@ -45,7 +45,9 @@ def test_the_json_report_holds_the_same_facts_and_needs_no_data_set(tmp_path):
     gpueval.load_result(tmp_path / "out").save(tmp_path / "again")
     report = json.loads((tmp_path / "again" / "report.json").read_text(encoding="utf-8"))
     assert [finding for section in report["sections"] for finding in section["findings"]] == expected.findings
-    assert report["metrics"] == result.metrics and report["sections"][2]["sheets"]["errors"] == expected.tables["errors"]
+    assert (
+        report["metrics"] == result.metrics and report["sections"][2]["sheets"]["errors"] == expected.tables["errors"]
+    )
 
 
 @pytest.mark.figures
@@ -61,9 +63,14 @@ def test_the_report_in_a_browser(tmp_path):
     (tmp_path / "probe.html").write_text(f'<body onload="{probe}"><iframe src="out/report.html"></iframe>')
     flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
     flags += ["--disable-component-update", "--disable-sync", "--allow-file-access-from-files"]
-    flags += [f"--user-data-dir={tmp_path / 'profile'}", *["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0)]
+    flags += [
+        f"--user-data-dir={tmp_path / 'profile'}",
+        *["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0),
+    ]
     command = [browser, *flags, "--dump-dom", (tmp_path / "probe.html").as_uri()]
     dumped = subprocess.run(command, capture_output=True, encoding="utf-8", timeout=300, check=True).stdout
     seen = json.loads(ElementTree.fromstring(dumped).findtext("body"))
     assert seen["title"].startswith(HOSTILE[0]) and all(name in seen["text"] for name in HOSTILE)
-    assert (seen["scripts"], seen["fetched"], seen["frames"], len(seen["widths"])) == (0, 0, 6, 3) and all(seen["widths"])
+    assert (seen["scripts"], seen["fetched"], seen["frames"], len(seen["widths"])) == (0, 0, 6, 3) and all(
+        seen["widths"]
+    )
