@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from gpueval.errors import DataError
+from gpueval.limits import FILE_BYTES
 
 PathLike = str | os.PathLike[str]
 
@@ -19,16 +20,27 @@ def naming_failures(verb: str, path: PathLike) -> Iterator[None]:
         raise DataError(f"Cannot {verb} {path}: {error.strerror or error}.") from error
     except UnicodeDecodeError as error:
         raise DataError(f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from error
+    except ValueError as error:
+        if "\0" not in str(path):
+            raise
+        raise DataError(f"Cannot {verb} {path!r}: the name holds a null character.") from error
 
 
 def read_bytes(path: PathLike) -> bytes:
     with naming_failures("read", path), open(path, "rb", buffering=0) as file:
+        _require_size(path, os.fstat(file.fileno()).st_size)
         return file.readall()
 
 
 def read_lines(path: Path) -> list[str]:
     with naming_failures("read", path):
+        _require_size(path, path.stat().st_size)
         return path.read_text(encoding="utf-8-sig").split("\n")
+
+
+def _require_size(path: PathLike, size: int) -> None:
+    if size > FILE_BYTES:
+        raise DataError(f"{path} is larger than the limit of {FILE_BYTES >> 30} GiB. Check that it is the right file.")
 
 
 def write_file(path: Path, content: str | bytes) -> None:

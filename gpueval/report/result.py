@@ -166,6 +166,8 @@ def load_result(path: PathLike) -> Result:
         content = msgspec.structs.asdict(msgspec.json.decode(text, type=_Stored))
     except msgspec.DecodeError as error:
         raise DataError(f"{path} is not a whole gpueval result: {error}.") from None
+    if "total" not in content["timings"] or not all(_fits(layout, content["metrics"]) for layout in content["layouts"]):
+        raise DataError(f"{path} is not a whole gpueval result: its tables name numbers that it lacks.")
     content["metrics"] = {name: np.nan if value is None else value for name, value in content["metrics"].items()}
     content["curves"] = {
         name: {axis: np.array(values, np.float64) for axis, values in curve.items()}
@@ -173,6 +175,12 @@ def load_result(path: PathLike) -> Result:
     }
     evidence = _load_evidence(path.with_name(_EVIDENCE_NAME), content.pop("evidence"))
     return Result(_layouts=content.pop("layouts"), _steps=content.pop("steps"), _evidence=evidence, **content)
+
+
+def _fits(layout: Layout, metrics: dict[str, Any]) -> bool:
+    return 0 <= layout.decimals <= 17 and all(
+        len(names) == len(layout.columns) and set(names) <= {None, *metrics} for _, names in layout.rows
+    )
 
 
 def _load_evidence(path: Path, digest: str | None) -> Evidence | None:

@@ -14,6 +14,7 @@ from gpueval.engine.detection import DetectionRun
 from gpueval.engine.session import Session
 from gpueval.errors import DataError, OptionError, listing
 from gpueval.files import PathLike
+from gpueval.limits import require_frame_sizes
 from gpueval.models.labels import Classes, LabelMap
 from gpueval.protocols.evidence import Evidence
 from gpueval.protocols.scores import Scores
@@ -108,6 +109,7 @@ class VocSuite(Suite[Detections]):
         return self._from_model(*run.detect(model, **options))
 
     def score(self, predictions: Detections) -> Scores:
+        require_frame_sizes(predictions.frame, self.objects.frame, self.ids)
         scores = self.protocol.score(predictions, self.objects, self.session.backend)
         self.details["detections"] = len(predictions)
         self.warnings += find_slips(self.protocol, scores, predictions, self.objects, self.session.backend)
