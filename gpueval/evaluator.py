@@ -116,6 +116,7 @@ class Evaluator:
             backend=resolve_backend(self._backend, device),
             versions=_versions(),
             _layouts=scores.layouts,
+            _evidence=self._rules.evidence,
         )
         if ranks.rank == 0:
             for text in result.warnings:

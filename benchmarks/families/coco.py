@@ -28,6 +28,7 @@ from gpueval.datasets.coco import read_truth
 from gpueval.datasets.coco_results import ResultReader
 from gpueval.protocols.coco import CocoProtocol
 from gpueval.protocols.coco_settings import CocoSettings
+from gpueval.protocols.coco_tables import to_corners
 
 _IMAGES = 5000
 _SETTINGS = CocoSettings.of("coco")
@@ -112,7 +113,7 @@ def training_loop(bench: Bench) -> None:
     _, detections, objects = _load(*_scene(_IMAGES), bench.device)
 
     def dicts(table: Any, **columns: torch.Tensor) -> list[dict[str, torch.Tensor]]:
-        boxes = torch.cat([table.box[:, :2], table.box[:, :2] + table.box[:, 2:]], 1).float()
+        boxes = to_corners(table.box).float()
         columns |= {"boxes": boxes, "labels": table.label}
         counts = table.frame.bincount(minlength=_IMAGES).tolist()
         return [

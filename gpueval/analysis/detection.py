@@ -19,7 +19,7 @@ from gpueval.ops.groups import group_offsets, rank_within
 _WORST_FRAMES, _MOST_DRAWN, _MOST_CONFUSED = 6, 30, 25
 _NOTABLE_CONFUSION = 0.15
 _ADVICE = {
-    kinds.LOCALISATION: "the boxes are near their objects but not close enough",
+    kinds.LOCALISATION: "detections are near their objects but not close enough",
     kinds.WRONG_CLASS: "objects are found but given another class",
     kinds.DUPLICATE: "objects are detected more than once, so check NMS",
     kinds.BACKGROUND: "the model fires where nothing is labelled",

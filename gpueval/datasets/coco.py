@@ -123,16 +123,17 @@ def _split_of(path: Path, stem: str) -> str:
     return path.parent.name if path.name == "_annotations.coco.json" else path.stem.removeprefix(f"{stem}_")
 
 
-def image_paths(index: Index, frames: int, images: PathLike | None, annotations: Path | None, split: str) -> list[Path]:
+def image_folders(annotations: Path | None, split: str) -> list[Path]:
+    """Where the images may be, in order."""
+    bases = () if annotations is None else (annotations.parent.parent, annotations.parent)
+    return [base / step for step in (split, f"images/{split}", "images", "") for base in bases]
+
+
+def image_paths(index: Index, frames: int, folders: Sequence[Path]) -> list[Path]:
     names = [image.file_name or "" for image in index.images[:frames]]
     if not all(names):
         raise DataError(f"{index.source}: image {show(index.image_ids[names.index('')])} has no file_name.")
-    if images is not None:
-        folders = data_folders(images)
-    elif annotations is not None:
-        bases = (annotations.parent.parent, annotations.parent)
-        folders = [base / step for step in (split, f"images/{split}", "images", "") for base in bases]
-    else:
+    if not folders:
         raise OptionError("Annotations in memory do not say where their images are. Pass images=FOLDER.")
     folder = next((folder for folder in folders if (folder / names[0]).is_file()), None)
     if folder is None:

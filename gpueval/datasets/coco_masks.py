@@ -1,7 +1,9 @@
 """Masks as COCO's compressed run lengths, which pycocotools' routines measure and intersect."""
 
+import io
 import math
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -101,6 +103,28 @@ def measure(masks: Sequence[Mask]) -> tuple[Tensor, Tensor]:
     parts = [masks[first : first + _AT_ONCE] for first in range(0, len(masks), _AT_ONCE)]
     boxes = np.concatenate([np.empty((0, 4)), *map(_routines().toBbox, parts)])
     return torch.from_numpy(boxes), torch.from_numpy(np.concatenate([np.empty(0), *map(_routines().area, parts)]))
+
+
+def pack(masks: Sequence[Mask]) -> dict[str, Tensor]:
+    text = np.frombuffer(b"".join(mask["counts"] for mask in masks), np.uint8).copy()
+    sizes = np.array([(*mask["size"], len(mask["counts"])) for mask in masks], np.int64).reshape(-1, 3)
+    return {"counts": torch.from_numpy(text), "height_width_bytes": torch.from_numpy(sizes)}
+
+
+def unpack(columns: Mapping[str, Tensor]) -> list[Mask]:
+    text = io.BytesIO(columns["counts"].numpy().tobytes())
+    return [{"size": size, "counts": text.read(length)} for *size, length in columns["height_width_bytes"].tolist()]
+
+
+def contours(mask: Mask) -> list[list[tuple[float, float]]]:
+    """Closed lines along the mask's edges."""
+    import cv2
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)  # pycocotools' own, under NumPy 2
+        pixels = np.ascontiguousarray(_routines().decode(mask))
+    rings = (ring[:, 0].tolist() for ring in cv2.findContours(pixels, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_TC89_L1)[0])
+    return [[(x + 0.5, y + 0.5) for x, y in [*ring, ring[0]]] for ring in rings]
 
 
 def mask_iou(found: Sequence[Mask], truth: Sequence[Mask], crowd: Tensor, rows: Tensor, objects: Tensor) -> Tensor:

@@ -43,7 +43,7 @@ def binary_masks(one: Mapping[str, Any], count: int, place: str) -> Tensor:
     masks = masks.squeeze(1) if masks.ndim == 4 else masks
     if not count and not masks.numel():
         return masks.new_zeros(0, 1, 1, dtype=torch.bool)
-    if masks.ndim != 3 or len(masks) != count:
+    if masks.ndim != 3 or len(masks) != count or not masks.numel():
         raise DataError(f"{place}: masks must be [N, H, W] or [N, 1, H, W] with N = {count}, not {list(masks.shape)}.")
     return masks if masks.dtype == torch.bool else masks > 0.5
 

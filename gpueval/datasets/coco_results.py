@@ -179,7 +179,7 @@ class ResultReader:
 def unknown_images(source: str, unknown: Sequence[Any], index: Index) -> DataError:
     return DataError(
         f"{source}: unknown image ids, such as {listing(map(show, unknown[:5]))}. The annotations have ids such as "
-        f"{listing(map(show, index.image_ids[:3]))}. Check that both are of the same split."
+        f"{listing(map(show, index.image_ids[:3]))}. Both must be of the same split and type."
     )
 
 

@@ -1,6 +1,6 @@
 """COCO's rules for boxes, masks and keypoints: from matches to the summary numbers."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -16,6 +16,7 @@ from gpueval.protocols.coco_matching import Matches, Overlaps, find_candidates, 
 from gpueval.protocols.coco_settings import KEYPOINTS, CocoSettings
 from gpueval.protocols.coco_summary import RECALL_LEVELS, summarize
 from gpueval.protocols.coco_tables import CocoDetections, CocoObjects
+from gpueval.protocols.evidence import Evidence
 from gpueval.protocols.scores import Scores
 
 _HIGHEST_THRESHOLD = 1 - 1e-10  # so that rounding cannot fail a perfect overlap
@@ -31,7 +32,7 @@ class CocoProtocol:
     def match(self, detections: CocoDetections, objects: CocoObjects, backend: str) -> Iterator[Matches]:
         """The matches at each `MOST_THRESHOLDS` of the thresholds, so usually only one."""
         thresholds = [min(threshold, _HIGHEST_THRESHOLD) for threshold in self.settings.iou_thresholds]
-        overlaps, cap = self._overlaps(detections, objects, backend), self.settings.max_detections[-1]
+        overlaps, cap = self.overlaps(detections, objects, backend), self.settings.max_detections[-1]
         pairs = find_candidates(detections, objects, self.frames, len(self.categories), cap, thresholds[0], overlaps)
         for first in range(0, len(thresholds), MOST_THRESHOLDS):
             yield match(pairs, objects.crowd, thresholds[first : first + MOST_THRESHOLDS], backend)
@@ -41,7 +42,12 @@ class CocoProtocol:
         precision, recall = (np.concatenate(column, 1) for column in zip(*parts, strict=True))
         return summarize(self.settings, self.categories, precision, recall)
 
-    def _overlaps(self, detections: CocoDetections, objects: CocoObjects, backend: str) -> Overlaps:
+    def evidence(self, truth: Mapping[str, Any], predicted: Mapping[str, Any], **facts: Any) -> Evidence:
+        """The tables are `objects` and `detections`, and for masks either side's `masks` or else `mask_overlaps`."""
+        settings = {"kind": self.settings.kind, "categories": list(self.categories)} | self.settings.details()
+        return Evidence.of("coco", truth, predicted, settings, **facts)
+
+    def overlaps(self, detections: CocoDetections, objects: CocoObjects, backend: str) -> Overlaps:
         if (masks := self.mask_overlaps) is not None:
             return lambda rows, targets: masks(detections.shape[rows], objects.shape[targets])
         if self.settings.kind != KEYPOINTS:

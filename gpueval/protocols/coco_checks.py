@@ -4,12 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 from gpueval.errors import listing
 from gpueval.protocols.coco import CocoProtocol
 from gpueval.protocols.coco_settings import BOXES
-from gpueval.protocols.coco_tables import CocoDetections, CocoObjects, box_area, from_corners
+from gpueval.protocols.coco_tables import CocoDetections, CocoObjects, box_area, from_corners, to_corners
 
 _SUSPECT_BELOW = 0.2  # a model with a higher AP is spared the trials, unless all its boxes could be corners
 _SAMPLE_FRAMES, _SAMPLE_ROWS = 200, 1000
@@ -52,8 +50,7 @@ def find_slips(
 
     repairs = _relabellings(detections, ids, known)
     if boxed:
-        corner, size = detections.box.split(2, 1)
-        box = torch.cat([corner, size + corner], 1) if gave_corners else from_corners(detections.box)
+        box = (to_corners if gave_corners else from_corners)(detections.box)
         repairs[_AS_SIZES if gave_corners else _AS_CORNERS] = replace(detections, box=box, area=box_area(box))
     if not repairs:
         return []

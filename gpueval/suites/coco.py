@@ -11,15 +11,17 @@ import torch
 
 from gpueval.datasets import coco
 from gpueval.datasets.coco_json import Numbering, show
-from gpueval.datasets.coco_masks import mask_iou
+from gpueval.datasets.coco_masks import mask_iou, pack
 from gpueval.datasets.coco_outputs import Outputs
 from gpueval.datasets.coco_results import ResultReader, Results, unknown_images, write_results
 from gpueval.datasets.predictions import require_finite
+from gpueval.datasets.roots import data_folders
 from gpueval.engine.coco import find_shapes
 from gpueval.engine.detection import DetectionRun
 from gpueval.engine.session import Session
 from gpueval.errors import DataError, OptionError, listing
 from gpueval.files import PathLike
+from gpueval.limits import require_frame_sizes
 from gpueval.models.huggingface import own_classes
 from gpueval.models.labels import Classes, LabelMap
 from gpueval.protocols.coco import CocoProtocol
@@ -27,6 +29,7 @@ from gpueval.protocols.coco_checks import find_slips, unknown_categories
 from gpueval.protocols.coco_settings import BOXES, KEYPOINTS, MASKS, CocoSettings
 from gpueval.protocols.coco_summary import summary_text
 from gpueval.protocols.coco_tables import from_corners, scored_boxes
+from gpueval.protocols.evidence import Evidence
 from gpueval.protocols.scores import Scores
 from gpueval.suites.base import Suite
 from gpueval.suites.voc import category_names
@@ -52,10 +55,11 @@ class CocoSuite(Suite[Results]):
         super().__init__(session)
         self.settings = CocoSettings.of(name, **settings)
         source: Path | Mapping[str, Any] | None = coco.in_memory(root)
-        self.path, self.split = None, split or "annotations"
+        path, self.split = None, split or "annotations"
         if source is None:
-            self.path, self.split = coco.find_annotations(root, split, self.settings.kind)
-            source = self.path
+            path, self.split = coco.find_annotations(root, split, self.settings.kind)
+            source = path
+        self.folders = coco.image_folders(path, self.split)
         self.truth = coco.read_truth(source, self.settings)
         self.index, self.warnings = self.truth.index, self.truth.warnings
         self.frames = len(self.index.images[:limit])
@@ -121,7 +125,8 @@ class CocoSuite(Suite[Results]):
         return dict(enumerate(given[: self.frames]))
 
     def run(self, model: Any, classes: Classes | None, images: PathLike | None = None, **options: Any) -> Results:
-        paths = coco.image_paths(self.index, self.frames, images, self.path, self.split)
+        self.folders = self.folders if images is None else data_folders(images)
+        paths = coco.image_paths(self.index, self.frames, self.folders)
         ids, categories = self.index.category_ids, self.index.names
         classes = own_classes(model) if classes is None else classes
         if classes is None:
@@ -169,6 +174,7 @@ class CocoSuite(Suite[Results]):
         objects, backend = self.truth.objects.to(self.session.device), self.session.backend
         if self.frames < len(self.index.images):
             rows, objects = rows.where(rows.frame < self.frames), objects.where(objects.frame < self.frames)
+        require_frame_sizes(rows.frame, objects.frame, self.index.image_ids)
         masks = None
         if self.settings.kind == MASKS:
             masks = partial(mask_iou, predictions.masks, self.truth.masks, self.truth.objects.crowd)
@@ -176,11 +182,22 @@ class CocoSuite(Suite[Results]):
         ids = [int(name) if isinstance(name, float) and name.is_integer() else name for name in ids]
         if len(ids) > known:
             self.warnings += unknown_categories(rows.label.bincount(minlength=len(ids)).tolist(), ids, known)
-        scores = protocol.score(self._of_chosen(rows, len(ids)), self._of_chosen(objects, known), backend)
+        scored = self._of_chosen(rows, len(ids)), self._of_chosen(objects, known)
+        self._scored, scores = (protocol, *scored), protocol.score(*scored, backend)
         self.details |= {"detections": len(rows), "summary": summary_text(self.settings, scores.metrics)}
         whole = replace(protocol, categories=self.names)
         self.warnings += find_slips(whole, scores.metrics["AP"], rows, objects, ids, self.gave_corners, backend)
         return scores
+
+    def evidence(self, predictions: Results) -> Evidence:
+        protocol, detections, objects = self._scored
+        truth: dict[str, Any] = {"objects": objects}
+        predicted: dict[str, Any] = {"detections": detections}
+        if self.settings.kind == MASKS:
+            truth["masks"], predicted["masks"] = pack(self.truth.masks), pack(predictions.masks)
+        images = self.index.images[: self.frames]
+        ids, files = [image.id for image in images], [image.file_name for image in images]
+        return protocol.evidence(truth, predicted, ids=ids, files=files, folders=list(map(str, self.folders)))
 
     def _of_chosen(self, table: AnyTable, labels: int) -> AnyTable:
         if len(self.chosen) == labels:

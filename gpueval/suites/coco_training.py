@@ -1,7 +1,7 @@
 """COCO's rules for `Evaluator`."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,15 +11,16 @@ from torch import Tensor
 from gpueval.datasets.coco_outputs import binary_masks, keypoints_field
 from gpueval.datasets.predictions import BOXES, LABELS, SCORES, Field, require_finite, send
 from gpueval.errors import DataError
+from gpueval.limits import require_frame_sizes
 from gpueval.models.labels import Classes, LabelMap, names_by_label
 from gpueval.protocols.coco import CocoProtocol
 from gpueval.protocols.coco_checks import find_slips
-from gpueval.protocols.coco_matching import Overlaps
 from gpueval.protocols.coco_settings import KEYPOINTS, MASKS, CocoSettings
 from gpueval.protocols.coco_summary import summary_text
 from gpueval.protocols.coco_tables import (
     CocoDetections,
     CocoObjects,
+    ListedOverlaps,
     box_area,
     from_corners,
     numbered,
@@ -81,9 +82,11 @@ class Rules(TrainingRules):
         detections, objects, *pairs = tables
         require_finite(detections, names)
         require_finite_targets(objects.frame, names, boxes=objects.box, area=objects.area, keypoints=objects.shape)
-        masks = None
+        require_frame_sizes(detections.frame, objects.frame, names)
+        masks, more = None, {}
         if pairs:
-            masks = _mask_overlaps(detections, objects, pairs[0], len(names))
+            listed = _list_overlaps(detections, objects, pairs[0], len(names))
+            masks, more = listed.lookup(), {"mask_overlaps": vars(listed)}
             detections, objects = (replace(table, shape=numbered(table.frame)) for table in (detections, objects))
         if self.labels is not None and self.categories is not None:
             detections, objects = self.labels.apply(detections, names), self.labels.apply(objects, names, TARGETS)
@@ -94,6 +97,9 @@ class Rules(TrainingRules):
         protocol = CocoProtocol(self.settings, categories, len(names), masks)
         scored = detections if len(ids) == len(categories) else detections.where(detections.label < len(categories))
         scores = protocol.score(scored, objects, backend)
+        self.evidence = protocol.evidence(
+            {"objects": objects}, {"detections": scored} | more, ids=list(map(str, names))
+        )
         self.details = self.settings.details() | {"categories": categories}
         self.details |= {"detections": len(detections), "summary": summary_text(self.settings, scores.metrics)}
         slips = find_slips(protocol, scores.metrics["AP"], detections, objects, ids, True, backend)
@@ -130,30 +136,34 @@ def _by_own_labels(
 
 
 def _tabulate_masks(batch: Batch) -> tuple[CocoDetections, CocoObjects, MaskPairs]:
-    """Here `shape` holds a mask's pixel count, and `box` is unused."""
+    """Until the tables are scored, `shape` holds a mask's pixel count."""
     frame, score, label = batch.predicted(SCORES, LABELS)
     home, *flags = batch.annotated(*_FLAGS)
-    parts = [(frame[:0], score[:0], score[:0], score[:0])]
+    nothing = score.new_zeros(0, 5)
+    parts = [(frame[:0], score[:0], nothing, nothing)]
     for index, own in enumerate(batch.frames):
-        shared, area, pixels = _intersect(batch.predictions[index], batch.targets[index], index, batch.device)
-        parts.append((frame.new_full((len(shared),), own), shared, area, pixels))
-    pair_frame, shared, area, pixels = (torch.cat(column) for column in zip(*parts, strict=True))
-    detections = CocoDetections(frame, label, score, area.new_zeros(len(area), 4), area, area)
-    return (
-        detections,
-        _objects(home, pixels.new_zeros(len(pixels), 4), pixels, pixels, *flags),
-        MaskPairs(pair_frame, shared),
-    )
+        found, truth = (
+            send(binary_masks(dicts[index], len(dicts[index]["labels"]), f"{name}[{index}]"), batch.device)
+            for name, dicts in (("predictions", batch.predictions), ("targets", batch.targets))
+        )
+        shared = _intersect(found, truth, index)
+        parts.append((frame.new_full((len(shared),), own), shared, _measure(found), _measure(truth)))
+    pair_frame, shared, found, truth = (torch.cat(column) for column in zip(*parts, strict=True))
+    detections = CocoDetections(frame, label, score, found[:, :4], found[:, 4], found[:, 4])
+    return detections, _objects(home, truth[:, :4], truth[:, 4], truth[:, 4], *flags), MaskPairs(pair_frame, shared)
 
 
-def _intersect(
-    prediction: Mapping[str, Any], target: Mapping[str, Any], index: int, device: torch.device
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The pixels that each pair of an image's masks shares, those of each detection, and those of each object."""
-    found, truth = (
-        send(binary_masks(one, len(one["labels"]), f"{name}[{index}]"), device)
-        for name, one in (("predictions", prediction), ("targets", target))
-    )
+def _measure(masks: Tensor) -> Tensor:
+    """[N, 5]: each mask's box and pixel count."""
+    lines = [masks.any(axis).to(torch.uint8) for axis in (1, 2)]
+    starts = [line.argmax(1) for line in lines]
+    ends = [line.shape[1] - line.flip(1).argmax(1) for line in lines]
+    pixels = masks.count_nonzero((1, 2))[:, None]
+    return torch.cat([from_corners(torch.stack(starts + ends, 1)) * (pixels > 0), pixels], 1).double()
+
+
+def _intersect(found: Tensor, truth: Tensor, index: int) -> Tensor:
+    """The pixels that each pair of an image's masks shares."""
     shared = found.new_zeros(len(found), len(truth), dtype=torch.float64)
     if shared.numel():
         if found.shape[1:] != truth.shape[1:]:
@@ -162,20 +172,20 @@ def _intersect(
                 f"{list(truth.shape[1:])}. Resize them to the same height and width."
             )
         # In bands, so that the scratch is small and every sum is a whole number that float32 holds exactly.
-        with torch.autocast(device.type, enabled=False):
+        with torch.autocast(found.device.type, enabled=False):
             for own, other in zip(found.flatten(1).split(1 << 18, 1), truth.flatten(1).split(1 << 18, 1), strict=True):
                 shared += own.float() @ other.float().T
-    return shared.view(-1), found.count_nonzero((1, 2)).double(), truth.count_nonzero((1, 2)).double()
+    return shared.view(-1)
 
 
-def _mask_overlaps(detections: CocoDetections, objects: CocoObjects, pairs: MaskPairs, frames: int) -> Overlaps:
+def _list_overlaps(detections: CocoDetections, objects: CocoObjects, pairs: MaskPairs, frames: int) -> ListedOverlaps:
     every = torch.arange(frames + 1, device=pairs.device)
     first_row, first_object, first_pair = (torch.searchsorted(t.frame, every) for t in (detections, objects, pairs))
-
-    def overlaps(rows: Tensor, targets: Tensor) -> Tensor:
-        frame, area = detections.frame[rows], detections.shape[rows]
-        cell = (rows - first_row[frame]) * first_object.diff()[frame] + targets - first_object[frame]
-        shared = pairs.shared[first_pair[frame] + cell]
-        return shared / torch.where(objects.crowd[targets], area, area + objects.shape[targets] - shared).clamp_(min=1)
-
-    return overlaps
+    touching = pairs.shared.nonzero().squeeze(1)
+    frame, shared = pairs.frame[touching], pairs.shared[touching]
+    cell, width = touching - first_pair[frame], first_object.diff()[frame]
+    rows, targets = first_row[frame] + cell // width, first_object[frame] + cell % width
+    area = detections.shape[rows]
+    return ListedOverlaps(
+        rows, targets, shared / torch.where(objects.crowd[targets], area, area + objects.shape[targets] - shared)
+    )

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from gpueval.datasets.predictions import Field, dict_columns
 from gpueval.errors import DataError
+from gpueval.protocols.evidence import Evidence
 from gpueval.protocols.scores import Scores
 from gpueval.tables import Table
 
@@ -41,6 +42,7 @@ class TrainingRules(ABC):
 
     convention: str
     details: dict[str, Any]  # JSON values
+    evidence: Evidence | None = None  # `score` leaves it here, for plots, diagnosis and comparison
 
     @abstractmethod
     def tabulate(self, batch: Batch) -> tuple[Table, ...]:

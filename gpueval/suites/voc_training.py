@@ -6,6 +6,7 @@ from typing import Any
 
 from gpueval.datasets import voc
 from gpueval.datasets.predictions import BOXES, LABELS, SCORES, Field, require_finite
+from gpueval.limits import require_frame_sizes
 from gpueval.models.labels import Classes, LabelMap
 from gpueval.protocols.scores import Scores
 from gpueval.protocols.voc import VocProtocol
@@ -44,6 +45,8 @@ class Rules(TrainingRules):
         # Annotations are in the devkit's pixels under every convention.
         objects = replace(objects, box=replace(self.protocol, convention="devkit").from_continuous(objects.box))
         objects = self.labels.apply(objects, names, TARGETS)
+        require_frame_sizes(detections.frame, objects.frame, names)
         scores = self.protocol.score(detections, objects, backend)
+        self.evidence = self.protocol.evidence(detections, objects, list(map(str, names)), None)
         slips = find_slips(self.protocol, scores, detections, objects, backend)
         return replace(scores, warnings=self.labels.warnings() + slips + scores.warnings)

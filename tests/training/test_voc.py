@@ -124,3 +124,10 @@ def test_bad_values_are_named_by_compute(dicts, evaluator, target, message):
 def test_an_option_that_needs_files_is_refused():
     with pytest.raises(GpuevalError, match=r"Unknown option 'download' .* iou_threshold"):
         gpueval.Evaluator("voc07", download=True)
+
+
+def test_the_result_explains_itself_as_one_from_files_does(scene, dicts, evaluator, tmp_path):
+    evaluator.update(*dicts)
+    loaded = gpueval.load_result(evaluator.compute().save(tmp_path))
+    expected = scene.score().diagnose().tables
+    np.testing.assert_equal(loaded.diagnose().tables | {"time": expected["time"]}, expected)
