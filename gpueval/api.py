@@ -12,19 +12,21 @@ from typing import Any
 
 import torch
 
-from gpueval.engine.devices import autocast_dtype, choose_device, describe_device
+from gpueval.engine.devices import autocast_dtype, choose_device, describe_device, require_precision
+from gpueval.engine.fingerprint import fingerprint
+from gpueval.engine.journal import Journal
 from gpueval.engine.ranks import Ranks
 from gpueval.engine.session import Session
 from gpueval.engine.timing import Stopwatch
 from gpueval.errors import GpuevalWarning, OptionError, require_count
-from gpueval.files import PathLike, require_writable
+from gpueval.files import PathLike, require_writable, staged
 from gpueval.models.labels import Classes
 from gpueval.models.loading import load_model
-from gpueval.models.state import borrowed, devices_of, module_of, unwrap
+from gpueval.models.state import borrowed, devices_of, input_dtype, module_of, unwrap
 from gpueval.ops.backend import resolve_backend
 from gpueval.registry import find_benchmark, require_known
 from gpueval.registry.entries import Benchmark, Option
-from gpueval.report.result import Result
+from gpueval.report.result import Result, forget_saved
 from gpueval.suites.base import Suite
 from gpueval.version import __version__
 
@@ -42,6 +44,7 @@ def evaluate(
     classes: Classes | None = None,
     limit: int | None = None,
     save: PathLike | None = None,
+    resume: bool = False,
     progress: bool = True,
     autocast: bool | str | torch.dtype = False,
     distributed: bool = True,
@@ -64,6 +67,7 @@ def evaluate(
         classes: the names of the model's labels, as a list by label or a mapping.
         limit: score only this many frames from the start.
         save: a folder for the benchmark's result files, `result.json` and the report.
+        resume: continue a killed run from the work that it left in `save`, if there is any.
         progress: show a progress bar.
         autocast: True, "float16" or "bfloat16" runs the forward pass in mixed precision.
         distributed: under `torchrun`, share the work. Pass False where only one rank calls this.
@@ -79,16 +83,26 @@ def evaluate(
     session = _session(choose_device(device, devices_of(model)), backend)
     session.batch_size, session.num_workers, session.progress = batch_size or session.batch_size, num_workers, progress
     session.autocast = autocast_dtype(autocast, session.device)
+    require_precision(session.device, session.autocast, input_dtype(model))
+    if resume and save is None:
+        raise OptionError("resume needs save=, the folder of the run to continue.")
 
     with torch.cuda.device(session.device if session.device.type == "cuda" else -1):
         if distributed:
             session.ranks = Ranks.join(session.device)
-        suite, folder = _open(entry, session, root, split, limit, save, options)
-        with borrowed(model, session.device):
-            predictions = suite.run(model, classes, **_chosen(options, entry.model_options))
-        if folder is not None:  # first, so that nothing after the long part can lose it
-            session.ranks.on_first(lambda: suite.write(predictions, folder))
-        return _conclude(entry, suite, predictions, folder, name)
+        with session.ranks.together():
+            suite, folder = _open(entry, session, root, split, limit, save, options)
+            if folder is not None:
+                settings = options | {"classes": classes, "autocast": str(session.autocast), "limit": limit}
+                session.journal = Journal(folder, _identity(entry, model, suite, root, settings), session.ranks, resume)
+            with borrowed(model, session.device):
+                predictions = suite.run(model, classes, **_chosen(options, entry.model_options))
+            if folder is not None:  # first, so that nothing after the long part can lose it
+                session.ranks.on_first(lambda: _write(suite, predictions, folder))
+            result = _conclude(entry, suite, predictions, folder, name)
+    if session.journal is not None:
+        session.journal.discard()
+    return result
 
 
 def score(
@@ -169,19 +183,44 @@ def _open(
     return suite, folder
 
 
+def _identity(
+    entry: Benchmark, model: Any, suite: Suite[Any], root: PathLike | None, settings: dict[str, Any]
+) -> dict[str, str]:
+    """All that a run's predictions depend on. The batch size, the device and the rank count are not among it."""
+    truth = fingerprint([value for value in vars(suite).values() if value is not suite.session])
+    place = Path(root).expanduser().resolve() if isinstance(root, str | os.PathLike) else ""
+    plain = (str, int, float, list, tuple, dict, os.PathLike)
+    return {
+        "version of gpueval": __version__,
+        "model": fingerprint(model),
+        "data set": f"{entry.name} {suite.split} {place} {truth}",
+    } | {
+        f"{key} setting": str(value) if isinstance(value, plain) else fingerprint(value)
+        for key, value in settings.items()
+        if value is not None and key != "download"
+    }
+
+
+def _write(suite: Suite[Any], predictions: Any, folder: Path) -> None:
+    with staged(folder) as scratch:
+        suite.write(predictions, scratch)
+        forget_saved(folder)
+
+
 def _conclude(entry: Benchmark, suite: Suite[Any], predictions: Any, folder: Path | None, name: str) -> Result:
     session = suite.session
     with session.stopwatch.on_device("scoring"):
         scores = suite.score(predictions)
     made = describe_device(session.device), resolve_backend(session.backend, session.device), _versions()
     reports = session.ranks.exchange((session.stopwatch.totals(), (*made, session.stopwatch.steps())))
+    troubles = {kind: text for own in session.ranks.exchange(session.troubles) for kind, text in own.items()}
     stages = dict.fromkeys(stage for timings, _ in reports for stage in timings)
     device, backend, versions, steps = reports[0][1]
     result = Result(
         benchmark=entry.name,
         metrics=scores.metrics,
         curves=scores.curves,
-        warnings=suite.warnings + scores.warnings,
+        warnings=[*troubles.values(), *suite.warnings, *scores.warnings],
         timings={stage: max(timings.get(stage, 0.0) for timings, _ in reports) for stage in stages},
         split=suite.split,
         convention=suite.convention,

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from gpueval.errors import GpuevalError, GpuevalWarning
+from gpueval.errors import GpuevalError, GpuevalWarning, OptionError
 from gpueval.files import require_writable, write_file
 from gpueval.registry import BENCHMARKS, find_benchmark
 from gpueval.registry.entries import Option, names
@@ -45,6 +45,7 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--batch-size", type=int, metavar="N")
     run.add_argument("--num-workers", type=int, metavar="N")
     run.add_argument("--autocast", nargs="?", const=True, choices=["float16", "bfloat16"], help="use mixed precision")
+    run.add_argument("--resume", action="store_true", help="continue a killed run from its --save folder")
     run.add_argument("--no-progress", dest="progress", action="store_false", help="hide the progress bar")
     _add_benchmark_flags(run, with_model=True)
 
@@ -64,7 +65,12 @@ def _parser() -> argparse.ArgumentParser:
     demo.add_argument("--save", metavar="DIR", default="out/demo", help="for the drawings and results (%(default)s)")
     _add_device_flags(demo)
 
-    doctor = command("doctor", _doctor, "report the device, and check every kernel against its torch twin")
+    doctor = command("doctor", _doctor, "check this machine and every kernel, or a benchmark's data set")
+    doctor.add_argument("benchmark", nargs="?", metavar="BENCHMARK", help="check this data set's layout and counts")
+    doctor.add_argument("--root", metavar="DIR", help="the data set (default: $GPUEVAL_DATA, ./data or ~/data)")
+    doctor.add_argument("--split", help="default: the one that papers report")
+    doctor.add_argument("--categories", type=names, help="your own data's class names, separated by commas")
+    doctor.add_argument("--strict", action="store_true", help="with --target, fail if that GPU could not run here")
     doctor.add_argument("--device", help="cpu, cuda or cuda:N")
     doctor.add_argument("--target", metavar="sm_NN", help="compile every kernel for this GPU, which need not be here")
 
@@ -149,9 +155,12 @@ def _present(compute: Any, *inputs: Any, json: Path | None = None, **arguments: 
 
 
 def _doctor(**arguments: Any) -> int:
-    from gpueval.doctor import run_doctor
+    from gpueval.doctor import check_data_set, check_machine
 
-    return run_doctor(**arguments)
+    for_machine = {name: arguments.pop(name) for name in ("device", "target", "strict") if name in arguments}
+    if arguments and "benchmark" not in arguments:
+        raise OptionError("Name the benchmark whose data set to check, as in: gpueval doctor voc07 --root DIR")
+    return check_data_set(**arguments) if arguments else check_machine(**for_machine)
 
 
 def _list() -> None:

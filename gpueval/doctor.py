@@ -5,21 +5,46 @@ import os
 import re
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
+from gpueval.engine import health
 from gpueval.engine.devices import choose_device, describe_device
-from gpueval.errors import BackendError, OptionError
-from gpueval.ops.backend import Operation, all_operations
+from gpueval.engine.session import Session
+from gpueval.engine.timing import Stopwatch
+from gpueval.errors import BackendError, OptionError, listing
+from gpueval.ops.backend import Operation, all_operations, missing_build_tools
+from gpueval.registry import find_benchmark, require_known
 from gpueval.version import __version__
 
 # The compiler aborts the process on a number that it does not know.
 _CAPABILITIES = (60, 61, 62, 70, 72, 75, 80, 86, 87, 89, 90, 100, 120)
 
 
-def run_doctor(device: str | None = None, target: str | None = None) -> int:
+def check_data_set(benchmark: str, root: str | None = None, split: str | None = None, **options: Any) -> int:
+    """Read the ground truth, and look for every file that a model would be given."""
+    entry, device = find_benchmark(benchmark), torch.device("cpu")
+    require_known(options, [option.name for option in entry.options], entry)
+    suite = entry.load_suite()(entry.name, Session(device, "auto", Stopwatch(device)), root, split, None, **options)
+    print(
+        f"{entry.name} {suite.split}: the ground truth of {suite.frames:,} frames is sound, so results can be scored."
+    )
+    for text in suite.warnings:
+        print(f"warning: {text}")
+    if suite.comparable:
+        print("The counts are those of the official split.")
+    complete = []
+    for kind, files in suite.input_files().items():
+        absent = [file for file in files if not file.is_file() or not file.stat().st_size]
+        lacking = f"; missing or empty: {listing(absent, 3)}" if absent else ""
+        print(f"{kind}: {len(files) - len(absent):,} of {len(files):,}{lacking}")
+        complete.append(not absent)
+    return int(not all(complete))
+
+
+def check_machine(device: str | None = None, target: str | None = None, strict: bool = False) -> int:
     """Print the report, and return the exit status: 1 if a kernel fails."""
     capability = None if target is None else _capability(target)
     chosen = choose_device(device)
@@ -28,15 +53,20 @@ def run_doctor(device: str | None = None, target: str | None = None) -> int:
         raise BackendError("Compiling for a GPU needs Triton, which is not installed.")
     interpret = target is None and chosen.type == "cpu"
     if has_triton and not _set_triton_mode(interpret):
-        flags = ["--device", str(chosen), *(["--target", target] if target else [])]
+        flags = ["--device", str(chosen), *(["--target", target] if target else []), *["--strict"] * strict]
         return _in_new_process(flags, interpret)
 
     triton = importlib.import_module("triton").__version__ if has_triton else "not installed"
     print(f"gpueval {__version__}, torch {torch.__version__}, Triton {triton}")
-    print(f"device: {describe_device(chosen)}" + (f", {_architecture(chosen)}" if chosen.type == "cuda" else ""))
+    print(
+        f"device: {describe_device(chosen)}" + (f", sm_{health.capability_of(chosen)}" if chosen.type == "cuda" else "")
+    )
+    obstacles = [capability and health.missing_code(capability), has_triton and missing_build_tools()]
+    for problem in filter(None, [*obstacles, *_cautions(chosen, capability)]):
+        print(f"note: {problem}")
     if capability is not None:
         print(f"compiling each kernel for {target}; none is run:")
-        return int(not _check_each(lambda operation: operation.compile(capability)))
+        return int(not _check_each(lambda operation: operation.compile(capability)) or (strict and any(obstacles)))
     if not has_triton:
         print("backend: torch")
         return 0
@@ -53,8 +83,11 @@ def _capability(target: str) -> int:
     return int(found[1])
 
 
-def _architecture(device: torch.device) -> str:
-    return "sm_{}{}".format(*torch.cuda.get_device_capability(device))
+def _cautions(device: torch.device, target: int | None) -> Iterator[str | None]:
+    if target is not None or device.type == "cuda":
+        yield health.missing_bfloat16(target or health.capability_of(device))
+    if (free := health.free_shared_bytes()) < health.AMPLE_SHARED_BYTES:
+        yield f"{health.SHARED_MEMORY} has only {free / 1e6:.0f} MB for loader workers. {health.MORE_SHARED_MEMORY}"
 
 
 def _set_triton_mode(interpret: bool) -> bool:

@@ -23,6 +23,10 @@ class BackendError(GpuevalError):
     """The requested device or backend cannot run here."""
 
 
+class RankError(GpuevalError):
+    """Another process of the same job failed or died."""
+
+
 class GpuevalWarning(UserWarning):
     """The number was computed, but may not mean what its reader expects."""
 

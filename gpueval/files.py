@@ -55,6 +55,19 @@ def write_file(path: Path, content: str | bytes) -> None:
             partial.unlink(missing_ok=True)
 
 
+@contextlib.contextmanager
+def staged(folder: Path) -> Iterator[Path]:
+    """A scratch folder whose files move into `folder` only when all are written, so a full disk mixes no two runs."""
+    with naming_failures("write to", folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as scratch:
+            yield Path(scratch)
+            for file in sorted(filter(Path.is_file, Path(scratch).rglob("*"))):
+                place = folder / file.relative_to(scratch)
+                place.parent.mkdir(parents=True, exist_ok=True)
+                file.replace(place)
+
+
 def require_writable(folder: Path) -> None:
     with naming_failures("write to", folder):
         folder.mkdir(parents=True, exist_ok=True)

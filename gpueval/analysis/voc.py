@@ -1,6 +1,5 @@
 """Pascal VOC."""
 
-import contextlib
 from functools import cached_property
 from pathlib import Path
 
@@ -11,8 +10,7 @@ from gpueval.analysis.base import Analysis, pr_series
 from gpueval.analysis.content import Cell, Chart, Plot, Section, Sheet
 from gpueval.analysis.detection import DetectorDiagnosis
 from gpueval.analysis.detection_errors import Matches
-from gpueval.datasets.voc import image_paths
-from gpueval.errors import DataError
+from gpueval.datasets.voc import image_path
 from gpueval.ops.boxes import box_iou
 from gpueval.ops.curves import IGNORED, TRUE_POSITIVE
 from gpueval.ops.resampling import resampled_ap, resampled_counts
@@ -84,9 +82,7 @@ class VocAnalysis(Analysis):
 
     def _place(self, frame: int) -> tuple[str, str | None]:
         name, root = self.evidence.facts["ids"][frame], self.evidence.facts.get("root")
-        with contextlib.suppress(DataError):
-            return name, None if root is None else str(image_paths(Path(root), [name])[0])
-        return name, None
+        return name, None if root is None else str(image_path(Path(root), name))
 
 
 ANALYSIS = VocAnalysis

@@ -92,15 +92,17 @@ def annotation_paths(root: Path, ids: Sequence[str]) -> list[str]:
     return [f"{folder}/{name}.xml" for name in ids]
 
 
+def image_path(root: Path, name: str) -> Path:
+    """The image's file, or where it should be."""
+    spellings = (root / "JPEGImages" / f"{name}{suffix}" for suffix in _IMAGE_SUFFIXES)
+    return next(filter(Path.is_file, spellings), root / "JPEGImages" / f"{name}.jpg")
+
+
 def image_paths(root: Path, ids: Sequence[str]) -> list[Path]:
-    folder = root / "JPEGImages"
-    found = {
-        name: next(filter(Path.is_file, (folder / f"{name}{suffix}" for suffix in _IMAGE_SUFFIXES)), None)
-        for name in ids
-    }
-    if missing := [f"{name}.jpg" for name, path in found.items() if path is None]:
-        raise DataError(f"{folder} lacks {listing(missing, 5)}. Running a model needs every listed image.")
-    return [path for path in found.values() if path is not None]
+    paths = [image_path(root, name) for name in ids]
+    if missing := [path.name for path in paths if not path.is_file()]:
+        raise DataError(f"{root / 'JPEGImages'} lacks {listing(missing, 5)}. Running a model needs every listed image.")
+    return paths
 
 
 def read_objects(paths: Sequence[str], categories: Sequence[str]) -> tuple[Objects, Counter[str]]:

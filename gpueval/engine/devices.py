@@ -5,6 +5,7 @@ from collections.abc import Collection
 
 import torch
 
+from gpueval.engine import health
 from gpueval.errors import BackendError, OptionError
 
 _PRECISIONS = {"float16": torch.float16, "bfloat16": torch.bfloat16}
@@ -27,7 +28,16 @@ def choose_device(requested: torch.device | str | int | None, homes: Collection[
     index = device.index if device.index is not None else int(os.environ.get("LOCAL_RANK", torch.cuda.current_device()))
     if index >= torch.cuda.device_count():
         raise BackendError(f"There is no cuda:{index} among {torch.cuda.device_count()} GPUs. Start one rank for each.")
-    return torch.device("cuda", index)
+    device = torch.device("cuda", index)
+    if not torch.version.hip and (problem := health.missing_code(health.capability_of(device))):
+        raise BackendError(problem)
+    return device
+
+
+def require_precision(device: torch.device, *dtypes: torch.dtype | None) -> None:
+    asked = torch.bfloat16 in dtypes and device.type == "cuda"
+    if asked and (problem := health.missing_bfloat16(health.capability_of(device))):
+        raise BackendError(problem)
 
 
 def describe_device(device: torch.device) -> str:

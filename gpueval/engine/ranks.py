@@ -1,24 +1,27 @@
 """Sharing a run among the processes that `torchrun` starts."""
 
 import atexit
+import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
+from gpueval.engine.watch import Watch
 from gpueval.errors import GpuevalError
 from gpueval.tables import AnyTable
 
 Value = TypeVar("Value")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Ranks:
     rank: int = 0
     count: int = 1
+    _watch: Watch | None = None
 
     @classmethod
     def join(cls, device: torch.device) -> "Ranks":
@@ -35,10 +38,33 @@ class Ranks:
             atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
         return cls(dist.get_rank(), dist.get_world_size())
 
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """Within this, an exception or a death on one rank raises on all, at their next `check` or `exchange`."""
+        if self.count == 1:
+            yield
+            return
+        self._watch = watch = Watch()
+        try:
+            yield
+        except BaseException as error:
+            watch.close(error)
+            raise
+        else:
+            watch.close()
+        finally:
+            self._watch = None
+
+    def check(self) -> None:
+        if self._watch is not None:
+            self._watch.check()
+
     def exchange(self, value: Value) -> list[Value]:
         """Every rank's small Python value, in rank order."""
         if self.count == 1:
             return [value]
+        if self._watch is not None:
+            return self._watch.exchange(value)
         values: list[Any] = [None] * self.count
         # In inference mode gloo's own threads could not fill the buffers.
         with torch.inference_mode(False):

@@ -7,9 +7,11 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.data import DataLoader, Dataset
 
+from gpueval.engine import health
+from gpueval.engine.journal import Journal
 from gpueval.engine.ranks import Ranks
 from gpueval.engine.timing import Stopwatch
 from gpueval.errors import GpuevalError
@@ -27,7 +29,8 @@ class Session:
     num_workers: int | None = None
     autocast: torch.dtype | None = None
     progress: bool = False
-    ran_out_of_memory: bool = False
+    journal: Journal | None = None
+    troubles: dict[str, str] = field(default_factory=dict)  # one warning for each kind
 
     @contextlib.contextmanager
     def running_model(self) -> Iterator[None]:
@@ -56,7 +59,8 @@ class Session:
     def halve_batch(self, failed_size: int) -> bool:
         """Answer a lack of GPU memory. False if the batch cannot get smaller."""
         if failed_size > 1:
-            self.batch_size, self.ran_out_of_memory = failed_size // 2, True
+            self.batch_size = failed_size // 2
+            self.troubles["memory"] = f"The GPU ran out of memory, so the batch size was cut to {self.batch_size}."
         return failed_size > 1
 
     def batches(
@@ -68,7 +72,7 @@ class Session:
             _ErrorsAsItems(dataset),
             batch_sampler=batches,
             collate_fn=list,
-            num_workers=min(self._workers(), len(batches)),
+            num_workers=self._workers_that_fit(dataset, batches),
             pin_memory=self.device.type == "cuda",
             generator=torch.Generator(),  # leaves the caller's random state alone
         )
@@ -79,6 +83,7 @@ class Session:
                 for batch in batches:
                     with self.stopwatch.on_host("loading"):
                         items = self._to_device(next(stream))
+                    self.ranks.check()
                     yield batch, items
                     bar.update(len(batch))
         finally:
@@ -95,13 +100,31 @@ class Session:
                 raise item
         return tree_map_only(torch.Tensor, lambda tensor: tensor.to(self.device, non_blocking=True), items)
 
+    def _workers_that_fit(self, dataset: Dataset[Any], batches: list[list[int]]) -> int:
+        wanted = min(self._workers(), len(batches))
+        if not wanted or (free := health.free_shared_bytes()) >= health.AMPLE_SHARED_BYTES:
+            return wanted
+        item_bytes = sum(leaf.nbytes for leaf in tree_leaves(dataset[batches[0][0]]) if isinstance(leaf, torch.Tensor))
+        # A worker has two batches waiting and one in use; the fourth allows for larger frames.
+        each = 4 * len(batches[0]) * item_bytes * _local_ranks()
+        if (fitting := min(wanted, free // max(each, 1))) < wanted:
+            self.troubles["shared memory"] = (
+                f"{health.SHARED_MEMORY} has only {free / 1e6:.0f} MB free, so {fitting} loader workers ran "
+                f"instead of {wanted}. {health.MORE_SHARED_MEMORY}"
+            )
+        return fitting
+
     def _workers(self) -> int:
         if self.num_workers is not None:
             return self.num_workers
         if self.device.type == "cpu":  # the model itself uses every core
             return 0
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        return max(1, min(8, cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1")) - 1))
+        return max(1, min(8, cores // _local_ranks() - 1))
+
+
+def _local_ranks() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
 
 
 class _ErrorsAsItems(Dataset[Any]):

@@ -36,20 +36,31 @@ def share_work(
     No two units may give rows of the same frame, so that the order does not depend on who did what.
     `empty` has the columns' types and row shapes, which must be the same on every rank.
     """
-    collected = _Collector(empty)
-    with contextlib.closing(work(_deal(costs, session.ranks.count)[session.ranks.rank])) as pieces:
+    journal, ranks = session.journal, session.ranks
+    done, tables = journal.recover(empty) if journal else (set(), [])
+    recent = _Collector(empty)
+    left = [unit for unit in range(len(costs)) if unit not in done]
+    with contextlib.closing(work(_deal(left, costs, ranks.count)[ranks.rank])) as pieces:
         for piece in pieces:
-            collected.add(piece)
+            recent.add(piece)
+            if journal and journal.is_due():
+                tables.append(recent.table())
+                journal.write(recent.units, tables[-1])
+                recent = _Collector(empty)
+            ranks.check()
+    tables.append(recent.table())
+    if journal and recent.units:
+        journal.write(recent.units, tables[-1])
     with session.stopwatch.on_host("gathering"):
-        rows = session.ranks.gather(collected.table())
+        rows = ranks.gather(empty.cat(tables))
         return rows.take(rows.frame.argsort(stable=True))
 
 
-def _deal(costs: Sequence[int], ranks: int) -> list[list[int]]:
+def _deal(units: Sequence[int], costs: Sequence[int], ranks: int) -> list[list[int]]:
     """Give each unit to the rank with the least work so far. Nothing is padded or repeated."""
     shares: list[list[int]] = [[] for _ in range(ranks)]
     loads = [(0, rank) for rank in range(ranks)]
-    for unit in sorted(range(len(costs)), key=lambda unit: -costs[unit]):
+    for unit in sorted(units, key=lambda unit: -costs[unit]):
         load, rank = loads[0]
         shares[rank].append(unit)
         heapq.heapreplace(loads, (load + costs[unit], rank))
@@ -60,10 +71,12 @@ class _Collector(Generic[AnyTable]):
     """Pieces, kept on the device."""
 
     def __init__(self, empty: AnyTable) -> None:
+        self.units: list[int] = []
         self._parts = [empty]
         self._padded: list[tuple[AnyTable, Tensor]] = []
 
     def add(self, piece: Piece[AnyTable]) -> None:
+        self.units += piece.units
         if piece.real is None:
             self._parts.append(piece.rows)
             return

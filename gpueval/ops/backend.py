@@ -1,10 +1,14 @@
 """Pairs each torch twin with its Triton kernel, and picks between them."""
 
 import importlib
+import os
 import pkgutil
+import shutil
+import sysconfig
 import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -46,7 +50,14 @@ class Operation(Generic[Output]):
         device = arguments[0].device
         if backend == "auto" and resolve_backend(backend, device) == "triton":
             self._verify_once(device)
-        return (self.kernel if resolve_backend(backend, device) == "triton" else self.twin)(*arguments)
+        if resolve_backend(backend, device) == "torch":
+            return self.twin(*arguments)
+        try:
+            return self.kernel(*arguments)
+        except Exception as error:
+            if device.type == "cuda" and (problem := missing_build_tools()):
+                raise BackendError(problem) from error
+            raise
 
     def examples(self, device: torch.device | str) -> list[tuple[Any, ...]]:
         """Small, seeded argument lists that between them launch every variant of the kernel."""
@@ -76,7 +87,7 @@ class Operation(Generic[Output]):
             self.verify(device)
         except Exception as error:  # Triton fails in many ways: no package, no C compiler, an unsupported card
             _fallen_back.add(device)
-            reason = f"{self.name}: {type(error).__name__}: {error}"
+            reason = missing_build_tools() or f"{self.name}: {type(error).__name__}: {error}"
             message = f"Triton cannot be used on {device}, so the torch backend runs there instead ({reason})"
             warnings.warn(message, GpuevalWarning, stacklevel=4)
         else:
@@ -100,6 +111,17 @@ def all_operations() -> list[Operation[Any]]:
     for module in pkgutil.iter_modules(importlib.import_module("gpueval.ops").__path__):
         importlib.import_module(f"gpueval.ops.{module.name}")
     return sorted(_operations, key=lambda operation: (operation.module, operation.name))
+
+
+def missing_build_tools() -> str | None:
+    """Why Triton cannot build its launcher here, which it does on first use."""
+    if not any(map(shutil.which, [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"])):
+        return "Triton needs a C compiler at run time. Install one (apt install gcc), set CC, or use backend='torch'."
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        return (
+            "Triton needs Python's headers at run time. Install them (apt install python3-dev), or use backend='torch'."
+        )
+    return None
 
 
 def resolve_backend(backend: str, device: torch.device) -> str:

@@ -10,7 +10,7 @@ from gpueval.report.diagnosis import STYLE, records, section_html
 from gpueval.report.storage import to_json
 from gpueval.report.tables import Page, as_html
 
-REPORT = "report.html"
+REPORT, REPORT_FACTS = "report.html", "report.json"
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _PAGE_STYLE = """
@@ -48,4 +48,4 @@ def write_report(
         vars(section) | {"sheets": {sheet.title: records(sheet) for sheet in section.sheets}} for section in sections
     ]
     summary = {"name": name, "title": page.title, "metrics": page.metrics, "notes": page.footer}
-    write_file(folder / "report.json", to_json(summary | {"sections": facts}))
+    write_file(folder / REPORT_FACTS, to_json(summary | {"sections": facts}))

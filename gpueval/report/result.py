@@ -14,12 +14,12 @@ from gpueval.analysis.base import Analysis, analyse
 from gpueval.analysis.content import Section
 from gpueval.analysis.timing import time_section
 from gpueval.errors import DataError, OptionError, require_choice
-from gpueval.files import PathLike, read_bytes, read_lines, write_file
+from gpueval.files import PathLike, read_bytes, read_lines, staged, write_file
 from gpueval.protocols.evidence import Evidence
 from gpueval.protocols.scores import Curve, Layout
 from gpueval.report import sheets, storage
 from gpueval.report.diagnosis import Diagnosis
-from gpueval.report.document import write_report
+from gpueval.report.document import REPORT, REPORT_FACTS, write_report
 from gpueval.report.tables import Page, as_html, as_text
 
 _FORMAT_VERSION = 1
@@ -68,13 +68,14 @@ class Result:
 
     def save(self, folder: PathLike) -> Path:
         """Write `result.json`, `evidence.npz`, `report.html` and `report.json`, and return the first one's path."""
-        folder, digest = Path(folder).expanduser(), None
-        if self._evidence is not None:
-            archive = storage.pack(self._evidence)
-            digest = hashlib.sha256(archive).hexdigest()
-            write_file(folder / _EVIDENCE_NAME, archive)
-        write_file(folder / _FILE_NAME, encode(self, digest))
-        if self._evidence is not None:
+        folder = Path(folder).expanduser()
+        archive = None if self._evidence is None else storage.pack(self._evidence)
+        with staged(folder) as scratch:
+            write_file(scratch / _FILE_NAME, encode(self, hashlib.sha256(archive).hexdigest() if archive else None))
+            if archive:
+                write_file(scratch / _EVIDENCE_NAME, archive)
+            forget_saved(folder)
+        if archive:  # last, so that the numbers are safe before anything is drawn
             analysis = self._analysis()
             overview = [Section("Plots", plots=[*analysis.plots()]), Section("In detail", sheets=analysis.breakdowns())]
             write_report(folder, self.name, self._page(), overview, self._diagnosis(analysis))
@@ -107,6 +108,12 @@ class Result:
         if not self.comparable:
             footer.append("Not comparable with published numbers.")
         return Page(title, self._layouts, self.metrics, footer + [f"Warning: {text}" for text in self.warnings])
+
+
+def forget_saved(folder: Path) -> None:
+    """Remove an earlier result, which would misdescribe the files about to replace its own."""
+    for name in (_FILE_NAME, _EVIDENCE_NAME, REPORT, REPORT_FACTS):
+        (folder / name).unlink(missing_ok=True)
 
 
 def by_name(results: Sequence[Any], names: Sequence[str] | None) -> dict[str, Result]:

@@ -43,6 +43,10 @@ class Suite(ABC, Generic[Predictions]):
     def write(self, predictions: Predictions, folder: Path) -> None:
         """Write the benchmark's own result files, which `read` takes back to the same scores."""
 
+    def input_files(self) -> dict[str, list[Path]]:
+        """What a model would be given, by kind, for `gpueval doctor` to look for."""
+        return {}
+
     def evidence(self, predictions: Predictions) -> Evidence | None:
         """What plots, diagnosis and comparison need. Every call pays for it, so it only hands over tables."""
         return None

@@ -115,6 +115,9 @@ class VocSuite(Suite[Detections]):
         self.warnings += find_slips(self.protocol, scores, predictions, self.objects, self.session.backend)
         return scores
 
+    def input_files(self) -> dict[str, list[Path]]:
+        return {"images": [voc.image_path(self.root, name) for name in self.ids]}
+
     def evidence(self, predictions: Detections) -> Evidence:
         return self.protocol.evidence(predictions, self.objects, self.ids, str(self.root))
 

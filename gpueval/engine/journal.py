@@ -1,0 +1,83 @@
+"""Finished work on disk, so that a run that was killed can go on."""
+
+import contextlib
+import io
+import json
+import shutil
+import time
+import uuid
+import zipfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from gpueval.engine.ranks import Ranks
+from gpueval.errors import OptionError, listing
+from gpueval.files import write_file
+from gpueval.tables import AnyTable, Table
+
+_LONGEST_GAP_SECONDS = 30
+
+
+class Journal:
+    """Each rank writes parts on its own disk, and any rank that can see a part may bring it back."""
+
+    def __init__(self, folder: Path, identity: dict[str, str], ranks: Ranks, resume: bool) -> None:
+        self._folder, self._ranks, self._had_parent = folder / "unfinished", ranks, folder.exists()
+        self._identity = ranks.exchange(identity)[0]
+        self._pass = 0  # a run may go over its units more than once
+        self._started = self._written = time.monotonic()
+        if not resume:
+            shutil.rmtree(self._folder, ignore_errors=True)
+            ranks.exchange(None)
+
+    def recover(self, empty: AnyTable) -> tuple[set[int], list[AnyTable]]:
+        """Begin a pass: the units that any rank has on disk, and the rows that this rank is to contribute."""
+        self._pass += 1
+        parts = {path.name: part for path in self._folder.glob(f"{self._pass}-*.npz") if (part := self._read(path))}
+        visible = self._ranks.exchange({name: part["units"].tolist() for name, part in parts.items()})
+        done: set[int] = set()
+        tables = []
+        for rank, offered in enumerate(visible):
+            for name, units in sorted(offered.items()):
+                if done.isdisjoint(units):
+                    done.update(units)
+                    if rank == self._ranks.rank:
+                        columns = {key: torch.from_numpy(parts[name][f"column.{key}"]) for key in empty.columns()}
+                        tables.append(type(empty)(**columns).to(empty.device))
+        return done, tables
+
+    def is_due(self) -> bool:
+        """Often at first and then seldom: writing makes the host wait for the GPU."""
+        now = time.monotonic()
+        return now - self._written >= min(_LONGEST_GAP_SECONDS, (now - self._started) / 4)
+
+    def write(self, units: Sequence[int], rows: Table) -> None:
+        columns: dict[str, Any] = {f"column.{key}": column.cpu().numpy() for key, column in rows.columns().items()}
+        buffer = io.BytesIO()
+        np.savez(buffer, identity=json.dumps(self._identity), units=np.array(units, np.int64), **columns)
+        write_file(self._folder / f"{self._pass}-{uuid.uuid4().hex}.npz", buffer.getvalue())
+        self._written = time.monotonic()
+
+    def discard(self) -> None:
+        shutil.rmtree(self._folder, ignore_errors=True)
+        if not self._had_parent:
+            with contextlib.suppress(OSError):
+                self._folder.parent.rmdir()
+
+    def _read(self, path: Path) -> dict[str, Any] | None:
+        try:
+            with open(path, "rb") as file:
+                part = dict(np.load(file, allow_pickle=False))
+            identity = json.loads(str(part["identity"]))
+        except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
+            return None  # damaged, as by a power cut: its units are simply run again
+        if differing := [key for key in self._identity | identity if identity.get(key) != self._identity.get(key)]:
+            raise OptionError(
+                f"Cannot resume: the work in {self._folder} was done with another {listing(differing)}. "
+                "Use another folder, or leave resume off to start afresh."
+            )
+        return part

@@ -1,0 +1,80 @@
+"""Lets every rank learn at once that another has failed or died, whatever it is doing."""
+
+import contextlib
+import functools
+import queue
+import threading
+from dataclasses import dataclass
+from typing import Any
+
+import torch.distributed as dist
+
+from gpueval.errors import GpuevalError, RankError
+
+_TICK_SECONDS = 0.25
+_FAREWELL_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class _Post:
+    value: Any = None
+    last: bool = False
+    failure: GpuevalError | None = None
+
+
+@functools.cache
+def _side_group(world: object) -> Any:
+    """Our own sockets: gloo reports a closed one at once, where NCCL would wait for its timeout."""
+    return dist.new_group(backend="gloo")
+
+
+class Watch:
+    """A thread on each rank that swaps its state with the others a few times a second."""
+
+    def __init__(self) -> None:
+        self._group, self._rank = _side_group(dist.group.WORLD), dist.get_rank()
+        self._outbox: queue.SimpleQueue[_Post] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[list[Any]] = queue.SimpleQueue()
+        self._failure: GpuevalError | None = None
+        self._thread = threading.Thread(target=self._swap, name="gpueval watch", daemon=True)
+        self._thread.start()
+
+    def check(self) -> None:
+        if self._failure is not None:
+            raise self._failure
+
+    def exchange(self, value: Any, last: bool = False) -> list[Any]:
+        """Every rank's value, once all have given one. Raises instead if any fails first."""
+        self.check()
+        self._outbox.put(_Post(value, last))
+        values = self._inbox.get()
+        self.check()
+        return values
+
+    def close(self, error: BaseException | None = None) -> None:
+        if error is None:
+            self.exchange(None, last=True)
+        else:
+            cause = error if isinstance(error, GpuevalError) else f"{type(error).__name__}: {error}"
+            self._outbox.put(_Post(failure=RankError(f"Rank {self._rank} failed: {cause}")))
+        self._thread.join(_FAREWELL_SECONDS)
+
+    def _swap(self) -> None:
+        own: _Post | None = None
+        while True:
+            with contextlib.suppress(queue.Empty):
+                own = self._outbox.get(timeout=0 if own else _TICK_SECONDS)
+            posts: list[Any] = [None] * dist.get_world_size(self._group)
+            try:
+                dist.all_gather_object(posts, own, self._group)
+            except RuntimeError as error:
+                lost = (
+                    f"Another rank died or cannot be reached; its own log may say why. Rank {self._rank} saw: {error}"
+                )
+                posts = [_Post(failure=RankError(lost))]
+            self._failure = next((post.failure for post in posts if post and post.failure), None)
+            if self._failure or all(posts):
+                self._inbox.put([post and post.value for post in posts])
+                if self._failure or posts[0].last:
+                    return
+                own = None

@@ -1,0 +1,3 @@
+from tests.voc.conftest import scene
+
+__all__ = ["scene"]
