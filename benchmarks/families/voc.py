@@ -65,6 +65,18 @@ def files(bench: Bench) -> None:
     )
 
 
+def bootstrap(bench: Bench) -> None:
+    root, results = _case("voc07-test-yolov2")
+
+    def score() -> gpueval.Result:
+        return gpueval.score(results, "voc07", root=root, device=bench.device)
+
+    result = score()
+    works = {"compare": lambda: gpueval.compare(result, result, device=bench.device), "score": score}
+    ours, theirs = bench.time(works).values()
+    bench.cost("`compare`, two results, 1,000 replicates", ours, "one scoring from files", theirs, aim=30)
+
+
 def scaling(bench: Bench) -> None:
     def tenfold(table: AnyTable) -> AnyTable:
         return table.cat([replace(table, frame=table.frame + 4952 * copy) for copy in range(10)])
@@ -96,4 +108,4 @@ def overhead(bench: Bench) -> None:
     bench.cost(f"`evaluate`, SSD300, {frames} frames", ours, "the bare loop", theirs, 1.05 if bench.on_gpu else 1.1)
 
 
-MEASUREMENTS = (scoring, files, scaling, overhead)
+MEASUREMENTS = (scoring, files, bootstrap, scaling, overhead)

@@ -88,7 +88,7 @@ def _chart(axes: Any, chart: Chart, styles: list[str]) -> None:
     def rank(series: Series) -> float:
         return math.inf if series.value is None or math.isnan(series.value) else -series.value
 
-    lines, labels = [], []
+    lines, labels, title = [], [], chart.title
     for series in sorted(chart.series, key=rank):
         style = styles.index(series.label)  # a result keeps its colour from chart to chart
         look = {"marker": "osD^v"[style % 5], "ls": ""} if chart.points else {"ls": _DASHES[style // 10 % 4]}
@@ -96,9 +96,11 @@ def _chart(axes: Any, chart: Chart, styles: list[str]) -> None:
         labels.append(_plain(series.label + ("" if series.value is None else f" [{series.value:.3f}]")).strip())
     for mark in chart.marks:
         axes.axvline(mark, color="0.5", linewidth=0.6, linestyle=":")
-    if any(labels):
+    if len(labels) == 1 and not chart.series[0].label:  # a legend would only cover the curve
+        title = f"{title} {labels[0]}".strip()
+    elif any(labels):
         axes.legend(lines, labels, fontsize=8, loc="best", handlelength=1.2, framealpha=0.8)
-    axes.set_title(_plain(chart.title), fontsize=9, y=1)
+    axes.set_title(_plain(title), fontsize=9, y=1)
     axes.locator_params(nbins=5)
     axes.tick_params(labelsize=8)
     axes.grid(alpha=0.25)

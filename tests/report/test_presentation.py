@@ -9,6 +9,7 @@ import matplotlib
 import pytest
 
 import gpueval
+from tests.processes import CHECKOUT
 from tests.report.scenes import perfect_detections, score
 from tests.report.test_comparison import HOSTILE
 
@@ -74,3 +75,17 @@ def test_the_report_in_a_browser(tmp_path):
     assert (seen["scripts"], seen["fetched"], seen["frames"], len(seen["widths"])) == (0, 0, 6, 3) and all(
         seen["widths"]
     )
+
+
+def test_the_example_notebook_runs_and_shows_its_results():
+    nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
+    notebook = nbformat.read(CHECKOUT / "examples" / "walkthrough.ipynb", as_version=4)
+    nbclient.execute(notebook, cwd=CHECKOUT)
+    shown = [
+        output.data.get("text/html", "")
+        for cell in notebook.cells
+        for output in cell.get("outputs", [])
+        if "data" in output
+    ]
+    for part in ("mAP</th>", 'alt="PR curves"', "poor localisation", "<figure", "paired draws"):
+        assert any(part in html for html in shown), part
