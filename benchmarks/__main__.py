@@ -43,7 +43,8 @@ def main() -> None:
                 measure(bench)
             except Absent as reason:
                 bench.skipped.append(f"{measure.__name__}: {reason}")
-        family = {"method": module.__doc__, "rows": [asdict(row) for row in bench.rows], "skipped": bench.skipped}
+        rows = [asdict(row) for row in bench.rows]
+        family = {"method": module.__doc__, "rows": rows, "tables": bench.tables, "skipped": bench.skipped}
         report["families"][name] = family
         print(f"\n{name}\n{table(family)}", flush=True)
     if arguments.json:

@@ -56,6 +56,7 @@ class Bench:
 
     device: torch.device
     rows: list[Row] = field(default_factory=list)
+    tables: list[list[list[str]]] = field(default_factory=list)  # of other kinds, each with its heading first
     skipped: list[str] = field(default_factory=list)
 
     @property

@@ -19,13 +19,19 @@ To renew this page, run `python -m benchmarks --json benchmarks/results/cpu.json
 
 
 def table(family: dict[str, Any]) -> str:
-    lines = ["| Work | gpueval | Against | Theirs | Result | Aim |", "| --- | --- | --- | --- | --- | --- |"]
-    for row in family["rows"]:
-        value = f"{row['value']:,.0f}" if row["value"] >= 100 else f"{row['value']:.3g}"
-        aim = "" if row["aim"] is None else f"{row['aim']:g}: {'met' if row['met'] else '**missed**'}"
-        cells = [row["work"], row["ours"], row["against"], row["theirs"], f"{value} {row['unit']}", aim]
-        lines.append(f"| {' | '.join(cells)} |")
-    return "\n".join(lines + [f"\nSkipped {reason}." for reason in family["skipped"]])
+    ratios = [["Work", "gpueval", "Against", "Theirs", "Result", "Aim"], *map(_cells, family["rows"])]
+    parts = [
+        "\n".join(f"| {' | '.join(cells)} |" for cells in [heading, ["---"] * len(heading), *rows])
+        for heading, *rows in [ratios, *family["tables"]]
+        if rows
+    ]
+    return "\n\n".join(parts + [f"Skipped {reason}." for reason in family["skipped"]])
+
+
+def _cells(row: dict[str, Any]) -> list[str]:
+    value = f"{row['value']:,.0f}" if row["value"] >= 100 else f"{row['value']:.3g}"
+    aim = "" if row["aim"] is None else f"{row['aim']:g}: {'met' if row['met'] else '**missed**'}"
+    return [row["work"], row["ours"], row["against"], row["theirs"], f"{value} {row['unit']}", aim]
 
 
 def page() -> str:

@@ -1,56 +1,25 @@
 """Instruments that show on a CPU how code would behave on a GPU."""
 
 import contextlib
-from collections import Counter
 from unittest import mock
 
 import numpy as np
 import torch
-from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-# Operations whose answer, or whose answer's size, the host has to wait for.
-_WAITING = {"_local_scalar_dense", "nonzero", "masked_select", "unique_consecutive", "_unique2", "equal", "bincount"}
-
-
-class _Operations(TorchDispatchMode):
-    def __init__(self, counts):
-        super().__init__()
-        self.counts = counts
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        name, kwargs = func.overloadpacket.__name__, kwargs or {}
-        unsized = name == "repeat_interleave" and kwargs.get("output_size") is None
-        masked = name == "index" and any(index is not None and index.dtype == torch.bool for index in args[1])
-        self.counts["operations"] += 1
-        self.counts["host reads"] += name in _WAITING or unsized or masked
-        return func(*args, **kwargs)
-
-
-class _Copies(TorchFunctionMode):
-    """Copies to the host, which reach no dispatcher when the tensor is on the CPU already."""
-
-    def __init__(self, counts):
-        super().__init__()
-        self.counts = counts
-
-    def __torch_function__(self, func, types, args=(), kwargs=None):
-        self.counts["host reads"] += func in (torch.Tensor.cpu, torch.Tensor.tolist)
-        return func(*args, **(kwargs or {}))
+from benchmarks.counting import counted, uncounted
 
 
 def work_done(function):
     """How many torch operations, host reads and kernel launches a call makes."""
-    counts = Counter({"operations": 0, "host reads": 0, "launches": 0})
 
-    def counted(run, executor, *arguments, **settings):
+    def launch(run, executor, *arguments, **settings):
         counts["launches"] += 1
-        with _disable_current_modes(), torch._C.DisableTorchFunction():  # the interpreter's own copies
+        with uncounted():  # the interpreter's own copies
             return run(executor, *arguments, **settings)
 
-    with _around_launches(counted), _Copies(counts), _Operations(counts):
+    with _around_launches(launch), counted() as counts:
         function()
-    return dict(counts)
+    return {kind: counts[kind] for kind in ("operations", "host reads", "launches")}
 
 
 @contextlib.contextmanager

@@ -77,7 +77,7 @@ def _pairwise_iou(
 
 
 def pairwise_iou(a: Tensor, b: Tensor, inclusive: bool) -> Tensor:
-    out, tile = a.new_empty(len(a), len(b)), 32
+    out, tile = a.new_empty(len(a), len(b)), 16  # 32 would spill registers in float64
     tiles = triton.cdiv(len(a), tile) * triton.cdiv(len(b), tile)
     launch(_pairwise_iou, tiles, a, b, out, len(a), len(b), PAD=int(inclusive), TILE=tile)
     return out
