@@ -73,7 +73,8 @@ class CocoAnalysis(Analysis):
         return [Plot(title, "recall", "precision", charts, (0, 1), (0, 1)) for title, charts in figures.items()]
 
     def breakdowns(self) -> list[Sheet]:
-        metrics, counts = self.metrics, map(self._counts, (self.objects.where(~self.objects.ignored), self.detections))
+        metrics = self.metrics
+        counts = self._counts(self.objects.where(~self.objects.ignored)), self._counts(self.detections)
         classes: list[list[Cell]] = [
             [name, metrics[f"AP/{name}"], metrics[f"AP50/{name}"], *own]
             for name, *own in zip(self.categories, *counts, strict=True)
@@ -176,8 +177,8 @@ class CocoAnalysis(Analysis):
 
     def _image(self, frame: int) -> str | None:
         facts = self.evidence.facts
-        name = facts["files"][frame] if "files" in facts else None
-        paths = (Path(folder, name) for folder in (facts["folders"] if name else ()))
+        name = facts["files"][frame] or "" if "files" in facts else ""
+        paths = (Path(folder, name) for folder in facts.get("folders", ()))
         return next(map(str, filter(os.path.isfile, paths)), None)
 
 

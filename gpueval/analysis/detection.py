@@ -60,8 +60,16 @@ class DetectorDiagnosis:
     def thresholds(self) -> Section:
         rows: list[list[Cell]] = [[n, *v] for n, v in zip(self.categories, self._best_f1.tolist(), strict=True)]
         sheet = Sheet("thresholds", ["class", "score threshold", "F1", "precision", "recall"], rows)
-        finding = "Keeping a class's detections from its threshold up gives its best F1. The confusion matrix does so."
-        return Section("Best score thresholds", [finding], [sheet])
+        best = self._best_f1[~self._best_f1[:, 0].isnan()]
+        if not len(best):
+            return Section("Best score thresholds", sheets=[sheet])
+        threshold, f1 = best[:, :2].median(0).values.tolist()
+        scope = ", at the median over the classes with a hit" if len(best) > 1 else ""
+        findings = [
+            f"The best score threshold is {threshold:.3g} and the best F1 {f1:.2f}{scope}.",
+            "Confusions and the worst frames count the detections from their class's threshold up.",
+        ]
+        return Section("Best score thresholds", findings, [sheet])
 
     def confusion(self) -> Section:
         counts, names = self._confusion_counts(), list(self.categories)

@@ -12,6 +12,7 @@ from gpueval.protocols.coco_settings import KEYPOINTS, CocoSettings
 from gpueval.protocols.scores import Curve, Layout, Scores
 
 RECALL_LEVELS = np.arange(101) * 0.01  # ten of these differ from k / 100, as they do in pycocotools
+_MOST_PRINTED = 25  # more classes would bury the summary
 
 
 class _Metric(NamedTuple):
@@ -61,7 +62,7 @@ def summarize(
     names = [name for name, there in zip(categories, present, strict=True) if there]
     own = precision[0].swapaxes(0, 1)[present]
     curves = {f"PR/{name}": _curve(thresholds, values) for name, values in zip(names, own, strict=True)}
-    layouts = [Layout("class", ["AP", "AP50"], [(n, [f"AP/{n}", f"AP50/{n}"]) for n in names], 1)] * (len(names) > 1)
+    layouts = [Layout("class", ["AP", "AP50"], [(n, [f"AP/{n}", f"AP50/{n}"]) for n in names], 1)] * (1 < len(names) <= _MOST_PRINTED)
     for stem in ("AP", "AR"):
         heads = [name for name in columns if name.startswith(stem)]
         layouts.append(Layout("", heads, [(settings.kind, [*heads])], 1))

@@ -104,7 +104,9 @@ def test_a_saved_result_and_the_evaluators_diagnose_alike(benchmark, tmp_path):
     assert f"from {result.metrics['AP50']:.3f}" in result.diagnose().findings[0]
     for own in (result, evaluator.compute()):
         loaded = gpueval.load_result(own.save(tmp_path))
-        np.testing.assert_equal(loaded.diagnose().tables | {"time": None}, result.diagnose().tables | {"time": None})
+        assert repr(loaded.diagnose()) == repr(own.diagnose())
+        assert errors(loaded.diagnose()) == errors(result.diagnose())
+        assert loaded.diagnose().findings[:2] == result.diagnose().findings[:2]
         assert list(gpueval.compare(own, loaded, replicates=20).tables["ranking"][1].values())[2:] == [0, 0, 0]
     with pytest.raises(GpuevalError, match="different settings: max_detections"):
         gpueval.compare(result, gpueval.score(results, benchmark, root=truth, max_detections=3))
