@@ -1,0 +1,86 @@
+"""Pixel counts of quadrilaterals, from the spans that they fill in each row."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from gpueval.kernels.launch import kernel, launch, program_rows
+
+_ABSENT = tl.constexpr(1 << 30)
+_PAIRS = 8
+
+
+@triton.jit
+def _crossing(
+    vertices: tl.tensor, count: tl.tensor, inside: tl.tensor, rows: tl.tensor, EDGE: tl.constexpr
+) -> tl.tensor:
+    own, previous = vertices + 2 * EDGE * count, vertices + 2 * ((EDGE + 3) % 4) * count
+    x, y = tl.load(own, inside, 0), tl.load(own + count, inside, 0)
+    run, rise = tl.load(previous, inside, 0) - x, tl.load(previous + count, inside, 0) - y
+    reaches = (rise != 0) & (tl.minimum(y, y + rise) <= rows) & (rows <= tl.maximum(y, y + rise))
+    share = tl.where(reaches, rows - y, 0).to(tl.float64) / tl.where(rise != 0, rise, 1).to(tl.float64)
+    return tl.where(reaches, (x.to(tl.float64) + share * run.to(tl.float64)).to(tl.int32), _ABSENT)
+
+
+@triton.jit
+def _ordered(a: tl.tensor, b: tl.tensor) -> tuple[tl.tensor, ...]:
+    return tl.minimum(a, b), tl.maximum(a, b)
+
+
+@triton.jit
+def _spans(
+    vertices: tl.tensor, count: tl.tensor, inside: tl.tensor, rows: tl.tensor, width: tl.tensor
+) -> tuple[tl.tensor, ...]:
+    """The start and exclusive end of each of a row's two disjoint spans."""
+    first, second = _ordered(_crossing(vertices, count, inside, rows, 0), _crossing(vertices, count, inside, rows, 1))
+    third, fourth = _ordered(_crossing(vertices, count, inside, rows, 2), _crossing(vertices, count, inside, rows, 3))
+    first, third = _ordered(first, third)
+    second, fourth = _ordered(second, fourth)
+    second, third = _ordered(second, third)
+    # Equal crossings are stepped over, so the first span ends at the next larger one.
+    last = tl.where(first < second, second, tl.where(first < third, third, fourth))
+    end = tl.where((first < last) & (last < _ABSENT), last + 1, 0)
+    later_end = tl.where((first < second) & (third < fourth) & (fourth < _ABSENT), fourth + 1, 0)
+    later_start = tl.maximum(tl.maximum(third, end), 0)
+    return tl.maximum(first, 0), tl.minimum(end, width), later_start, tl.minimum(later_end, width)
+
+
+@triton.jit
+def _common(start_a: tl.tensor, end_a: tl.tensor, start_b: tl.tensor, end_b: tl.tensor) -> tl.tensor:
+    return tl.maximum(tl.minimum(end_a, end_b) - tl.maximum(start_a, start_b), 0)
+
+
+@kernel
+def _count_pixels(
+    vertices: tl.tensor,
+    windows: tl.tensor,
+    both_out: tl.tensor,
+    either_out: tl.tensor,
+    pair_count: tl.tensor,
+    PAIRS: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    count = pair_count.to(tl.int64)
+    pairs = program_rows(PAIRS)
+    inside = (pairs < count)[:, None]
+    widths = tl.load(windows + pairs[:, None], inside, 0)
+    heights = tl.load(windows + count + pairs[:, None], inside, 0)
+    both = tl.zeros([PAIRS, ROWS], tl.int64)
+    total = tl.zeros([PAIRS, ROWS], tl.int64)
+    for top in range(0, tl.max(heights), ROWS):
+        rows = top + tl.arange(0, ROWS)[None, :]
+        width = tl.where(rows < heights, widths, 0)
+        a0, a1, a2, a3 = _spans(vertices + pairs[:, None], count, inside, rows, width)
+        b0, b1, b2, b3 = _spans(vertices + 8 * count + pairs[:, None], count, inside, rows, width)
+        both += _common(a0, a1, b0, b1) + _common(a0, a1, b2, b3) + _common(a2, a3, b0, b1) + _common(a2, a3, b2, b3)
+        total += tl.maximum(a1 - a0, 0) + tl.maximum(a3 - a2, 0) + tl.maximum(b1 - b0, 0) + tl.maximum(b3 - b2, 0)
+    tl.store(both_out + pairs, tl.sum(both, 1), pairs < count)
+    tl.store(either_out + pairs, tl.sum(total - both, 1), pairs < count)
+
+
+def count_pixels(vertices: Tensor, windows: Tensor) -> tuple[Tensor, Tensor]:
+    count = vertices.shape[1]
+    both, either = (vertices.new_empty(count, dtype=torch.int64) for _ in range(2))
+    launch(_count_pixels, triton.cdiv(count, _PAIRS), vertices, windows, both, either, count, PAIRS=_PAIRS, ROWS=64)
+    return both, either
