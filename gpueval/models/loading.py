@@ -1,5 +1,6 @@
 """Building a model from its name."""
 
+import contextlib
 import importlib
 import inspect
 import json
@@ -18,6 +19,8 @@ from gpueval.models.checkpoints import class_count, load_weights, read_weights
 from gpueval.models.huggingface import PROCESSOR, load_processor
 from gpueval.models.ssd300 import SSD300
 from gpueval.models.state import CLASS_NAMES
+from gpueval.models.tracking.pysot_config import read_config
+from gpueval.models.tracking.siamrpn_network import SiamRPN
 
 Config = Mapping[str, Any] | PathLike
 
@@ -25,13 +28,16 @@ Config = Mapping[str, Any] | PathLike
 def load_model(name: str, checkpoint: PathLike | None = None, config: Config | None = None) -> Any:
     """Build a model, load its checkpoint strictly, and return it in eval mode.
 
-    `name` is "ssd300", "torchvision:NAME", "hf:NAME" or "package.module:factory". `config` holds
-    keyword arguments for whatever builds the model, as a mapping or a JSON file.
+    `name` is "ssd300", "siamrpn", "torchvision:NAME", "hf:NAME" or "package.module:factory". `config` holds
+    keyword arguments for whatever builds the model, as a mapping or a JSON file. For "siamrpn" it is pysot's
+    YAML file, by default the `config.yaml` beside the checkpoint.
     """
     path = None if checkpoint is None else Path(checkpoint).expanduser()
     family, _, member = name.partition(":")
     if name == "ssd300":
         model = _ssd300(path, _settings(config))
+    elif name == "siamrpn":
+        model = _siamrpn(path, config)
     elif family == "torchvision":
         model = _torchvision(member, path, _settings(config))
     elif family == "hf":
@@ -40,7 +46,7 @@ def load_model(name: str, checkpoint: PathLike | None = None, config: Config | N
         model = _with_weights(_call(import_object(name), name, _settings(config)), path)
     else:
         raise OptionError(
-            f"Unknown model {name!r}. Choose from: ssd300, torchvision:NAME, hf:NAME, package.module:factory."
+            f"Unknown model {name!r}. Choose from: ssd300, siamrpn, torchvision:NAME, hf:NAME, package.module:factory."
         )
     return model.eval() if isinstance(model, nn.Module) else model
 
@@ -72,7 +78,8 @@ def _settings(config: Config | None) -> dict[str, Any]:
 
 def _call(build: Callable[..., Any], name: str, settings: dict[str, Any]) -> Any:
     try:
-        inspect.signature(build).bind(**settings)
+        with contextlib.suppress(ValueError):  # a compiled function, such as OpenCV's, has no signature
+            inspect.signature(build).bind(**settings)
     except TypeError as error:
         raise OptionError(f"Cannot build {name} from the config {settings}: {error}.") from None
     return build(**settings)
@@ -100,6 +107,17 @@ def _ssd300(path: Path | None, settings: dict[str, Any]) -> Any:
         return _fitted(SSD300, "ssd300", settings, 21, path)
     warnings.warn("ssd300 has random weights, because no checkpoint was given.", GpuevalWarning, stacklevel=3)
     return _call(SSD300, "ssd300", settings)
+
+
+def _siamrpn(path: Path | None, config: Config | None) -> Any:
+    if config is None:
+        if path is None or not (path.parent / "config.yaml").is_file():
+            raise OptionError("siamrpn is built from pysot's config.yaml. Pass that file as config (--config).")
+        config = path.parent / "config.yaml"
+    model = SiamRPN(read_config(config))
+    if path is None:
+        warnings.warn("siamrpn has random weights, because no checkpoint was given.", GpuevalWarning, stacklevel=3)
+    return _with_weights(model, path)
 
 
 def _torchvision(name: str, path: Path | None, settings: dict[str, Any]) -> Any:

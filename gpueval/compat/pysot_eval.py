@@ -1,0 +1,98 @@
+"""A stand-in for pysot's tools/eval.py: `python -m gpueval.compat.pysot_eval -p results -d VOT2018`."""
+
+import argparse
+import copy
+import math
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from gpueval.datasets.tracking.videos import entries
+from gpueval.engine.devices import choose_device
+from gpueval.engine.session import Session
+from gpueval.engine.timing import Stopwatch
+from gpueval.errors import DataError, GpuevalError, require_choice
+from gpueval.protocols.scores import Layout
+from gpueval.registry import BENCHMARKS
+from gpueval.report.tables import Page, as_text
+
+_DATASETS = {name: name for name in BENCHMARKS if name.startswith(("otb", "vot"))}
+_DATASETS |= {"otb2015": "otb100", "cvpr13": "otb2013"}
+_COLUMNS = {
+    "otb": {"Success": "success_auc", "Precision": "precision@20"},
+    "vot": {"Accuracy": "accuracy", "Robustness": "robustness", "Lost Number": "failures", "EAO": "eao"},
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m gpueval.compat.pysot_eval", description="Rank trackers' results.")
+    parser.add_argument("--tracker_path", "-p", required=True, help="the folder that holds DATASET/TRACKER/")
+    parser.add_argument("--dataset", "-d", required=True, help=", ".join(map(str.upper, _DATASETS)))
+    parser.add_argument("--tracker_prefix", "-t", default="", help="only the trackers whose names start with this")
+    parser.add_argument("--show_video_level", "-s", action="store_true", help="add a row for each video")
+    parser.add_argument("--num", "-n", type=int, help="accepted and ignored: one process is enough")
+    parser.add_argument("--root", help="the data set (default: ./testing_dataset, $GPUEVAL_DATA, ./data or ~/data)")
+    parser.add_argument("--device", help="cpu, cuda or cuda:N")
+    try:
+        return _rank(parser.parse_args(argv))
+    except GpuevalError as error:
+        print(f"gpueval: {error}", file=sys.stderr)
+        return 2
+
+
+def _rank(arguments: argparse.Namespace) -> int:
+    require_choice("dataset", arguments.dataset.upper(), map(str.upper, _DATASETS))
+    benchmark = _DATASETS[arguments.dataset.lower()]
+    trackers = _trackers(Path(arguments.tracker_path).expanduser(), arguments.dataset, arguments.tracker_prefix)
+    device, usual_root = choose_device(arguments.device), Path("testing_dataset", arguments.dataset)
+    root = arguments.root or (usual_root if usual_root.is_dir() else None)
+    truth = BENCHMARKS[benchmark].load_suite()(benchmark, Session(device, "auto", Stopwatch(device)), root, None, None)
+
+    results, notes = {}, list(truth.warnings)
+    for folder in trackers:
+        suite = copy.copy(truth)
+        suite.warnings = []
+        try:
+            scores = suite.score(suite.read(folder, None))
+        except DataError as error:  # one broken folder should not hide the others' numbers
+            print(f"gpueval: {folder.name} is left out. {error}", file=sys.stderr)
+        else:
+            results[folder.name] = scores.metrics
+            notes += [f"{folder.name}: {text}" for text in suite.warnings + scores.warnings]
+    if results:
+        videos = truth.names if arguments.show_video_level else []
+        print(as_text(_page(f"{benchmark}, pysot rules", _COLUMNS[benchmark[:3]], results, videos, notes)).rstrip())
+    return 0 if len(results) == len(trackers) else 2
+
+
+def _trackers(path: Path, dataset: str, prefix: str) -> list[Path]:
+    folder = next((entry for entry in entries(path) if entry.name.casefold() == dataset.casefold()), path)
+    trackers = [entry for entry in entries(folder) if entry.is_dir() and entry.name.startswith(prefix)]
+    if not trackers:
+        raise DataError(
+            f"There is no tracker's folder {path / dataset / prefix}*. Check --tracker_path and the prefix."
+        )
+    return trackers
+
+
+def _page(
+    title: str, columns: dict[str, str], results: dict[str, dict[str, float]], videos: list[str], notes: list[str]
+) -> Page:
+    def rank(tracker: str) -> float:
+        headline = next(iter(results[tracker].values()))
+        return math.inf if math.isnan(headline) else -headline
+
+    ranking = sorted(results, key=rank)
+    metrics = {f"{tracker}/{name}": value for tracker in ranking for name, value in results[tracker].items()}
+    rows: Any = [(tracker, [f"{tracker}/{name}" for name in columns.values()]) for tracker in ranking]
+    layouts = [Layout("Tracker name", list(columns), rows, 3, percent=False)]
+    by_video = {heading: name for heading, name in columns.items() if name != "eao"}
+    for tracker in ranking if videos else []:
+        rows = [(video, [f"{tracker}/{name}/{video}" for name in by_video.values()]) for video in videos]
+        layouts.append(Layout(tracker, list(by_video), rows, 3, percent=False))
+    return Page(title, layouts, metrics, [f"Warning: {text}" for text in notes])
+
+
+if __name__ == "__main__":
+    sys.exit(main())

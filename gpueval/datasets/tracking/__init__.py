@@ -1,0 +1,1 @@
+"""The ground truth and the result files of OTB and VOT."""

@@ -1,0 +1,102 @@
+"""OTB's ground truth, from the official folders or pysot's JSON."""
+
+import re
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+
+import msgspec
+
+from gpueval.datasets.tracking.otb_catalogue import FIRST_IMAGE, TARGETS, TIGER1_ROWS, TIGER1_UNSCORED
+from gpueval.datasets.tracking.rows import BOXES, Rows, read_rows, rows_from
+from gpueval.datasets.tracking.videos import (
+    Video,
+    choose,
+    entries,
+    find_data,
+    listed_images,
+    name_key,
+    numbered_images,
+    read_json,
+    require_rows,
+)
+from gpueval.errors import DataError
+from gpueval.files import PathLike, read_lines
+
+_TITLES = {"otb100": (), "otb50": ("OTB50",), "otb2013": ("OTB2013", "CVPR13")}
+_TRUTH_FILE = re.compile(r"groundtruth_rect(?:\.(\d+))?\.txt")
+_OFFICIAL_NAMES = {name_key(name): name for name in TARGETS}
+
+
+class _Entry(msgspec.Struct):
+    gt_rect: list[list[float]]
+    video_dir: str = ""
+    img_names: list[str] = []
+    attr: list[str] | None = None
+
+
+def read_otb(root: PathLike | None, benchmark: str, sequences: Sequence[str] | None, limit: int | None) -> list[Video]:
+    source = find_data(root, (*_TITLES[benchmark], "OTB100", "OTB2015", "OTB"), "groundtruth_rect*.txt")
+    readers = _described(source) if source.is_file() else _in_folders(source)
+    # otb100 also takes other videos in its layout; the subsets are lists of names.
+    names = [
+        name for name in readers if benchmark == "otb100" or (name in TARGETS and benchmark in TARGETS[name].benchmarks)
+    ]
+    if not names:
+        raise DataError(f"{source} holds no sequence of {benchmark}. Check root, or use otb100 for other videos.")
+    return [readers[name]() for name in choose(names, sequences)[:limit]]
+
+
+def without_unscored(name: str, rows: Rows) -> Rows:
+    return rows[TIGER1_UNSCORED:] if name == "Tiger1" and len(rows) == TIGER1_ROWS else rows
+
+
+def _official(name: str) -> str:
+    return _OFFICIAL_NAMES.get(name_key(name), name)
+
+
+def _attributes(name: str) -> list[str]:
+    return TARGETS[name].attributes if name in TARGETS else []
+
+
+def _described(path: Path) -> dict[str, Callable[[], Video]]:
+    def video(name: str, entry: _Entry) -> Video:
+        rows = require_rows(rows_from(entry.gt_rect, BOXES, f"{path}, {name}"), f"{path}, {name}")
+        truth = without_unscored(name, rows)
+        folders = [
+            path.parent / folder / "img" for folder in (entry.video_dir, name, name.rpartition("-")[0]) if folder
+        ]
+
+        def find_frames() -> list[Path]:
+            listed = listed_images(path.parent, entry.img_names[len(rows) - len(truth) :], folders)
+            return listed or next(filter(None, (_images(name, folder, len(truth)) for folder in folders)), [])
+
+        return Video(name, truth, find_frames, _attributes(name) if entry.attr is None else entry.attr)
+
+    content = read_json(path, dict[str, _Entry], "pysot's description of OTB")
+    return {_official(name): partial(video, _official(name), entry) for name, entry in content.items()}
+
+
+def _in_folders(root: Path) -> dict[str, Callable[[], Video]]:
+    def video(name: str, path: Path) -> Video:
+        truth = without_unscored(name, require_rows(read_rows(path, BOXES), path))
+        return Video(name, truth, partial(_images, name, path.parent / "img", len(truth)), _attributes(name))
+
+    readers: dict[str, Callable[[], Video]] = {}
+    for folder in entries(root):
+        for path in entries(folder):
+            if not (found := _TRUTH_FILE.fullmatch(path.name)):
+                continue
+            if found[1] and not any(map(str.strip, read_lines(path))):  # Human4 has no first target
+                continue
+            # For pysot, people copy Jogging to Jogging-1 and Jogging-2, each with both targets' files.
+            base = re.sub(r"-\d+$", "", folder.name) if _official(folder.name) in TARGETS else folder.name
+            name = _official(f"{base}-{found[1]}" if found[1] else folder.name)
+            readers.setdefault(name, partial(video, name, path))
+    return readers
+
+
+def _images(name: str, folder: Path, count: int) -> list[Path]:
+    images = numbered_images(folder)
+    later = [path for path in images if int(path.stem) >= FIRST_IMAGE.get(name, 0)]
+    return images if len(images) == count else later  # a copy may hold the scored images alone

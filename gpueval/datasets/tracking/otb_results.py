@@ -1,0 +1,160 @@
+"""OTB's result files: text for one pass, and MATLAB's or JSON's lists of runs for any protocol."""
+
+import io
+import json
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from gpueval.datasets.tracking.otb import without_unscored
+from gpueval.datasets.tracking.otb_catalogue import ENDS_INVALID, TARGETS, TIGER1_ROWS, TIGER1_UNSCORED
+from gpueval.datasets.tracking.rows import BOXES, Rows, read_rows, rows_from
+from gpueval.datasets.tracking.videos import Seconds, Video, entries, name_key, read_json, times_text
+from gpueval.errors import DataError, listing
+from gpueval.files import read_bytes, write_file
+from gpueval.protocols.otb_starts import SHIFTS
+
+_GOT10K_NAMES = {name: "Human4" if name == "Human4-2" else name.replace("-", ".") for name in TARGETS}
+
+
+class _Run(msgspec.Struct):
+    res: list[list[float | None]]
+    resType: str = "rect"
+    shiftType: str | None = None
+
+
+def read_results(path: Path, videos: Sequence[Video], protocol: str) -> list[tuple[str, list[Rows]]]:
+    """Each video's file name and runs. `path` is a folder, or a pattern with {} for the sequence's name."""
+    files = _find_files(path, videos, (".txt", ".mat", ".json") if protocol == "ope" else (".json", ".mat", ".txt"))
+    return [(str(file), _read_runs(file, protocol)) for file in files]
+
+
+def fit_runs(video: Video, source: str, runs: list[Rows], protocol: str) -> list[Rows]:
+    """The runs that count, with the known differences in length made good."""
+    if not runs:
+        raise DataError(f"{source} holds no run of {video.name}. Run the tracker on it again.")
+    runs = [without_unscored(video.name, run) for run in (runs[:1] if protocol == "ope" else runs)]
+    if video.name in ENDS_INVALID and len(runs[0]) == len(video) - 1 and not (video.truth.region[-1, :4] > 0).any():
+        # No prediction changes the score of an invalid row, so the last one may as well be repeated.
+        runs = [run[np.arange(len(run) + 1).clip(max=len(run) - 1)] if len(run) else run for run in runs]
+    for number, run in enumerate(runs):
+        expected = {"ope": len(video), "sre": max(map(len, runs)), "tre": len(run)}[protocol]
+        if len(run) != expected or not 0 < len(run) <= len(video):
+            which = f"Run {number + 1} in {source}" if len(runs) > 1 else source
+            raise DataError(
+                f"{which} has {len(run)} rows, but {video.name} has {len(video)} frames. "
+                f"Check that the run finished, and that protocol={protocol!r} is the one that it followed."
+            )
+    return runs
+
+
+def _find_files(path: Path, videos: Sequence[Video], suffixes: Sequence[str]) -> list[Path]:
+    patterned = "{}" in path.name and not path.is_dir()
+    folder = path.parent if patterned else path
+    if not folder.is_dir() and not (folder.is_file() and len(videos) == 1):
+        raise DataError(f"There is no folder {folder}. Pass the one that holds a tracker's <sequence>.txt files.")
+    pattern = re.escape(path.name).replace(r"\{\}", "(.+)", 1) if patterned else r"(.+)\.[^.]+"
+    known = {name_key(name) for name in [*TARGETS, *(video.name for video in videos)]}
+    found: defaultdict[tuple[str, str], list[Path]] = defaultdict(list)
+    for file in entries(folder) or [folder]:
+        if match := re.fullmatch(pattern, file.name):
+            parts, suffix = match[1].split("_"), file.suffix.lower()
+            # MATLAB's toolkit adds the tracker's name, which may hold underscores too.
+            lengths = range(len(parts), 0, -1) if suffix == ".mat" else [len(parts)]
+            keys = (name_key("".join(parts[:length])) for length in lengths)
+            found[next(filter(known.__contains__, keys), ""), suffix].append(file)
+
+    matches = [next(filter(None, (found[name_key(v.name), suffix] for suffix in suffixes)), []) for v in videos]
+    if missing := [video.name for video, files in zip(videos, matches, strict=True) if not files]:
+        inner = [entry.name for entry in entries(folder) if entry.is_dir()]
+        hint = f" It holds the folders {listing(inner, 5)}: pass one tracker's." if inner and not any(matches) else ""
+        raise DataError(
+            f"{path} has no results for {listing(missing)}. Expected <sequence>.txt, <sequence>_<tracker>.mat or "
+            f"<sequence>.json.{hint} To score only some, pass sequences= (--sequences)."
+        )
+    for video, files in zip(videos, matches, strict=True):
+        if len(files) > 1 and len(set(map(read_bytes, files))) > 1:
+            raise DataError(
+                f"{folder} has differing results for {video.name}: {listing(file.name for file in files)}. "
+                f"Keep one, or pass a pattern such as {folder / '{}_tracker.mat'}."
+            )
+    return [files[0] for files in matches]
+
+
+def _read_runs(path: Path, protocol: str) -> list[Rows]:
+    if path.suffix.lower() == ".txt":
+        if protocol != "ope":
+            raise DataError(f"{path} holds one pass, but protocol={protocol!r} needs a .json or .mat list of runs.")
+        return [read_rows(path, BOXES)]
+    if path.suffix.lower() == ".json":
+        runs = [
+            (run.resType, run.shiftType, [[np.nan if v is None else v for v in r] if None in r else r for r in run.res])
+            for run in read_json(path, list[_Run], "a list of runs, each with its boxes under 'res'")
+        ]
+    else:
+        runs = _matlab_runs(path)
+    if others := {form for form, _, _ in runs} - {"rect"}:
+        raise DataError(f"{path} holds states of the type {listing(others)}. Convert them to boxes, of the type rect.")
+    if protocol != "sre" and runs and runs[0][1] in SHIFTS:
+        raise DataError(f"{path} holds runs from shifted boxes. Score them with protocol='sre'.")
+    return [rows_from(boxes, BOXES, f"{path}, run {number}") for number, (_, _, boxes) in enumerate(runs, 1)]
+
+
+def _matlab_runs(path: Path) -> list[tuple[str, Any, Any]]:
+    from scipy.io import loadmat
+
+    content = io.BytesIO(read_bytes(path))
+    try:
+        runs = loadmat(content, simplify_cells=True, variable_names=["results"]).get("results")
+    except Exception as error:  # a damaged file fails anywhere in the reader
+        raise DataError(f"Cannot read {path} ({error}). Save it again in MATLAB with save(..., '-v7').") from error
+    runs = runs if isinstance(runs, list) else [runs]
+    if not all(isinstance(run, Mapping) and "res" in run for run in runs):
+        raise DataError(f"{path} needs a variable 'results': a cell array of structs, with the boxes in 'res'.")
+    return [
+        (str(run.get("type", run.get("transformType", "rect"))), str(run.get("shiftType")), np.atleast_2d(run["res"]))
+        for run in runs
+    ]
+
+
+def write_results(
+    folder: Path, videos: Sequence[Video], runs: Sequence[Sequence[tuple[Rows, Seconds]]], protocol: str
+) -> None:
+    for video, own in zip(videos, runs, strict=True):
+        if protocol == "ope":
+            _write_pass(folder, video.name, *own[0])
+        else:
+            write_file(folder / f"{video.name}.json", json.dumps(_as_records(video, own, protocol)))
+    # got10k names five targets differently and wants all of Tiger1, so no one folder suits it and pysot.
+    if protocol == "ope" and any(v.name == "Tiger1" or _GOT10K_NAMES.get(v.name, v.name) != v.name for v in videos):
+        for video, [(rows, seconds)] in zip(videos, runs, strict=True):
+            if video.name == "Tiger1" and len(rows) == TIGER1_ROWS - TIGER1_UNSCORED:
+                rows = rows[np.arange(-TIGER1_UNSCORED, len(rows)).clip(min=0)]
+                seconds = np.pad(seconds, (TIGER1_UNSCORED, 0))
+            _write_pass(folder / "got10k", _GOT10K_NAMES.get(video.name, video.name), rows, seconds)
+
+
+def _write_pass(folder: Path, name: str, rows: Rows, seconds: Seconds) -> None:
+    write_file(folder / f"{name}.txt", rows.text())
+    write_file(folder / "times" / f"{name}_time.txt", times_text([seconds]))
+
+
+def _as_records(video: Video, runs: Sequence[tuple[Rows, Seconds]], protocol: str) -> list[dict[str, Any]]:
+    return [
+        {
+            "seqName": video.name,
+            "evalType": protocol.upper(),
+            "shiftType": SHIFTS[number] if protocol == "sre" else None,
+            "startFrame": len(video) - len(rows) + 1,
+            "endFrame": len(video),
+            "resType": "rect",
+            "res": rows.region[:, :4].tolist(),
+            "times": seconds.tolist(),
+        }
+        for number, (rows, seconds) in enumerate(runs)
+    ]

@@ -1,0 +1,160 @@
+"""What OTB and VOT share: videos, their names, pysot's JSON, and the way to and from flat tables."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from gpueval.datasets.roots import find_root
+from gpueval.datasets.tracking.rows import Rows
+from gpueval.errors import DataError, OptionError, listing
+from gpueval.files import PathLike, naming_failures, read_lines
+from gpueval.protocols.tracking_tables import Targets, Tracks
+
+Content = TypeVar("Content")
+Seconds = NDArray[np.float64]
+
+_IMAGE_NAME = re.compile(r"\d+\.(?:jpe?g|png|bmp)", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Video:
+    name: str
+    truth: Rows
+    find_frames: Callable[[], list[Path]]  # called only when images are needed
+    attributes: Sequence[str] = ()
+    tags: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    size: tuple[int, int] | None = None  # width, height
+
+    def __len__(self) -> int:
+        return len(self.truth)
+
+    def frames(self) -> list[Path]:
+        paths = self.find_frames()
+        if len(paths) < len(self):
+            beside = f" in {paths[0].parent}" if paths else ""
+            raise DataError(
+                f"{self.name} has {len(self)} rows of ground truth, but {len(paths)} images{beside}. "
+                "Running a tracker needs the whole data set under root."
+            )
+        return paths[: len(self)]
+
+
+def name_key(name: str) -> str:
+    """The same for Jogging-1, jogging_1 and Jogging.1, and for Human4, whose only target is the second."""
+    key = re.sub(r"[-_. ]", "", name.casefold())
+    return "human42" if key == "human4" else key
+
+
+def choose(names: Iterable[str], wanted: Sequence[str] | None) -> list[str]:
+    """The names that the `sequences` option picks, in the data set's order."""
+    names = list(names)
+    if wanted is None:
+        return names
+    picks = [] if isinstance(wanted, str) or not isinstance(wanted, Iterable) else list(wanted)
+    if not picks or not all(isinstance(name, str) for name in picks):
+        raise OptionError(f"sequences must be a list of names, such as {names[:2]}, not {wanted!r:.100}.")
+    known = set(map(name_key, names))
+    if unknown := [name for name in picks if name_key(name) not in known]:
+        raise OptionError(f"Unknown sequences: {listing(unknown)}. Choose from: {listing(names, 100)}.")
+    keys = set(map(name_key, picks))
+    return [name for name in names if name_key(name) in keys]
+
+
+def entries(folder: Path) -> list[Path]:
+    """What a folder holds, without hidden files; nothing if it is not a folder."""
+    with naming_failures("list", folder):
+        found = folder.iterdir() if folder.is_dir() else ()
+        return sorted((path for path in found if not path.name.startswith(".")), key=lambda path: path.name)
+
+
+def numbered_images(folder: Path) -> list[Path]:
+    images = (path for path in entries(folder) if _IMAGE_NAME.fullmatch(path.name))
+    return sorted(images, key=lambda path: int(path.stem))
+
+
+def find_data(root: PathLike | None, titles: Sequence[str], truth_file: str, inner: Sequence[str] = ("",)) -> Path:
+    """pysot's `<title>.json`, or else the folder whose sequence folders hold a `truth_file`."""
+    if root is not None and Path(root).expanduser().is_file():
+        return Path(root).expanduser()
+
+    def descriptions(folder: Path) -> list[Path]:
+        return [path for title in titles if (path := folder / f"{title}.json").is_file()]
+
+    def fits(folder: Path) -> bool:
+        with naming_failures("list", folder):
+            return bool(descriptions(folder)) or any(folder.glob(f"*/{truth_file}"))
+
+    spellings = [spelling for title in titles for spelling in (title, title.lower())]
+    below = [str(Path(outer, step)) for outer in [*spellings, ""] for step in inner if outer or step]
+    folder = find_root(root, below, fits, f"{titles[0]}.json, or sequence folders with {truth_file}")
+    return next(iter(descriptions(folder)), folder)
+
+
+def read_json(path: Path, form: type[Content], what: str) -> Content:
+    # Python's own writer spells NaN in a way that JSON lacks; as a string it is read as a number again.
+    text = "\n".join(read_lines(path))
+    if "NaN" in text or "Infinity" in text:
+        text = re.sub(r"(?<=[\[,:\s])(NaN|-?Infinity)(?=\s*[\],}])", r'"\1"', text)
+    try:
+        return msgspec.json.decode(text, type=form, strict=False)
+    except msgspec.DecodeError as error:
+        raise DataError(f"{path} is not {what}: {error}.") from None
+
+
+def require_rows(truth: Rows, source: object) -> Rows:
+    if not len(truth):
+        raise DataError(f"{source} has no rows of ground truth. Copy the data set again.")
+    return truth
+
+
+def listed_images(root: Path, names: Sequence[str], folders: Iterable[Path]) -> list[Path]:
+    """The images that pysot's JSON names. Copies differ in their paths, so other `folders` are tried too."""
+    files = [name.rpartition("/")[2] for name in names]
+    for folder in [*((root / name).parent for name in names[:1]), *folders]:
+        present = {path.name for path in entries(folder)}
+        if files and files[0] in present:
+            return [folder / file for file in files if file in present]
+    return []
+
+
+def as_targets(videos: Sequence[Video]) -> Targets:
+    sequence = np.repeat(np.arange(len(videos)), [len(video) for video in videos])
+    columns = np.arange(len(sequence)), *_joined([video.truth for video in videos]), sequence
+    return Targets(*map(torch.from_numpy, columns))
+
+
+def as_tracks(videos: Sequence[Video], runs: Sequence[Sequence[Rows]]) -> Tracks:
+    """Each video's runs, which cover its last rows."""
+    ends = np.cumsum([len(video) for video in videos])
+    frame = np.concatenate([np.arange(end - len(run), end) for end, own in zip(ends, runs, strict=True) for run in own])
+    flat = [run for own in runs for run in own]
+    number = np.repeat(np.arange(len(flat)), [len(run) for run in flat])
+    return Tracks(*map(torch.from_numpy, (frame, *_joined(flat), number, np.full(len(frame), np.nan))))
+
+
+def split_tracks(videos: Sequence[Video], tracks: Tracks) -> list[list[tuple[Rows, Seconds]]]:
+    """The inverse of `as_tracks`, with each run's times."""
+    column = {name: values.cpu().numpy() for name, values in tracks.columns().items()}
+    rows, ends = Rows(column["kind"], column["region"]), np.cumsum([len(video) for video in videos])
+    runs: list[list[tuple[Rows, Seconds]]] = [[] for _ in videos]
+    for first, last in pairwise([*np.flatnonzero(np.diff(column["run"], prepend=-1)), len(rows)]):
+        owner = int(np.searchsorted(ends, column["frame"][first], "right"))
+        runs[owner].append((rows[first:last], column["seconds"][first:last]))
+    return runs
+
+
+def times_text(runs: Sequence[Seconds]) -> str:
+    """A line for each frame, and a column for each run."""
+    return "".join(",".join(f"{value:.8f}" for value in frame) + "\n" for frame in zip(*runs, strict=True))
+
+
+def _joined(parts: Sequence[Rows]) -> tuple[NDArray[Any], NDArray[Any]]:
+    return np.concatenate([part.kind for part in parts]), np.concatenate([part.region for part in parts])

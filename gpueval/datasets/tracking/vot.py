@@ -1,0 +1,112 @@
+"""VOT's ground truth, from the official folders or pysot's JSON."""
+
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+import msgspec
+
+from gpueval.datasets.images import read_rgb
+from gpueval.datasets.tracking.rows import SHAPES, read_rows, rows_from
+from gpueval.datasets.tracking.videos import (
+    Video,
+    choose,
+    entries,
+    find_data,
+    listed_images,
+    numbered_images,
+    read_json,
+    require_rows,
+)
+from gpueval.errors import DataError
+from gpueval.files import PathLike, read_lines
+from gpueval.protocols.vot import TAGS
+
+OFFICIAL_SEQUENCES = 60
+OFFICIAL_FRAMES = {"vot2016": 21_455, "vot2017": 21_356, "vot2018": 21_356, "vot2019": 19_935}
+
+_SAME_DATA = {"vot2017": ["VOT2018"], "vot2018": ["VOT2017"]}
+
+
+class _Entry(msgspec.Struct):
+    gt_rect: list[list[float]]
+    video_dir: str = ""
+    img_names: list[str] = []
+    width: int = 0
+    height: int = 0
+    camera_motion: list[int] = []
+    illum_change: list[int] = []
+    motion_change: list[int] = []
+    size_change: list[int] = []
+    occlusion: list[int] = []
+
+
+def read_vot(root: PathLike | None, benchmark: str, sequences: Sequence[str] | None, limit: int | None) -> list[Video]:
+    titles = [benchmark.upper(), *_SAME_DATA.get(benchmark, [])]
+    source = find_data(root, titles, "groundtruth.txt", inner=("", "sequences"))
+    if source.is_file():
+        content = read_json(source, dict[str, _Entry], "pysot's description of VOT")
+        names, read = list(content), lambda name: _described(source, name, content[name])
+    else:
+        names, read = _listed(source), lambda name: _in_folder(source / name)
+    if not names:
+        raise DataError(f"{source} lists no sequences. Copy the data set again.")
+    return [read(name) for name in choose(names, sequences)[:limit]]
+
+
+def image_size(video: Video) -> tuple[int, int]:
+    if video.size is not None:
+        return video.size
+    for path in video.find_frames():
+        height, width, _ = read_rgb(path).shape
+        return width, height
+    raise DataError(
+        f"VOT's overlap needs the image size of {video.name}, which has no images. Add its first image, "
+        "or width and height to its entry in the JSON file or to its file named 'sequence'."
+    )
+
+
+def _images(folder: Path) -> list[Path]:
+    return numbered_images(folder / "color") or numbered_images(folder)
+
+
+def _described(path: Path, name: str, entry: _Entry) -> Video:
+    folder = path.parent / (entry.video_dir or name)
+
+    def find_frames() -> list[Path]:
+        return listed_images(path.parent, entry.img_names, [folder / "color", folder]) or _images(folder)
+
+    truth = require_rows(rows_from(entry.gt_rect, SHAPES, f"{path}, {name}"), f"{path}, {name}")
+    size = (entry.width, entry.height) if min(entry.width, entry.height) > 0 else None
+    return Video(name, truth, find_frames, tags={tag: getattr(entry, tag) for tag in TAGS}, size=size)
+
+
+def _listed(root: Path) -> list[str]:
+    if (root / "list.txt").is_file():
+        return list(dict.fromkeys(filter(None, map(str.strip, read_lines(root / "list.txt")))))
+    return [folder.name for folder in entries(root) if (folder / "groundtruth.txt").is_file()]
+
+
+def _in_folder(folder: Path) -> Video:
+    truth = require_rows(read_rows(folder / "groundtruth.txt", SHAPES), folder / "groundtruth.txt")
+    files = {path.name: path for path in entries(folder)}
+    tags = {tag: _read_tag(path) for tag in TAGS if (path := files.get(f"{tag}.tag") or files.get(f"{tag}.label"))}
+    size = _read_size(files["sequence"]) if "sequence" in files else None
+    return Video(folder.name, truth, partial(_images, folder), tags=tags, size=size)
+
+
+def _read_tag(path: Path) -> list[int]:
+    words = " ".join(read_lines(path)).split()
+    if strange := set(words) - {"0", "1"}:
+        raise DataError(f"{path} must hold 0 or 1 for each frame, not {min(strange)!r:.40}.")
+    return [word == "1" for word in words]
+
+
+def _read_size(path: Path) -> tuple[int, int] | None:
+    settings = {key.strip(): value.strip() for key, _, value in (line.partition("=") for line in read_lines(path))}
+    if "width" not in settings or "height" not in settings:
+        return None
+    width, height = settings["width"], settings["height"]
+    if not all(side.isdecimal() and 0 < int(side) < 1 << 16 for side in (width, height)):
+        raise DataError(f"{path}: width and height must be whole numbers of pixels, not {width!r} and {height!r}.")
+    return int(width), int(height)

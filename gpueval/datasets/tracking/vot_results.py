@@ -1,0 +1,87 @@
+"""VOT's result files: `baseline/<sequence>/<sequence>_001.txt` and on."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from gpueval.datasets.tracking.rows import SHAPES_OR_MARKERS, Rows, read_rows
+from gpueval.datasets.tracking.videos import Seconds, Video, entries, name_key, times_text
+from gpueval.errors import DataError, listing
+from gpueval.files import naming_failures, write_file
+from gpueval.protocols.tracking_tables import STARTED
+
+_RUN_FILE = re.compile(r"(.+)_(\d{3,})\.txt", re.IGNORECASE)
+_RESTARTS = "VOT restarts a tracker after each failure, and marks that with the rows 1, 2 and 0"
+
+
+def read_results(path: Path, videos: Sequence[Video]) -> list[list[Rows]]:
+    """Each video's repetitions. `path` is the tracker's folder, or `baseline` in it."""
+    if not path.is_dir():
+        raise DataError(f"There is no folder {path}. Pass the one that holds a tracker's baseline/<sequence> folders.")
+    folder = path / "baseline" if (path / "baseline").is_dir() else path
+    inside = entries(folder)
+    folders = {name_key(entry.name): entry for entry in inside if entry.is_dir()}
+    loose = {name_key(entry.stem): [entry] for entry in inside if entry.suffix == ".txt"}
+    keys = [name_key(video.name) for video in videos]
+    files = [(_all_repetitions(folders[key]) if key in folders else []) or loose.get(key, []) for key in keys]
+    if missing := [video.name for video, own in zip(videos, files, strict=True) if not own]:
+        if "unsupervised" in folders:
+            hint = f" The folder unsupervised holds one-pass results, but {_RESTARTS}."
+        elif any(folder.glob("*/*.bin")):
+            hint = " vot-toolkit's .bin files are not read: have it write text."
+        else:
+            hint = f" It holds {listing([entry.name for entry in inside], 5) or 'nothing'}." * (not any(files))
+        raise DataError(
+            f"{path} has no results for {listing(missing)}. Expected baseline/<sequence>/<sequence>_001.txt.{hint} "
+            "To score only some, pass sequences= (--sequences)."
+        )
+    return [
+        [checked_run(video, str(file), read_rows(file, SHAPES_OR_MARKERS)) for file in own]
+        for video, own in zip(videos, files, strict=True)
+    ]
+
+
+def checked_run(video: Video, source: str, run: Rows) -> Rows:
+    if len(run) != len(video):
+        raise DataError(
+            f"{source} has {len(run)} rows, but {video.name} has {len(video)} frames. "
+            "Check that the run finished, and that it is of this year's data."
+        )
+    if run.kind[0] != STARTED:
+        raise DataError(
+            f"{source} does not begin with the marker 1, so it looks like a one-pass result. {_RESTARTS}. "
+            "Run the tracker again with restarts, as gpueval.evaluate does."
+        )
+    return run
+
+
+def _run_files(folder: Path) -> list[tuple[int, Path]]:
+    found = ((_RUN_FILE.fullmatch(path.name), path) for path in entries(folder))
+    return sorted(
+        (int(match[2]), path) for match, path in found if match and name_key(match[1]) == name_key(folder.name)
+    )
+
+
+def _all_repetitions(folder: Path) -> list[Path]:
+    files = _run_files(folder)
+    numbers = [number for number, _ in files]
+    if len(files) > 1 and numbers != list(range(1, len(files) + 1)):
+        gaps = [f"{folder.name}_{n:03}.txt" for n in range(1, min(numbers[-1], 1000)) if n not in numbers]
+        fault = f"lacks {listing(gaps)}" if gaps else f"holds {listing(path.name for _, path in files)}"
+        raise DataError(f"{folder} {fault}. Repetitions are numbered from 001, each once and without gaps.")
+    return [path for _, path in files]
+
+
+def write_results(folder: Path, videos: Sequence[Video], runs: Sequence[Sequence[tuple[Rows, Seconds]]]) -> list[Path]:
+    """Returns an earlier run's further repetitions, which are renamed because they would be scored with these."""
+    set_aside = []
+    for video, own in zip(videos, runs, strict=True):
+        home = folder / "baseline" / video.name
+        for number, (rows, _) in enumerate(own, 1):
+            write_file(home / f"{video.name}_{number:03}.txt", rows.text())
+        write_file(home / f"{video.name}_time.txt", times_text([seconds for _, seconds in own]))
+        for number, path in _run_files(home):
+            if number > len(own):
+                with naming_failures("rename", path):
+                    set_aside.append(path.replace(path.with_suffix(".old")))
+    return set_aside

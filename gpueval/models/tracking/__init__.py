@@ -1,0 +1,1 @@
+"""Single-object trackers: the interfaces that gpueval drives, and SiamRPN."""
