@@ -1,0 +1,169 @@
+"""SiamRPN++'s real results on OTB100 (59,035 frames) and VOT2018 (21,356), from files to number. The 15 repetitions
+are 15 copies of the one run. got10k's report runs without its plots and image listing; for VOT it computes no EAO,
+and like vot-toolkit it follows other rules, so their numbers differ from ours. pysot has no release to install: its
+rows are against times quoted from an earlier measurement, not taken side by side. Lockstep runs the AlexNet
+SiamRPN with seeded weights over real frames, against the same tracker with one slot and OpenCV's crops.
+"""
+
+import contextlib
+import io
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+
+import gpueval
+from benchmarks.cases import case_folder
+from benchmarks.harness import Bench
+from gpueval.datasets.tracking.vot import image_size, read_vot
+
+_PYSOT_SECONDS = {1: 1.56, 15: 15.2}  # by repetitions
+
+
+@contextlib.contextmanager
+def _scratch() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+        yield Path(folder)
+
+
+def otb(bench: Bench) -> None:
+    root = case_folder("tracking") / "otb100-ccot" / "OTB100"
+    results = case_folder("tracking") / "otb100-siamrpnpp" / "results" / "SiamRPN++"
+    if not (got10k := bench.peer("got10k.experiments")):
+        return
+    with _scratch() as scratch:
+        for path in results.iterdir():
+            shutil.copy(path, scratch / path.name.replace("Human4-2", "Human4").replace("-", "."))
+
+        class WithoutImages(got10k.otb.OTB):
+            def __getitem__(self, index: int) -> tuple[None, Any]:
+                truth = np.loadtxt(io.StringIO(Path(self.anno_files[index]).read_text().replace(",", " ")))
+                return None, truth[5:] if self.seq_names[index] == "Tiger1" else truth
+
+        class Experiment(got10k.ExperimentOTB):
+            def __init__(self) -> None:  # the original would download what it misses
+                self.dataset, self.nbins_iou, self.nbins_ce = WithoutImages(str(root), download=False), 21, 51
+                self.result_dir, self.report_dir = str(scratch.parent), str(scratch.parent)
+
+            def plot_curves(self, names: list[str]) -> None:
+                pass
+
+        bench.race(
+            "OTB100 from files",
+            lambda: gpueval.score(results, "otb100", root=root, device=bench.device).metrics["success_auc"],
+            {"got10k": lambda: Experiment().report([scratch.name])[scratch.name]["overall"]["success_score"]},
+            agree=1e-4,
+            aim=2,
+        )
+
+
+def vot(bench: Bench) -> None:
+    root = case_folder("tracking") / "vot2018-siamrpnpp" / "VOT2018"
+    results = root.parent / "results" / "SiamRPNpp" / "baseline"
+    files = [
+        (root / video.name / "groundtruth.txt", results / video.name / f"{video.name}_001.txt", image_size(video))
+        for video in read_vot(root, "vot2018", None, None)
+    ]
+
+    def ours(folder: Path) -> float:
+        return gpueval.score(folder, "vot2018", root=root, device=bench.device).metrics["accuracy"]
+
+    peers = {}
+    if toolkit := bench.peer("vot.analysis.supervised"):
+        peers["vot-toolkit"] = lambda: _vot_toolkit(toolkit, bench.peer("vot.region.io").read_trajectory, files)
+    if got10k := bench.peer("got10k.utils.metrics"):
+        peers["got10k"] = lambda: _got10k_accuracy(got10k, files)
+    timings = bench.time({"gpueval": lambda: ours(results), **peers}, agree=0.02)
+    for name in peers:
+        bench.speedup("VOT2018 from files", timings["gpueval"], name, timings[name])
+
+    with _scratch() as scratch:
+        for _, path, _ in files:
+            (scratch / path.parent.name).mkdir()
+            for number in range(1, 16):
+                shutil.copy(path, scratch / path.parent.name / f"{path.parent.name}_{number:03}.txt")
+        repeated = bench.time({"gpueval": lambda: ours(scratch)})["gpueval"]
+    for work, timing, quoted in zip(
+        ("VOT2018 from files", "VOT2018, 15 repetitions"),
+        (timings["gpueval"], repeated),
+        _PYSOT_SECONDS.values(),
+        strict=True,
+    ):
+        ratio = quoted / timing.seconds
+        bench.add(work, str(timing), "pysot", f"{quoted} s (quoted)", ratio, "times as fast", aim=3, least=True)
+
+
+def _vot_toolkit(toolkit: Any, read: Any, files: list[tuple[Path, Path, tuple[int, int]]]) -> float:
+    """Its accuracy, after its EAO curve."""
+    sequences = [SimpleNamespace(groundtruth=read(str(t)).copy, run=read(str(r)), size=size) for t, r, size in files]
+    experiment = SimpleNamespace(gather=lambda _, sequence: [SimpleNamespace(regions=sequence.run.copy)])
+    toolkit.EAOCurve().subcompute(experiment, None, sequences, [])
+    accuracies = [toolkit.compute_accuracy(sequence.run, sequence)[0] for sequence in sequences]
+    return float(np.average(accuracies, weights=[len(sequence.run) for sequence in sequences]))
+
+
+def _got10k_accuracy(metrics: Any, files: list[tuple[Path, Path, tuple[int, int]]]) -> float:
+    """Its own VOT report does not run on NumPy 2, so this calls its overlap once for each counted frame."""
+    overlaps = []
+    for truth_file, result, size in files:
+        truth = np.loadtxt(truth_file, delimiter=",")
+        rows = result.read_text().split()
+        for frame, row in enumerate(rows):
+            if len(row) > 1 and "1" not in rows[max(frame - 9, 0) : frame]:
+                overlaps.append(metrics.poly_iou(np.array(row.split(","), float), truth[frame], size))
+    return float(np.mean(overlaps))
+
+
+def _copies(scratch: Path, count: int, frames: int) -> Path:
+    """Crossing's first frames as several sequences, each with image paths of its own."""
+    crossing = case_folder("tracking") / "otb-frames" / "OTB100" / "Crossing"
+    truth = (crossing / "groundtruth_rect.txt").read_text().splitlines()[:frames]
+    root = scratch / f"{count}x{frames}"
+    for number in range(count):
+        (root / f"copy{number}").mkdir(parents=True)
+        (root / f"copy{number}" / "groundtruth_rect.txt").write_text("\n".join(truth))
+        (root / f"copy{number}" / "img").symlink_to(crossing / "img")
+    return root
+
+
+def lockstep(bench: Bench) -> None:
+    slots, frames = (32, 120) if bench.on_gpu else (4, 6)
+    torch.manual_seed(0)
+    network = gpueval.load_model("siamrpn", config=case_folder("models") / "siamrpn-alexnet.yaml").to(bench.device)
+    with _scratch() as scratch:
+        settings = {"root": _copies(scratch, slots, frames), "device": bench.device, "progress": False}
+        together, alone = bench.time(
+            {
+                "together": lambda: gpueval.evaluate(network, "otb100", batch_size=slots, **settings),
+                "alone": lambda: gpueval.evaluate(network, "otb100", batch_size=1, crops="opencv", **settings),
+            }
+        ).values()
+    ours, theirs = (f"{slots * frames / timing.seconds:,.1f} frames/s" for timing in (together, alone))
+    work, ratio = f"SiamRPN in lockstep, {slots} slots", alone.seconds / together.seconds
+    bench.add(work, ours, "one at a time", theirs, ratio, "times as fast", 8 if bench.on_gpu else None, least=True)
+
+
+def memory(bench: Bench) -> None:
+    class Still:
+        def start(self, slots: list[int], frames: list[torch.Tensor], boxes: torch.Tensor) -> None:
+            self.boxes = boxes
+
+        def step(self, slots: list[int], frames: list[torch.Tensor]) -> torch.Tensor:
+            return self.boxes
+
+    def peak(root: Path) -> int:
+        settings = {"root": root, "device": bench.device, "batch_size": 16, "progress": False}
+        return bench.peak_bytes(lambda: gpueval.evaluate(Still(), "otb100", **settings))
+
+    with _scratch() as scratch:
+        _, less, more = (peak(_copies(scratch, 16, frames)) for frames in (2, 12, 120))  # the first warms up
+    sizes = [f"{size / 1e6:,.0f} MB" for size in (more, less)]
+    bench.add("Lockstep, 120 frames", sizes[0], "12 frames", sizes[1], more / less, "times the memory", 2)
+
+
+MEASUREMENTS = (otb, vot, lockstep, memory)
