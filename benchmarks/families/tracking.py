@@ -1,5 +1,5 @@
 """SiamRPN++'s real results on OTB100 (59,035 frames) and VOT2018 (21,356), from files to number. The 15 repetitions
-are 15 copies of the one run. got10k's report runs without its plots and image listing; for VOT it computes no EAO,
+are 15 copies of the one run. got10k's report runs without listing images; for VOT it computes no EAO,
 and like vot-toolkit it follows other rules, so their numbers differ from ours. pysot has no release to install: its
 rows are against times quoted from an earlier measurement, not taken side by side. Lockstep runs the AlexNet
 SiamRPN with seeded weights over real frames, against the same tracker with one slot and OpenCV's crops.
@@ -50,13 +50,18 @@ def otb(bench: Bench) -> None:
                 self.dataset, self.nbins_iou, self.nbins_ce = WithoutImages(str(root), download=False), 21, 51
                 self.result_dir, self.report_dir = str(scratch.parent), str(scratch.parent)
 
-            def plot_curves(self, names: list[str]) -> None:
-                pass
+        def report(plots: bool) -> float:
+            experiment = Experiment()
+            if not plots:
+                experiment.plot_curves = lambda names: None
+            score = experiment.report([scratch.name])[scratch.name]["overall"]["success_score"]
+            got10k.otb.plt.close("all")
+            return score
 
         bench.race(
             "OTB100 from files",
             lambda: gpueval.score(results, "otb100", root=root, device=bench.device).metrics["success_auc"],
-            {"got10k": lambda: Experiment().report([scratch.name])[scratch.name]["overall"]["success_score"]},
+            {"got10k": lambda: report(True), "got10k without its two plots": lambda: report(False)},
             agree=1e-4,
             aim=2,
         )

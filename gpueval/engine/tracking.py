@@ -1,7 +1,9 @@
 """Running any kind of tracker over all runs of a benchmark."""
 
 import contextlib
+import ctypes
 import inspect
+import os
 import random
 import zlib
 from collections.abc import Generator, Iterator, Sequence
@@ -119,6 +121,8 @@ def _seed_all(device: torch.device, *identity: object) -> None:
     random.seed(seed)
     np.random.seed(seed)
     cv2.setRNGSeed(seed)
+    if os.name == "posix":
+        ctypes.CDLL(None).srand(seed)  # OpenCV's MIL tracker draws from the C library
     torch.default_generator.manual_seed(seed)
     if device.type == "cuda":
         torch.cuda.manual_seed(seed)

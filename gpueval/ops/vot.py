@@ -10,6 +10,8 @@ from torch import Tensor
 from gpueval.ops.backend import twin
 from gpueval.ops.groups import chunked_pairs
 
+LARGEST_IMAGE = 30_000  # pixels a side, so that twice an image's area fits int32
+
 _FAR = 1 << 28  # vertices are held within this, so that int32 arithmetic on crossings cannot overflow
 _ABSENT = (1 << 30) - 1  # the crossing of an edge that does not reach the row
 _PAIRS_PER_CHUNK = {"cpu": 1 << 12, "cuda": 1 << 18}  # the first keeps a chunk in a core's cache
@@ -28,9 +30,12 @@ def pixel_overlap(a: Tensor, b: Tensor, bounds: Tensor, backend: str) -> Tensor:
 
     It is NaN if neither fills a pixel, and 0 if a vertex is not finite.
     """
-    vertices = torch.cat([a, b], 1).float().T.reshape(2, 4, 2, -1).contiguous()  # polygon, vertex, axis, pair
-    low = vertices.amin(1).floor().clamp_(min=0).double()
-    high = torch.minimum(vertices.amax(1).ceil().double(), bounds.T)
+    vertices = torch.cat([a.float().T, b.float().T]).view(2, 4, 2, -1)  # polygon, vertex, axis, pair
+    least, most = vertices.amin(1), vertices.amax(1)
+    low, high = (
+        least.floor().clamp_(min=0).double(),
+        torch.minimum(most.ceil().double(), bounds.T.double().contiguous()),
+    )
     origin = low.amin(0)
     window = high.amax(0) - origin + 1
 
@@ -38,10 +43,10 @@ def pixel_overlap(a: Tensor, b: Tensor, bounds: Tensor, backend: str) -> Tensor:
     area_a, area_b = (high - low).prod(1)
     shared = (high.amin(0) - low.amax(0)).prod(0)
     apart = (area_a / area_b < 1e-10) | (area_b / area_a < 1e-10) | (shared / (area_a + area_b - shared) <= 0)
-    apart |= (window < 1).any(0) | ~(vertices * 0).sum((0, 1, 2)).isfinite()
+    apart |= (window < 1).any(0) | ((most - least) * 0).sum((0, 1)).isnan()
 
-    moved = (vertices - origin.float()).double().nan_to_num_().clamp_(-_FAR, _FAR)
-    rounded = (moved + moved.sign() / 2).int().view(16, -1)  # half away from zero
+    moved = vertices.sub_(origin.float()).nan_to_num_().clamp_(-_FAR, _FAR).view(16, -1)
+    rounded = moved.int().neg_().add_(moved.mul_(2).int())  # half away from zero
     both, either = count_pixels(rounded, window.masked_fill_(apart, 0).int(), backend=backend)
     return (both.float() / either.float()).masked_fill_(apart, 0)
 
@@ -97,18 +102,18 @@ def _count_bands(edges: Tensor, crossed: Tensor, tops: Tensor, depths: Tensor, w
     last = torch.maximum(flags[:, 2] * 2, flags[:, 3] * 3).clamp_(min=first + (flags[:, 0] | flags[:, 1]))
     places = torch.stack([first, last], 1) * len(width) + pairs
     sides = edges.permute(2, 0, 1, 3).flatten(2).gather(2, places.flatten(1).expand(4, -1, -1)).view(4, 2, 2, 1, -1)
-    x, y, run, rise = sides.double()
+    x, y, run, rise = sides.transpose(1, 2).contiguous().double()  # each [side, polygon, 1, band]
     y -= tops.flatten()[order]
     limits, counts, done = width[pairs], order.new_empty(2, len(order)), 0
     while done < len(order):  # bands of like depth go together, so little is padding
         depth = int(depth_of[done])
         part = slice(done, min(len(order), done + 1 + _PAIRS_PER_CHUNK[x.device.type] * _ROWS_PER_PAIR // depth))
         rows = torch.arange(depth, dtype=torch.int32, device=x.device)[:, None]
-        one, other = _meet(rows.double(), x[..., part], y[..., part], run[..., part], rise[..., part]).unbind(1)
+        one, other = _meet(rows.double(), x[..., part], y[..., part], run[..., part], rise[..., part])
         start, end = torch.minimum(one, other), torch.maximum(one, other)
         end += (end - start).clamp_(0, 1)
         end = torch.minimum(end.clamp_(min=0), (deepest[part].int() - rows).clamp_(0, 1).mul_(limits[part]))
-        counts[:, part] = _tally(start.clamp_(min=0)[None], end[None]).sum(1)
+        counts[:, part] = _tally(start.clamp_(min=0)[None], end[None]).sum(1, dtype=torch.int32)
         done = part.stop
     return counts.new_zeros(2, len(width)).index_add_(1, pairs, counts)
 

@@ -14,7 +14,7 @@ from gpueval.protocols.scores import Curve, Layout, Scores
 from gpueval.protocols.tracking_tables import Targets, Tracks
 
 OVERLAP_LEVELS, DISTANCE_LEVELS = 21, 51
-_HEADLINES = ("success_auc", "precision@20", "success@0.5")
+HEADLINES = ("success_auc", "precision@20", "success@0.5")
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class OtbProtocol:
         require_choice("convention", self.convention, ("pysot", "matlab"))
 
     def match(self, tracks: Tracks, targets: Targets, backend: str) -> tuple[Tensor, Tensor]:
-        """For each row, how many overlap thresholds it exceeds, and how many distance thresholds."""
+        """Each row's overlap and centre distance. Against invalid ground truth the first is NaN and the second 0."""
         matlab = self.convention == "matlab"
         truth, boxes = targets.region[:, :4].index_select(0, tracks.frame), tracks.region[:, :4]
         if self.round_boxes:
@@ -41,15 +41,16 @@ class OtbProtocol:
         overlap, squared_distance = box_errors(boxes, truth, matlab, backend=backend)
         if not matlab:  # MATLAB lets rounding lift a perfect box above the last threshold
             overlap = overlap.clamp(max=1)
-        thresholds = torch.arange(OVERLAP_LEVELS, dtype=torch.float64, device=tracks.device) * 0.05
-        exceeded = squared_distance.sqrt().ceil().nan_to_num(DISTANCE_LEVELS).clamp(max=DISTANCE_LEVELS).long()
-        return torch.bucketize(overlap, thresholds) * can_succeed, exceeded * can_miss
+        return overlap.masked_fill_(~can_succeed, torch.nan), squared_distance.sqrt_().masked_fill_(~can_miss, 0)
 
     def score(self, tracks: Tracks, targets: Targets, backend: str) -> Scores:
         sequence = targets.sequence.index_select(0, tracks.frame)
-        overlaps, distances = self.match(tracks, targets, backend)
-        success = self._shares(sequence, OVERLAP_LEVELS - overlaps, OVERLAP_LEVELS)[:, ::-1]
-        precision = self._shares(sequence, distances, DISTANCE_LEVELS)
+        overlap, distance = self.match(tracks, targets, backend)
+        thresholds = torch.arange(OVERLAP_LEVELS, dtype=torch.float64, device=tracks.device) * 0.05
+        not_exceeded = OVERLAP_LEVELS - torch.bucketize(overlap.nan_to_num(), thresholds)
+        success = self._shares(sequence, not_exceeded, OVERLAP_LEVELS)[:, ::-1]
+        pixels = distance.ceil().nan_to_num(DISTANCE_LEVELS).clamp(max=DISTANCE_LEVELS).long()
+        precision = self._shares(sequence, pixels, DISTANCE_LEVELS)
 
         groups = {"": range(len(self.sequences)), **{f"/{name}": own for name, own in self.attributes.items()}}
         parts = [(suffix, self._mean(success[own]), self._mean(precision[own])) for suffix, own in groups.items()]
@@ -58,11 +59,11 @@ class OtbProtocol:
         curves: dict[str, Curve] = {}
         for suffix, successes, precisions in parts:
             values = successes.mean(), precisions[20], successes[10]
-            metrics |= {name + suffix: float(value) for name, value in zip(_HEADLINES, values, strict=True)}
+            metrics |= {name + suffix: float(value) for name, value in zip(HEADLINES, values, strict=True)}
             curves[f"success{suffix}"] = {"overlap": np.arange(OVERLAP_LEVELS) * 0.05, "success": successes.copy()}
             curves[f"precision{suffix}"] = {"distance": np.arange(float(DISTANCE_LEVELS)), "precision": precisions}
         rows: list[tuple[str, list[str | None]]] = [
-            (suffix[1:] or "all", [name + suffix for name in _HEADLINES]) for suffix in groups
+            (suffix[1:] or "all", [name + suffix for name in HEADLINES]) for suffix in groups
         ]
         layout = Layout("sequences", ["success AUC", "precision@20", "success@0.5"], rows, decimals=3, percent=False)
         return Scores(metrics, curves, [layout], self._warnings(success, precision))

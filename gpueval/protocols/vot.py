@@ -24,7 +24,8 @@ _BURN_IN = 10
 
 
 def polygons(rows: Regions) -> Tensor:
-    return torch.where((rows.kind == BOX)[:, None], box_corners(rows.region[:, :4]), rows.region)
+    """In float32, as pysot stores them."""
+    return torch.where((rows.kind == BOX)[:, None], box_corners(rows.region[:, :4]).float(), rows.region.float())
 
 
 def running_polygons(kind: NDArray[np.int8], region: NDArray[np.float64]) -> NDArray[np.float64]:
@@ -55,7 +56,7 @@ class VotProtocol:
         found, truth = polygons(tracks), polygons(targets).index_select(0, tracks.frame)
         bounds = self.sizes.index_select(0, targets.sequence.index_select(0, tracks.frame))
         # The smaller image matters only to the few pairs that reach its edge.
-        reach = torch.maximum(found, truth).float()
+        reach = torch.maximum(found, truth)
         reach = torch.maximum(torch.maximum(reach[:, :2], reach[:, 2:4]), torch.maximum(reach[:, 4:6], reach[:, 6:]))
         again = (reach > bounds - 1).any(1).nonzero().squeeze(1)
         found, truth = torch.cat([found, found[again]]), torch.cat([truth, truth[again]])

@@ -35,7 +35,18 @@ class Fragments:
         self.open_sums = np.where(spoiled, np.nan, self._sums_after_start(self.value))[self.in_open]
 
     def expected_overlap(self, row_weight: NDArray[np.float64]) -> NDArray[np.float64]:
-        """For the lengths 1 to `longest`. A fragment's weight is the mean of its rows'."""
+        """For the lengths 1 to `longest`."""
+        sums, weights = self.totals(row_weight)
+        with np.errstate(invalid="ignore"):
+            expected = sums / weights
+        if row_weight.any():
+            if not self.closed.any():  # pysot has 0 where no fragment is left
+                expected[self._by_position(self.in_open, np.ones(len(self.in_open))) == 0] = 0
+            expected[0] = 1
+        return expected
+
+    def totals(self, row_weight: NDArray[np.float64]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+        """By length, the fragments' weighted mean overlaps and weights, summed. One weighs the mean of its rows."""
         weight, earlier = np.bincount(self.fragment, row_weight).astype(np.float64), self.fragment[self.shared] - 1
         weight[earlier] += row_weight[self.shared]
         weight /= self.lengths
@@ -45,14 +56,7 @@ class Fragments:
         gains += np.bincount(self.lengths[earlier] - 1, weight[earlier] * self.value[self.shared], self.longest)
         sums = gains.cumsum() + self._by_position(self.in_open, by_row[self.in_open] * self.open_sums)
         weights = weight[self.closed].sum() + self._by_position(self.in_open, by_row[self.in_open])
-        with np.errstate(invalid="ignore", divide="ignore"):
-            expected = np.asarray(sums / np.arange(self.longest) / weights, np.float64)
-        if not row_weight.any():
-            return expected
-        if not self.closed.any():  # pysot has 0 where no fragment is left
-            expected[self._by_position(self.in_open, np.ones(len(self.in_open))) == 0] = 0
-        expected[0] = 1
-        return expected
+        return sums / np.arange(self.longest).clip(min=1), weights
 
     def undefined_rows(self, longest_counted: int) -> NDArray[np.int64]:
         """The rows whose NaN reaches a length that counts."""

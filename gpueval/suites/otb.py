@@ -17,6 +17,7 @@ from gpueval.engine.session import Session
 from gpueval.errors import DataError, OptionError, listing, require_choice
 from gpueval.files import PathLike
 from gpueval.models.labels import Classes
+from gpueval.protocols.evidence import Evidence
 from gpueval.protocols.otb import OtbProtocol
 from gpueval.protocols.otb_starts import SHIFTS, TRE_RUNS, shifted_box, start_candidates, temporal_starts
 from gpueval.protocols.scores import Scores
@@ -111,6 +112,14 @@ class OtbSuite(TrackingSuite):
     def score(self, predictions: Tracks) -> Scores:
         self._note_blanks(predictions)
         return self.protocol.score(predictions, self.targets, self.session.backend)
+
+    def evidence(self, predictions: Tracks) -> Evidence:
+        settings = {
+            "protocol": self.experiment,
+            "convention": self.convention,
+            "round_boxes": self.protocol.round_boxes,
+        }
+        return self._evidence("otb", predictions, {}, settings, attributes=self.protocol.attributes)
 
     def write(self, predictions: Tracks, folder: Path) -> None:
         otb_results.write_results(folder, self.videos, split_tracks(self.videos, predictions), self.experiment)

@@ -14,7 +14,8 @@ from gpueval.engine.session import Session
 from gpueval.engine.tracking import run_tracker
 from gpueval.errors import DataError, OptionError, listing, require_choice
 from gpueval.models.labels import Classes
-from gpueval.protocols.tracking_tables import BOX, Tracks
+from gpueval.protocols.evidence import Columns, Evidence
+from gpueval.protocols.tracking_tables import BOX, Targets, Tracks
 from gpueval.suites.base import Suite
 
 
@@ -59,6 +60,13 @@ class TrackingSuite(Suite[Tracks]):
         timed = tracks.seconds[~tracks.seconds.isnan()].cpu().numpy()
         self.details |= {"seed": options.get("seed", 0), "frames_per_second": len(timed) / float(timed.sum())}
         return tracks
+
+    def _evidence(
+        self, family: str, tracks: Tracks, truth: Columns, settings: dict[str, Any], **facts: Any
+    ) -> Evidence:
+        tables: dict[str, Targets | Columns] = {"targets": self.targets} | {name: {name: truth[name]} for name in truth}
+        facts |= {"sequences": self.names, "root": str(self.videos[0].source.absolute())}
+        return Evidence.of(family, tables, {"tracks": tracks}, settings, **facts)
 
     def _note_blanks(self, tracks: Tracks) -> None:
         if count := int(((tracks.kind >= BOX) & ~tracks.region[:, :BOX].isfinite().all(1)).sum()):

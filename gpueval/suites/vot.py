@@ -17,6 +17,7 @@ from gpueval.engine.session import Session
 from gpueval.errors import OptionError, listing, require_count
 from gpueval.files import PathLike
 from gpueval.models.labels import Classes
+from gpueval.protocols.evidence import Evidence
 from gpueval.protocols.scores import Scores
 from gpueval.protocols.tracking_tables import Tracks
 from gpueval.protocols.vot import EAO_INTERVALS, ONE_PASS, TAGS, VotProtocol, running_polygons, start_boxes
@@ -36,13 +37,14 @@ class VotSuite(TrackingSuite):
         sequences: Sequence[str] | None = None,
         eao_interval: Sequence[int] | None = None,
     ) -> None:
+        self.benchmark = name
         interval = EAO_INTERVALS[name] if eao_interval is None else _interval(eao_interval)
         super().__init__(session, read_vot(root, name, sequences, limit), split, "baseline")
         tags = np.zeros((len(TAGS), self.frames), bool)
         for video, first in zip(self.videos, self.first_frames, strict=True):
             for row, tag in zip(tags, TAGS, strict=True):
                 values = video.tags.get(tag, [])[: len(video)]  # a short list leaves the rest untagged
-                row[first : first + len(values)] = values
+                row[first : first + len(values)] = np.array(values, bool)
         sizes = torch.tensor([image_size(video) for video in self.videos], device=session.device)
         self.protocol = VotProtocol(self.names, sizes, tags, interval)
         self.details["eao_interval"] = list(interval)
@@ -83,6 +85,11 @@ class VotSuite(TrackingSuite):
         scores = self.protocol.score(predictions, self.targets, self.session.backend)
         self.comparable &= not any(ONE_PASS in text for text in scores.warnings)
         return scores
+
+    def evidence(self, predictions: Tracks) -> Evidence:
+        truth = {"sizes": self.protocol.sizes, "tags": torch.from_numpy(self.protocol.tags)}
+        settings = {"eao_interval": list(self.protocol.interval)}
+        return self._evidence("vot", predictions, truth, settings, benchmark=self.benchmark)
 
     def write(self, predictions: Tracks, folder: Path) -> None:
         if old := vot_results.write_results(folder, self.videos, split_tracks(self.videos, predictions)):

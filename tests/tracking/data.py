@@ -28,7 +28,7 @@ def file_rows(path):
 def saved_runs(folder):
     """Every result under a folder, without the times."""
     runs = {path.stem: file_rows(path) for path in folder.rglob("*.txt") if not path.stem.endswith("_time")}
-    listed = (path for path in folder.glob("*.json") if path.stem != "result")
+    listed = (path for path in folder.glob("*.json") if path.stem not in ("result", "report"))
     return runs | {path.stem: [run["res"] for run in json.loads(path.read_text())] for path in listed}
 
 

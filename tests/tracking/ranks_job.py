@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import gpueval
+import gpueval.report.figures
 from tests.tracking import data
 
 
@@ -15,4 +16,5 @@ def run_both(root, out):
 
 
 if __name__ == "__main__":
+    gpueval.report.figures.draw_all = lambda plots: {}  # drawing is most of what saving costs
     run_both(*map(Path, sys.argv[1:]))

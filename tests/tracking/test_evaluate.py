@@ -273,3 +273,10 @@ def test_opencvs_mil_tracker_runs_and_its_files_score_the_same(cases, tmp_path, 
     metrics = gpueval.load_result(tmp_path).metrics
     np.testing.assert_equal(gpueval.score(tmp_path, benchmark, root=root).metrics, metrics)
     assert metrics[metric] > 0.1
+
+
+def test_the_seed_reaches_opencvs_mil_tracker(films, tmp_path):
+    for name, seed in (("first", 1), ("again", 1), ("other", 2)):
+        evaluate(cv2.TrackerMIL_create, "otb100", films, sequences=["delta"], seed=seed, save=tmp_path / name)
+    first, again, other = (data.saved_runs(tmp_path / name) for name in ("first", "again", "other"))
+    assert first == again != other

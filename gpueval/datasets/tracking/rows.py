@@ -1,5 +1,6 @@
 """Rows of boxes, polygons and markers, from text or from memory, and back."""
 
+import contextlib
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,6 +8,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -19,6 +21,7 @@ from gpueval.protocols.tracking_tables import BOX, FAILED, POLYGON, SKIPPED, STA
 BOXES, SHAPES, SHAPES_OR_MARKERS = (BOX,), (BOX, POLYGON), (1, BOX, POLYGON)
 
 _FORMS = {1: "a marker (0, 1 or 2)", BOX: "x,y,w,h", POLYGON: "the 8 numbers of a polygon"}
+_TO_COMMAS = bytes.maketrans(b" \t", b",,")
 _DECIMAL_COMMAS = re.compile(r"^[ \t]*(?:-?\d+(?:,\d+)?[ \t]+){3}-?\d+(?:,\d+)?[ \t]*$", re.MULTILINE)
 
 
@@ -55,8 +58,21 @@ def read_rows(path: Path, widths: Sequence[int]) -> Rows:
                     f"{path}: {found[0]!r} may be a polygon, or a box with decimal commas. "
                     "Use decimal points, and one kind of separator."
                 )
+    with contextlib.suppress(msgspec.DecodeError):
+        if (quick := _from_numbers(*_plain_numbers(text), widths)) is not None:
+            return quick
+    # Word by word is slower, but takes any spacing and spelling, and finds the line at fault.
     rows = [words for words in map(str.split, text.replace(",", " ").split("\n")) if words]
     return _tabulate(rows, widths, place)
+
+
+def _plain_numbers(text: str) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
+    """All numbers and each line's count, if single separators stand between numbers that are spelled as in JSON."""
+    data = text.strip().encode().translate(_TO_COMMAS) + b"\n"
+    numbers = msgspec.json.decode(b"[" + data[:-1].replace(b"\n", b",") + b"]", type=list[float])
+    codes = np.frombuffer(data, np.uint8)
+    line_ends = np.flatnonzero(codes[np.flatnonzero((codes == ord(",")) | (codes == ord("\n")))] == ord("\n"))
+    return np.fromiter(numbers, np.float64, len(numbers)), np.diff(line_ends, prepend=-1)
 
 
 def rows_from(values: Any, widths: Sequence[int], owner: str) -> Rows:
@@ -74,32 +90,37 @@ def _on_host(row: Any) -> Any:
 
 
 def _tabulate(rows: list[list[Any]], widths: Sequence[int], place: Callable[[int], str]) -> Rows:
-    def fault(row: int) -> DataError:
-        forms, found = " or ".join(_FORMS[width] for width in widths), " ".join(map(str, rows[row]))
-        return DataError(
-            f"{place(row)}: expected {forms}, with decimal points and between commas, tabs or spaces, "
-            f"but found {found[:100]!r}."
-        )
+    if (parsed := _from_lists(rows, widths)) is not None:
+        return parsed
+    row = next(number for number, own in enumerate(rows) if _from_lists([own], widths) is None)
+    forms, found = " or ".join(_FORMS[width] for width in widths), " ".join(map(str, rows[row]))
+    raise DataError(
+        f"{place(row)}: expected {forms}, with decimal points and between commas, tabs or spaces, "
+        f"but found {found[:100]!r}."
+    )
 
-    counts = np.fromiter(map(len, rows), np.int64, len(rows))
-    if not set(counts.tolist()) <= set(widths):
-        raise fault(int(np.isin(counts, widths).argmin()))
+
+def _from_lists(rows: list[list[Any]], widths: Sequence[int]) -> Rows | None:
     try:
-        numbers = np.fromiter(map(float, chain.from_iterable(rows)), np.float64, counts.sum())
+        numbers = np.fromiter(map(float, chain.from_iterable(rows)), np.float64)
     except (TypeError, ValueError, OverflowError):
-        raise fault(next(number for number, row in enumerate(rows) if not _numeric(row))) from None
-    region = np.full((len(rows), POLYGON), np.nan)
-    region[np.arange(POLYGON) < counts[:, None]] = numbers
-    for row in np.flatnonzero(counts == 1).tolist():
-        if region[row, 0] not in (SKIPPED, STARTED, FAILED):
-            raise fault(row)
-        counts[row], region[row, 0] = region[row, 0], np.nan
-    return Rows(counts.astype(np.int8), region)
+        return None
+    return _from_numbers(numbers, np.fromiter(map(len, rows), np.int64), widths)
 
 
-def _numeric(row: list[Any]) -> bool:
-    try:
-        list(map(float, row))
-    except (TypeError, ValueError, OverflowError):
-        return False
-    return True
+def _from_numbers(numbers: NDArray[np.float64], counts: NDArray[np.int64], widths: Sequence[int]) -> Rows | None:
+    """None if a row is of none of the forms."""
+    present = np.flatnonzero(np.bincount(counts)).tolist()
+    if not set(present) <= set(widths) or counts.sum() != len(numbers):
+        return None
+    kind, region = counts.astype(np.int8), np.full((len(counts), POLYGON), np.nan)
+    if len(present) == 1:
+        region[:, : present[0]] = numbers.reshape(len(counts), -1)
+    else:
+        region[np.arange(POLYGON) < counts[:, None]] = numbers
+    if 1 in present:
+        markers = counts == 1
+        if not set(region[markers, 0].tolist()) <= {SKIPPED, STARTED, FAILED}:
+            return None
+        kind[markers], region[markers] = region[markers, 0], np.nan
+    return Rows(kind, region)

@@ -26,12 +26,17 @@ _IMAGE_NAME = re.compile(r"\d+\.(?:jpe?g|png|bmp)", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class Video:
+    source: Path  # the data set's folder or JSON file
     name: str
     truth: Rows
     find_frames: Callable[[], list[Path]]  # called only when images are needed
     attributes: Sequence[str] = ()
     tags: Mapping[str, Sequence[int]] = field(default_factory=dict)
     size: tuple[int, int] | None = None  # width, height
+
+    def __post_init__(self) -> None:
+        if not self.name.strip(". ") or re.search(r"[/\\\0]", self.name):
+            raise DataError(f"{self.source} names a sequence {self.name!r}, which no result file can be named after.")
 
     def __len__(self) -> int:
         return len(self.truth)

@@ -20,6 +20,7 @@ from gpueval.datasets.tracking.videos import (
 )
 from gpueval.errors import DataError
 from gpueval.files import PathLike, read_lines
+from gpueval.ops.vot import LARGEST_IMAGE
 from gpueval.protocols.vot import TAGS
 
 OFFICIAL_SEQUENCES = 60
@@ -55,15 +56,16 @@ def read_vot(root: PathLike | None, benchmark: str, sequences: Sequence[str] | N
 
 
 def image_size(video: Video) -> tuple[int, int]:
-    if video.size is not None:
-        return video.size
-    for path in video.find_frames():
-        height, width, _ = read_rgb(path).shape
-        return width, height
-    raise DataError(
-        f"VOT's overlap needs the image size of {video.name}, which has no images. Add its first image, "
-        "or width and height to its entry in the JSON file or to its file named 'sequence'."
-    )
+    size = video.size or next((read_rgb(path).shape[1::-1] for path in video.find_frames()), None)
+    if size is None:
+        raise DataError(
+            f"VOT's overlap needs the image size of {video.name}, which has no images. Add its first image, "
+            "or width and height to its entry in the JSON file or to its file named 'sequence'."
+        )
+    width, height = size
+    if not 0 < min(size) <= max(size) <= LARGEST_IMAGE:
+        raise DataError(f"{video.name} is {width} by {height} pixels, but a side must be 1 to {LARGEST_IMAGE:,}.")
+    return width, height
 
 
 def _images(folder: Path) -> list[Path]:
@@ -78,7 +80,7 @@ def _described(path: Path, name: str, entry: _Entry) -> Video:
 
     truth = require_rows(rows_from(entry.gt_rect, SHAPES, f"{path}, {name}"), f"{path}, {name}")
     size = (entry.width, entry.height) if min(entry.width, entry.height) > 0 else None
-    return Video(name, truth, find_frames, tags={tag: getattr(entry, tag) for tag in TAGS}, size=size)
+    return Video(path, name, truth, find_frames, tags={tag: getattr(entry, tag) for tag in TAGS}, size=size)
 
 
 def _listed(root: Path) -> list[str]:
@@ -92,7 +94,7 @@ def _in_folder(folder: Path) -> Video:
     files = {path.name: path for path in entries(folder)}
     tags = {tag: _read_tag(path) for tag in TAGS if (path := files.get(f"{tag}.tag") or files.get(f"{tag}.label"))}
     size = _read_size(files["sequence"]) if "sequence" in files else None
-    return Video(folder.name, truth, partial(_images, folder), tags=tags, size=size)
+    return Video(folder.parent, folder.name, truth, partial(_images, folder), tags=tags, size=size)
 
 
 def _read_tag(path: Path) -> list[int]:
@@ -107,6 +109,6 @@ def _read_size(path: Path) -> tuple[int, int] | None:
     if "width" not in settings or "height" not in settings:
         return None
     width, height = settings["width"], settings["height"]
-    if not all(side.isdecimal() and 0 < int(side) < 1 << 16 for side in (width, height)):
+    if not all(side.isdecimal() and len(side) < 20 for side in (width, height)):
         raise DataError(f"{path}: width and height must be whole numbers of pixels, not {width!r} and {height!r}.")
     return int(width), int(height)

@@ -12,8 +12,8 @@ from gpueval.files import PathLike, read_lines
 # Where `load_model` leaves the configuration that came with the weights.
 TRACKER_CONFIG = "_gpueval_tracker_config"
 
-_Count = Annotated[int, msgspec.Meta(gt=0)]
-_Positive = Annotated[float, msgspec.Meta(gt=0)]
+_Count = Annotated[int, msgspec.Meta(gt=0, le=4096)]
+_Positive = Annotated[float, msgspec.Meta(gt=0, le=4096)]
 
 
 class Part(msgspec.Struct, rename="upper"):
@@ -43,7 +43,7 @@ class Track(msgspec.Struct, rename="upper", forbid_unknown_fields=True):
     lr: float = 0.4
     exemplar_size: _Count = 127
     instance_size: _Count = 255
-    base_size: int = 8
+    base_size: Annotated[int, msgspec.Meta(ge=0, le=256)] = 8
     context_amount: float = 0.5
     # Only pysot's other trackers use these, but its `cfg` object always has them.
     lost_instance_size: Any = None
@@ -51,6 +51,10 @@ class Track(msgspec.Struct, rename="upper", forbid_unknown_fields=True):
     confidence_high: Any = None
     mask_thershold: Any = None
     mask_output_size: Any = None
+
+    def __post_init__(self) -> None:
+        if self.instance_size < self.exemplar_size:
+            raise ValueError("INSTANCE_SIZE is below EXEMPLAR_SIZE")
 
 
 class PysotConfig(msgspec.Struct, rename="upper"):
