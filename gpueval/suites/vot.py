@@ -50,8 +50,8 @@ class VotSuite(TrackingSuite):
         self.details["eao_interval"] = list(interval)
         if (len(self.videos), self.frames) != (OFFICIAL_SEQUENCES, OFFICIAL_FRAMES[name]):
             self.not_comparable(
-                f"Scored a subset or another year's data, {len(self.videos)} sequences of {self.frames:,} frames, "
-                f"where {name} has {OFFICIAL_SEQUENCES} of {OFFICIAL_FRAMES[name]:,}"
+                f"Scored a subset or another year's data, {self.frames:,} frames, "
+                f"where {name} has {OFFICIAL_FRAMES[name]:,} in {OFFICIAL_SEQUENCES} sequences"
             )
         if interval != EAO_INTERVALS[name]:
             self.not_comparable(f"EAO's interval is not that of {name}")

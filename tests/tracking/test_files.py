@@ -164,6 +164,7 @@ def test_a_wrong_otb_option_is_explained(otb, options, message):
         ("results/baseline/ball_1/ball_1_001.txt", [[1], [3]], "line 2: expected a marker"),
         ("results/baseline/ball_1/ball_1_001.txt", [[1], ["1,5 2,5 3,5 4,5"]], "decimal commas"),
         ("results/baseline/ball_1/ball_1_003.txt", RUN, r"lacks ball_1_002\.txt"),
+        ("VOT2018/ball_1/groundtruth.txt", [TRUTH[0], ["nan"] * 4], "row 2: the ground truth holds NaN"),
         ("VOT2018/ball_1/sequence", [], "needs the image size of ball_1"),
         ("VOT2018/ball_1/occlusion.tag", [["yes"]], "0 or 1"),
         ("VOT2018/list.txt", [["ball_1"], ["bag"]], r"Cannot read .*bag.groundtruth\.txt"),

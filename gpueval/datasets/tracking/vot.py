@@ -5,9 +5,10 @@ from functools import partial
 from pathlib import Path
 
 import msgspec
+import numpy as np
 
 from gpueval.datasets.images import read_rgb
-from gpueval.datasets.tracking.rows import SHAPES, read_rows, rows_from
+from gpueval.datasets.tracking.rows import SHAPES, Rows, read_rows, rows_from
 from gpueval.datasets.tracking.videos import (
     Video,
     choose,
@@ -68,6 +69,16 @@ def image_size(video: Video) -> tuple[int, int]:
     return width, height
 
 
+def _checked(truth: Rows, source: object) -> Rows:
+    broken = np.isfinite(require_rows(truth, source).region).sum(1) != truth.kind
+    if broken.any():
+        raise DataError(
+            f"{source}, row {broken.argmax() + 1}: the ground truth holds NaN or infinity. "
+            "The short-term challenges have a region in every frame: check that this is not long-term data."
+        )
+    return truth
+
+
 def _images(folder: Path) -> list[Path]:
     return numbered_images(folder / "color") or numbered_images(folder)
 
@@ -78,7 +89,7 @@ def _described(path: Path, name: str, entry: _Entry) -> Video:
     def find_frames() -> list[Path]:
         return listed_images(path.parent, entry.img_names, [folder / "color", folder]) or _images(folder)
 
-    truth = require_rows(rows_from(entry.gt_rect, SHAPES, f"{path}, {name}"), f"{path}, {name}")
+    truth = _checked(rows_from(entry.gt_rect, SHAPES, f"{path}, {name}"), f"{path}, {name}")
     size = (entry.width, entry.height) if min(entry.width, entry.height) > 0 else None
     return Video(path, name, truth, find_frames, tags={tag: getattr(entry, tag) for tag in TAGS}, size=size)
 
@@ -90,7 +101,7 @@ def _listed(root: Path) -> list[str]:
 
 
 def _in_folder(folder: Path) -> Video:
-    truth = require_rows(read_rows(folder / "groundtruth.txt", SHAPES), folder / "groundtruth.txt")
+    truth = _checked(read_rows(folder / "groundtruth.txt", SHAPES), folder / "groundtruth.txt")
     files = {path.name: path for path in entries(folder)}
     tags = {tag: _read_tag(path) for tag in TAGS if (path := files.get(f"{tag}.tag") or files.get(f"{tag}.label"))}
     size = _read_size(files["sequence"]) if "sequence" in files else None
