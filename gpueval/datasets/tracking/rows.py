@@ -1,0 +1,126 @@
+"""Rows of boxes, polygons and markers, from text or from memory, and back."""
+
+import contextlib
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from gpueval.datasets.text_rows import line_of_row
+from gpueval.errors import DataError
+from gpueval.files import read_lines
+from gpueval.protocols.tracking_tables import BOX, FAILED, POLYGON, SKIPPED, STARTED
+
+BOXES, SHAPES, SHAPES_OR_MARKERS = (BOX,), (BOX, POLYGON), (1, BOX, POLYGON)
+
+_FORMS = {1: "a marker (0, 1 or 2)", BOX: "x,y,w,h", POLYGON: "the 8 numbers of a polygon"}
+_TO_COMMAS = bytes.maketrans(b" \t", b",,")
+_DECIMAL_COMMAS = re.compile(r"^[ \t]*(?:-?\d+(?:,\d+)?[ \t]+){3}-?\d+(?:,\d+)?[ \t]*$", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The columns `kind` and `region` of the tracking tables, for one sequence."""
+
+    kind: NDArray[np.int8]
+    region: NDArray[np.float64]
+
+    def __len__(self) -> int:
+        return len(self.kind)
+
+    def __getitem__(self, part: slice | NDArray[np.int64]) -> "Rows":
+        return Rows(self.kind[part], self.region[part])
+
+    def text(self) -> str:
+        """With every digit, so that the file scores exactly as these rows do."""
+        rows = zip(self.kind.tolist(), self.region.tolist(), strict=True)
+        return "".join(f"{kind if kind < BOX else ','.join(map(repr, region[:kind]))}\n" for kind, region in rows)
+
+
+def read_rows(path: Path, widths: Sequence[int]) -> Rows:
+    """The non-blank lines of a file, each of one of `widths` numbers between commas, tabs or spaces."""
+
+    def place(row: int) -> str:
+        return f"{path}, line {line_of_row(path, row)}"
+
+    text = "\n".join(read_lines(path))
+    if POLYGON in widths and "." not in text and re.search(r"\d[ \t]+-?\d", text):
+        for found in _DECIMAL_COMMAS.finditer(text):
+            if found[0].count(",") == BOX:
+                raise DataError(
+                    f"{path}: {found[0]!r} may be a polygon, or a box with decimal commas. "
+                    "Use decimal points, and one kind of separator."
+                )
+    with contextlib.suppress(msgspec.DecodeError):
+        if (quick := _from_numbers(*_plain_numbers(text), widths)) is not None:
+            return quick
+    # Word by word is slower, but takes any spacing and spelling, and finds the line at fault.
+    rows = [words for words in map(str.split, text.replace(",", " ").split("\n")) if words]
+    return _tabulate(rows, widths, place)
+
+
+def _plain_numbers(text: str) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
+    """All numbers and each line's count, if single separators stand between numbers that are spelled as in JSON."""
+    data = text.strip().encode().translate(_TO_COMMAS) + b"\n"
+    numbers = msgspec.json.decode(b"[" + data[:-1].replace(b"\n", b",") + b"]", type=list[float])
+    codes = np.frombuffer(data, np.uint8)
+    line_ends = np.flatnonzero(codes[np.flatnonzero((codes == ord(",")) | (codes == ord("\n")))] == ord("\n"))
+    return np.fromiter(numbers, np.float64, len(numbers)), np.diff(line_ends, prepend=-1)
+
+
+def rows_from(values: Any, widths: Sequence[int], owner: str) -> Rows:
+    """An array, or a list whose rows may differ in length. A marker may be a bare number."""
+    try:
+        values = values.tolist() if isinstance(values, np.ndarray | torch.Tensor) else values
+        rows = [row if type(row) is list else np.ravel(_on_host(row)).tolist() for row in values]
+    except (TypeError, ValueError):
+        raise DataError(f"{owner} must be rows of numbers, not {values!r:.80}.") from None
+    return _tabulate(rows, widths, lambda row: f"{owner}, row {row + 1}")
+
+
+def _on_host(row: Any) -> Any:
+    return row.tolist() if isinstance(row, torch.Tensor) else row
+
+
+def _tabulate(rows: list[list[Any]], widths: Sequence[int], place: Callable[[int], str]) -> Rows:
+    if (parsed := _from_lists(rows, widths)) is not None:
+        return parsed
+    row = next(number for number, own in enumerate(rows) if _from_lists([own], widths) is None)
+    forms, found = " or ".join(_FORMS[width] for width in widths), " ".join(map(str, rows[row]))
+    raise DataError(
+        f"{place(row)}: expected {forms}, with decimal points and between commas, tabs or spaces, "
+        f"but found {found[:100]!r}."
+    )
+
+
+def _from_lists(rows: list[list[Any]], widths: Sequence[int]) -> Rows | None:
+    try:
+        numbers = np.fromiter(map(float, chain.from_iterable(rows)), np.float64)
+    except (TypeError, ValueError, OverflowError):
+        return None
+    return _from_numbers(numbers, np.fromiter(map(len, rows), np.int64), widths)
+
+
+def _from_numbers(numbers: NDArray[np.float64], counts: NDArray[np.int64], widths: Sequence[int]) -> Rows | None:
+    """None if a row is of none of the forms."""
+    present = np.flatnonzero(np.bincount(counts)).tolist()
+    if not set(present) <= set(widths) or counts.sum() != len(numbers):
+        return None
+    kind, region = counts.astype(np.int8), np.full((len(counts), POLYGON), np.nan)
+    if len(present) == 1:
+        region[:, : present[0]] = numbers.reshape(len(counts), -1)
+    else:
+        region[np.arange(POLYGON) < counts[:, None]] = numbers
+    if 1 in present:
+        markers = counts == 1
+        if not set(region[markers, 0].tolist()) <= {SKIPPED, STARTED, FAILED}:
+            return None
+        kind[markers], region[markers] = region[markers, 0], np.nan
+    return Rows(kind, region)
