@@ -1,0 +1,1 @@
+"""PoseTrack's files, in the forms of all three years."""

@@ -1,0 +1,135 @@
+"""Which ground-truth frame each frame of a result file is."""
+
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpueval.datasets.posetrack.documents import Listing
+from gpueval.datasets.posetrack.split import Split
+from gpueval.errors import DataError, listing
+
+
+def _name_key(name: str) -> str | None:
+    """The file and its folder: what lies above differs from machine to machine."""
+    return "/".join(name.replace("\\", "/").split("/")[-2:]) or None
+
+
+class Pairing:
+    """Pairs files with the frames of a split before `end`, and keeps what it must report."""
+
+    def __init__(self, split: Split, end: int, by_flag: bool) -> None:
+        """With `by_flag`, a frame that `is_labeled` is scored even if it lists nobody."""
+        frames = split.truth.frames
+        self.split, self.end, self.sequence_of = split, end, frames.sequence.numpy()
+        self.scored = ((frames.peopled | (frames.labelled & by_flag)) & (frames.frame < end)).numpy()
+        self.needed = range(self.sequence_of[end - 1] + 1)
+        self._positional: list[str] = []
+        self._unknown: list[str] = []
+        self._missing: list[int] = []
+
+    def frames(self, given: Listing, sequence: int | None = None) -> NDArray[np.int64]:
+        """The split's frame for each one given, or -1. Without `sequence` the file is of the whole split."""
+        scope = range(len(self.scored)) if sequence is None else self.split.frames_of(sequence)
+        found = self._by_key(given, scope, sequence is not None)
+        same_count = given.complete and len(found) == len(scope)
+        if given.complete and not (found >= 0).any():
+            self._require_position_to_serve(given, scope)
+            self._positional.append(given.source)
+            return np.arange(scope.start, scope.stop)
+        if len(found) and (found < 0).all():
+            raise self._no_match(given, scope)
+
+        unknown = [given.label(frame) for frame in np.flatnonzero(found < 0).tolist()]
+        if unknown and same_count:
+            raise DataError(
+                f"{given.source} has as many frames as the ground truth, but no ground-truth frame matches "
+                f"{listing(unknown, 5)}. Its numbering looks shifted: use the ground truth's names and ids."
+            )
+        self._unknown += unknown
+        covered = np.bincount(found[found >= 0], minlength=len(self.scored))
+        if covered.max() > 1:
+            raise DataError(
+                f"{given.source} lists frame {self.split.truth.names[int(covered.argmax())]} twice. Merge them."
+            )
+        if sequence is None:
+            absent = np.setdiff1d(self.sequence_of[self.scored], self.sequence_of[covered > 0])
+            self.require_sequences(given.source, absent.tolist())
+        if given.complete:
+            self._missing += [frame for frame in scope if self.scored[frame] and not covered[frame]]
+        return found
+
+    def require_sequences(self, source: str, missing: Sequence[int]) -> None:
+        if missing:
+            raise DataError(
+                f"{source} has nothing for {len(missing)} of the {len(self.needed)} sequences: "
+                f"{listing(self.split.sequences[sequence] for sequence in missing)}. "
+                "Check the split and the version of the labels, or choose some with sequences= (--sequences)."
+            )
+
+    def warnings(self) -> list[str]:
+        notes = []
+        if self._positional:
+            notes.append(
+                "Frames were paired by position, as their names and ids are not the ground truth's, in "
+                f"{listing(self._positional, 3)}."
+            )
+        if self._unknown:
+            notes.append(
+                f"Left out {len(self._unknown):,} frames that the ground truth lacks: {listing(self._unknown, 3)}."
+            )
+        if self._missing:
+            names = listing((self.split.truth.names[frame] for frame in self._missing), 3)
+            notes.append(f"{len(self._missing):,} labelled frames are not listed, and count as empty: {names}.")
+        return notes
+
+    @cached_property
+    def _name_keys(self) -> list[str | None]:
+        return [_name_key(name) for name in self.split.names]
+
+    def _by_key(self, given: Listing, scope: range, one_sequence: bool) -> NDArray[np.int64]:
+        """By name; or by id where that finds more, or where names are of no help."""
+        keys, own = [_name_key(name) for name in given.names], self._name_keys[scope.start : scope.stop]
+        if one_sequence and not any(key and "/" in key for key in keys):
+            own = [key and key.rpartition("/")[2] for key in own]
+        by_name, by_id = (
+            _look_up(keys, own, scope),
+            _look_up(given.ids, self.split.ids[scope.start : scope.stop], scope),
+        )
+        if (by_name >= 0).sum() >= (by_id >= 0).sum() and (by_name >= 0).any():
+            return by_name
+        # Ids that are renumbered, such as from 0 in place of 1, match in part by chance.
+        renumbered = given.complete and len(by_id) == len(scope) and (by_id < 0).any() and (by_name < 0).all()
+        return by_name if renumbered else by_id
+
+    def _require_position_to_serve(self, given: Listing, scope: range) -> None:
+        if len(given.names) != len(scope):
+            raise self._no_match(given, scope)
+        whole = range(len(self.scored))
+        for keys, own in (([_name_key(name) for name in given.names], self._name_keys), (given.ids, self.split.ids)):
+            found = _look_up(keys, own, whole)
+            if (found >= 0).all() and not any(frame in scope for frame in found.tolist()):
+                other = self.split.sequences[self.sequence_of[found[0]]]
+                raise DataError(f"{given.source} holds the frames of another sequence, {other}. Check its file name.")
+
+    def _no_match(self, given: Listing, scope: range) -> DataError:
+        def example(names: Sequence[str], ids: Sequence[int | None], frame: int) -> str:
+            parts = [names[frame], "" if ids[frame] is None else f"id {ids[frame]}"] if names else []
+            return ", ".join(filter(None, parts)) or "none"
+
+        counts = f" The counts differ too, {len(given.names):,} and {len(scope):,}." if given.complete else ""
+        return DataError(
+            f"No frame of {given.source} ({example(given.names, given.ids, 0)}, ...) matches one of the ground truth "
+            f"({example(self.split.names, self.split.ids, scope.start)}, ...).{counts} "
+            "Use the ground truth's image names or ids."
+        )
+
+
+def _look_up(keys: Sequence[Hashable], own: Sequence[Any], scope: range) -> NDArray[np.int64]:
+    """A key that several frames share finds none of them."""
+    uses = Counter(own)
+    frames = {key: frame for key, frame in zip(own, scope, strict=True) if key is not None and uses[key] == 1}
+    return np.array([frames.get(key, -1) for key in keys], np.int64)

@@ -1,0 +1,116 @@
+"""Result files: reading predicted poses and person boxes, and writing the official files."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+import torch
+
+from gpueval.datasets.posetrack import schema
+from gpueval.datasets.posetrack.documents import Listing, PoseFile, join, read_pose_file, repeated_track
+from gpueval.datasets.posetrack.pairing import Pairing
+from gpueval.datasets.posetrack.split import Split, sequence_files
+from gpueval.errors import DataError
+from gpueval.files import write_file
+from gpueval.protocols.posetrack.joints import JOINTS, ORDERS, Skeleton
+from gpueval.protocols.posetrack.tables import NO_TRACK, Poses
+from gpueval.tables import Detections
+
+
+def read_results(path: Path, pairing: Pairing, skeleton: Skeleton | None) -> tuple[Poses, list[str]]:
+    """From a folder with a file for each sequence, or one file for all. Also gives notes on how they were read."""
+    if not path.is_dir():
+        return place_files([(read_pose_file(path, skeleton), None)], pairing)
+    files, names = sequence_files(path), pairing.split.sequences
+    if len(files) == 1 and not files.keys() & set(names):
+        return read_results(next(iter(files.values())), pairing, skeleton)
+    pairing.require_sequences(str(path), [sequence for sequence in pairing.needed if names[sequence] not in files])
+    return place_files(((read_pose_file(files[names[own]], skeleton), own) for own in pairing.needed), pairing)
+
+
+def place_files(files: Iterable[tuple[PoseFile, int | None]], pairing: Pairing) -> tuple[Poses, list[str]]:
+    """Each file comes with its sequence, or None if it is of them all."""
+    parts, notes = [], []
+    for file, sequence in files:
+        people, given = file.people, file.listing
+        require_distinct_tracks(people, given)
+        frame = torch.from_numpy(pairing.frames(given, sequence))[people.frame]
+        parts.append(Poses(frame, people.track, people.points, people.spare))
+        notes += file.notes
+    poses = join(parts)
+    return poses.where(poses.frame >= 0), list(dict.fromkeys(notes))
+
+
+def require_distinct_tracks(poses: Poses, given: Listing) -> None:
+    if repeated := repeated_track(poses.frame.cpu().numpy(), poses.track.cpu().numpy()):
+        raise DataError(
+            f"{given.source}, frame {given.label(repeated[0])}: track_id {repeated[1]} occurs twice. "
+            "Give each person of a frame their own id, or leave track_id out to get AP alone."
+        )
+
+
+def read_boxes(path: Path, pairing: Pairing) -> Detections:
+    """The people of a COCO detection result list, sorted by frame."""
+    rows: list[schema.Box] = schema.parse_file(path, list[schema.Box])
+    given, places = Listing.of_keys(str(path), [row.image_id for row in rows])
+    frame = torch.from_numpy(pairing.frames(given)[np.array(places, np.int64)])
+    values = torch.from_numpy(np.array([(*row.bbox, row.score, row.category_id) for row in rows]))
+    if len(broken := (~values.isfinite().all(1) | (values[:, 2:4] < 0).any(1)).nonzero()):
+        raise DataError(f"{path}, entry {int(broken[0]) + 1}: bbox must be a finite x, y, width, height.")
+    corners = torch.cat([values[:, :2], values[:, :2] + values[:, 2:4]], 1)
+    boxes = Detections(frame, torch.zeros_like(frame), values[:, 4], corners).where((frame >= 0) & (values[:, 5] == 1))
+    if not len(boxes):
+        raise DataError(f"{path} has no box of category_id 1, which is COCO's person.")
+    return boxes.take(boxes.frame.argsort(stable=True))
+
+
+def without_weak_joints(poses: Poses, least_score: float) -> Poses:
+    return replace(poses, points=poses.points.masked_fill(poses.points[..., 2:] < least_score, torch.nan))
+
+
+def write_results(folder: Path, poses: Poses, split: Split, sequences: Iterable[int], as_annolist: bool) -> None:
+    """A file for each sequence, which lists every frame and keeps every digit."""
+    if folder.exists() and folder.samefile(split.folder):
+        raise DataError(f"The results would overwrite the ground truth in {folder}. Save them in another folder.")
+    poses = poses.to("cpu")
+    frame, track, points = poses.frame.numpy(), poses.track.numpy(), poses.points.numpy()
+    for sequence in sequences:
+        frames = split.frames_of(sequence)
+        rows = slice(*np.searchsorted(frame, [frames.start, frames.stop]))
+        tracks = [None if own == NO_TRACK else own for own in track[rows].tolist()]
+        content = (_annolist if as_annolist else _annotations)(
+            split, frames, frame[rows].tolist(), tracks, points[rows]
+        )
+        write_file(folder / f"{split.sequences[sequence]}.json", msgspec.json.encode(content))
+
+
+def _annolist(split: Split, frames: range, frame: list[int], tracks: list[int | None], points: Any) -> dict[str, Any]:
+    rects: dict[int, list[dict[str, Any]]] = {own: [] for own in frames}
+    for own, track, pose in zip(frame, tracks, points.tolist(), strict=True):
+        joints = [{"id": [j], "x": [x], "y": [y], "score": [score]} for j, (x, y, score) in enumerate(pose) if x == x]
+        rects[own].append({"annopoints": [{"point": joints}]} | ({} if track is None else {"track_id": [track]}))
+    return {"annolist": [{"image": [{"name": split.names[own]}], "annorect": rects[own]} for own in frames]}
+
+
+def _annotations(
+    split: Split, frames: range, frame: list[int], tracks: list[int | None], points: Any
+) -> dict[str, Any]:
+    ids = {own: own if split.ids[own] is None else split.ids[own] for own in frames}
+    slots = np.zeros((len(points), 17, 4))  # x, y, flag, score
+    for slot, name in enumerate(Skeleton.named("posetrack18").names):
+        if name in JOINTS:
+            x, y, score = points[:, JOINTS.index(name)].T
+            slots[:, slot] = np.nan_to_num(np.stack([x, y, ~np.isnan(x), score], 1))
+    columns = slots[..., :3].reshape(-1, 51).tolist(), slots[..., 3].tolist()
+    return {
+        "images": [{"id": ids[own], "file_name": split.names[own]} for own in frames],
+        "annotations": [
+            {"image_id": ids[own], "category_id": 1, "keypoints": keypoints, "scores": scores}
+            | ({} if track is None else {"track_id": track})
+            for own, track, keypoints, scores in zip(frame, tracks, *columns, strict=True)
+        ],
+        "categories": [{"id": 1, "name": "person", "keypoints": ORDERS["posetrack18"]}],
+    }

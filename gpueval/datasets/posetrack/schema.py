@@ -1,0 +1,147 @@
+"""The fields that are read of each kind of file, and the parsing of JSON and MATLAB files into them."""
+
+import codecs
+import io
+import re
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from gpueval.errors import DataError
+from gpueval.files import read_bytes
+
+Content = TypeVar("Content")
+Whole = Annotated[int, msgspec.Meta(gt=-(2**63), lt=2**63 - 1)]
+Numbers = tuple[float, ...]
+
+
+# No struct is tracked by the garbage collector, which would spend longer on them than the parser does.
+class Point(Struct, gc=False):
+    x: tuple[float]
+    y: tuple[float]
+    id: tuple[Whole, ...] | None = None
+    score: Numbers = ()
+
+
+class Points(Struct, gc=False):
+    point: list[Point] | None = None
+
+
+class Rect(Struct, gc=False):
+    annopoints: tuple[Points, ...] = ()
+    track_id: tuple[Whole, ...] = ()
+    x1: Numbers = ()
+    y1: Numbers = ()
+    x2: Numbers = ()
+    y2: Numbers = ()
+
+
+class Named(Struct, gc=False):
+    name: str
+
+
+class Entry(Struct, gc=False):
+    """A frame of 2017."""
+
+    image: tuple[Named, ...] = ()
+    annorect: tuple[Rect, ...] = ()
+    is_labeled: tuple[bool | float, ...] = ()
+    ignore_regions: tuple[Points, ...] = ()
+
+
+class Image(Struct, gc=False):
+    """A frame of 2018 and 2021."""
+
+    id: int | str
+    file_name: str = ""
+    is_labeled: bool | None = None
+    ignore_regions_x: tuple[Numbers, ...] = ()
+    ignore_regions_y: tuple[Numbers, ...] = ()
+
+
+class Annotation(Struct, gc=False):
+    image_id: int | str
+    keypoints: Numbers
+    scores: Numbers = ()
+    track_id: Whole | None = None
+    bbox_head: Numbers = ()
+    bbox: Numbers = ()
+
+
+class Category(Struct, gc=False):
+    keypoints: tuple[str, ...] = ()
+
+
+class Document(Struct, gc=False):
+    annolist: list[Entry] | None = None
+    images: list[Image] | None = None
+    annotations: list[Annotation] | None = None
+    categories: tuple[Category, ...] = ()
+
+
+class Box(Struct, gc=False):
+    """A row of a COCO detection result list."""
+
+    image_id: int | str
+    bbox: tuple[float, float, float, float]
+    score: float = 1.0
+    category_id: int = 1
+
+
+def parse_file(path: Path, kind: Any) -> Any:
+    data = read_bytes(path)
+    if path.suffix.lower() == ".mat":
+        return parse_object(_matlab_tree(data, path), kind, str(path))
+    data = data.removeprefix(codecs.BOM_UTF8)
+    try:
+        return msgspec.json.decode(data, type=kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise _misshapen(str(path), error) from None
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        byte = re.search(r"\(byte (\d+)\)", str(error))
+        line = data.count(b"\n", 0, int(byte[1]) if byte else len(data)) + 1
+        raise DataError(
+            f"{path}, line {line}: {error}. It must be one whole JSON value in UTF-8, without NaN or Infinity."
+        ) from None
+
+
+def parse_object(tree: Any, kind: Any, source: str) -> Any:
+    """For the content of a file that is already in memory."""
+    try:
+        return msgspec.convert(msgspec.to_builtins(tree, enc_hook=_as_list), kind, strict=False)
+    except (msgspec.ValidationError, TypeError) as error:
+        raise _misshapen(source, error) from None
+
+
+def _as_list(array: Any) -> Any:
+    if not hasattr(array, "tolist"):
+        raise TypeError(f"Expected numbers, got a {type(array).__name__}")
+    return array.tolist()
+
+
+def _misshapen(source: str, error: Exception) -> DataError:
+    wrapped = " The 2017 format wraps every number and struct in a list of one." if "annolist" in str(error) else ""
+    return DataError(f"{source} is not in a PoseTrack format: {error}.{wrapped}")
+
+
+def _matlab_tree(data: bytes, path: Path) -> dict[str, Any]:
+    from scipy.io import loadmat
+
+    try:
+        variables = loadmat(io.BytesIO(data), variable_names=["annolist"])
+    except Exception as error:  # a damaged file fails in the parser with any kind of exception
+        raise DataError(f"{path} is not a readable MATLAB file ({error}). Save it again with -v7.") from None
+    return {"annolist": _plain(variables["annolist"])} if "annolist" in variables else {}
+
+
+def _plain(array: Any) -> Any:
+    """MATLAB's arrays as the JSON form has them: a struct array or a number is a list."""
+    if array.dtype.names:
+        return [dict(zip(array.dtype.names, map(_plain, record), strict=True)) for record in array.ravel().tolist()]
+    if array.dtype.kind == "U":
+        return "".join(array.ravel())
+    if array.dtype.kind == "O":  # a cell array, or a struct without fields
+        return [item for cell in array.ravel() if cell is not None for item in _plain(cell)]
+    return array.ravel().tolist()

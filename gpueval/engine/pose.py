@@ -1,0 +1,150 @@
+"""Running a pose model over sequences of frames."""
+
+import contextlib
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpueval.datasets.images import ImageFiles
+from gpueval.datasets.posetrack.outputs import Candidates, from_pose_dict, mark_broken
+from gpueval.engine.pose_linking import Linker, box_areas
+from gpueval.engine.session import Session
+from gpueval.engine.work import Piece, share_work
+from gpueval.errors import ModelError
+from gpueval.models.detectors import Detector, Sample, describe, keep_pixels
+from gpueval.models.pose import TopDown
+from gpueval.ops.groups import group_offsets
+from gpueval.ops.pose_nms import oks_nms, pose_scores
+from gpueval.protocols.posetrack.joints import SIGMAS, Skeleton
+from gpueval.protocols.posetrack.tables import NO_TRACK
+from gpueval.tables import Detections
+
+_CROPS_PER_FRAME = 8  # a top-down forward pass takes up to this many times the batch size
+_NEEDS_BOXES = "A heatmap network needs boxes: pass detector= (--detector) or person_boxes= (--person-boxes)."
+
+# Takes frames of one sequence, in order, and their pixels.
+Step = Callable[[list[int], list[Sample]], Candidates]
+
+
+@dataclass(frozen=True)
+class Finish:
+    """What is done to a sequence's people once the model has seen all of its frames."""
+
+    box_threshold: float | None
+    oks_threshold: float | None
+    soft: bool
+    linker: Linker
+
+    def __call__(self, people: Candidates, frames: list[int], backend: str) -> Candidates:
+        if self.box_threshold is not None:
+            people = people.where(people.score >= self.box_threshold)
+        if self.oks_threshold is not None:
+            scores = pose_scores(people.points[..., 2], people.score)
+            shapes = people.points[..., :2], box_areas(people.box)
+            settings: dict[str, Any] = {"sigmas": SIGMAS, "soft": self.soft, "backend": backend}
+            people = people.take(oks_nms(*shapes, scores, people.frame, self.oks_threshold, **settings).sort()[0])
+        if len(people) and (people.track == NO_TRACK).all():
+            people = replace(people, track=self.linker.tracks(people, people.frame.new_tensor(frames), backend))
+        return people
+
+
+@dataclass(frozen=True)
+class PoseRun:
+    session: Session
+    paths: Sequence[Path]
+    names: Sequence[str]
+    sequences: Sequence[list[int]]  # the frames to run of each; none is empty
+    finish: Finish
+
+    def whole_frames(self, adapter: Detector, skeleton: Skeleton) -> Candidates:
+        """For a model that finds the people itself. If it has a `reset` method, that starts each sequence."""
+        session, timed = self.session, self.session.stopwatch.on_device
+        reset, firsts = getattr(adapter.model, "reset", None), {frames[0] for frames in self.sequences}
+
+        def step(frames: list[int], samples: list[Sample]) -> Candidates:
+            if frames[0] in firsts and callable(reset):
+                reset()
+            with timed("preprocessing"):
+                inputs = adapter.preprocess([pixels for pixels, _ in samples])
+            with session.running_model():
+                output = _forward(adapter, inputs)
+            with timed("postprocessing"):
+                dicts = (adapter.custom_decode or adapter.decode)(output, [size for _, size in samples])
+                if not isinstance(dicts, list | tuple) or len(dicts) != len(frames):
+                    raise ModelError(
+                        f"Expected a list with one {{keypoints, ...}} for each of {len(frames)} images, but got "
+                        f"{describe(dicts)}. Pass decode= to convert the model's output. {_NEEDS_BOXES}"
+                    )
+                pairs = zip(dicts, frames, strict=True)
+                return Candidates.cat([from_pose_dict(d, f, self.names[f], skeleton, session.device) for d, f in pairs])
+
+        return self._run(step, self.sequences)
+
+    def top_down(self, network: TopDown, boxes: Detections) -> Candidates:
+        """For a heatmap network. `boxes` are sorted by frame; a frame without any is not read."""
+        session, timed = self.session, self.session.stopwatch.on_device
+        offsets: list[int] = group_offsets(boxes.frame, len(self.paths)).tolist()
+        windows = network.windows(boxes.box)
+
+        def points_of(rows: range, frames: list[int], samples: list[Sample]) -> Tensor:
+            with timed("preprocessing"):
+                spans = [slice(max(offsets[f], rows.start), min(offsets[f + 1], rows.stop)) for f in frames]
+                pairs = ((pixels, own) for (pixels, _), own in zip(samples, spans, strict=True) if own.start < own.stop)
+                inputs = network.prepare(torch.cat([network.crop(pixels, windows[own]) for pixels, own in pairs]))
+            with session.running_model():
+                heatmaps = network.forward(inputs, len(rows))
+            with timed("postprocessing"):
+                return network.skeleton.known(mark_broken(network.locate(heatmaps, windows[rows.start : rows.stop])))
+
+        def step(frames: list[int], samples: list[Sample]) -> Candidates:
+            rows, size = range(offsets[frames[0]], offsets[frames[-1] + 1]), session.batch_size * _CROPS_PER_FRAME
+            points = [points_of(rows[first : first + size], frames, samples) for first in range(0, len(rows), size)]
+            own = boxes.map(lambda column: column[rows.start : rows.stop])
+            return Candidates(own.frame, torch.full_like(own.frame, NO_TRACK), torch.cat(points), own.score, own.box)
+
+        return self._run(step, [[f for f in frames if offsets[f] < offsets[f + 1]] for frames in self.sequences])
+
+    def _run(self, step: Step, shown: Sequence[list[int]]) -> Candidates:
+        session = self.session
+        sequence_of = np.zeros(len(self.paths), np.int64)
+        for sequence, frames in enumerate(shown):
+            sequence_of[frames] = sequence
+
+        def by_sequence(frames: list[int], samples: list[Sample]) -> list[tuple[int, Candidates]]:
+            """One loader serves all sequences, so a batch is cut where one ends. Gives each part's last frame."""
+            parts = (list(rows) for _, rows in groupby(range(len(frames)), lambda row: sequence_of[frames[row]]))
+            return [(frames[p[-1]], step(frames[p[0] : p[-1] + 1], samples[p[0] : p[-1] + 1])) for p in parts]
+
+        def work(share: list[int]) -> Generator[Piece[Candidates], None, None]:
+            if idle := [sequence for sequence in share if not shown[sequence]]:
+                yield Piece(idle, Candidates.empty(session.device))
+            order, waiting = [frame for sequence in share for frame in shown[sequence]], []
+            batches = session.map_batches(ImageFiles(self.paths, keep_pixels), order, by_sequence)
+            with contextlib.closing(batches):
+                for last, people in (part for parts in batches for part in parts):
+                    waiting.append(people)
+                    if last == shown[sequence := int(sequence_of[last])][-1]:
+                        yield Piece([sequence], self._finished(Candidates.cat(waiting), sequence))
+                        waiting = []
+
+        return share_work(session, [len(frames) for frames in shown], Candidates.empty(session.device), work)
+
+    def _finished(self, people: Candidates, sequence: int) -> Candidates:
+        with self.session.stopwatch.on_device("postprocessing"):
+            people.require_finite(self.names)
+            return self.finish(people, self.sequences[sequence], self.session.backend)
+
+
+def _forward(adapter: Detector, inputs: Any) -> Any:
+    try:
+        return adapter.forward(inputs)
+    except (TypeError, AttributeError) as error:  # how code that wants a tensor fails on a list
+        if adapter.custom_preprocess is None:
+            error.__notes__ = [f"gpueval passed a list of RGB float CHW tensors in 0..1. {_NEEDS_BOXES}"]
+        raise

@@ -1,0 +1,61 @@
+"""Keypoint similarity (OKS) between predictions. Each row of `shapes` here starts with the number of joints."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from gpueval.kernels.launch import kernel, launch, program_rows
+from gpueval.kernels.nms import suppress
+
+
+def _with_joint_count(shapes: Tensor) -> Tensor:
+    """The generic NMS kernel hands its clash function nothing but the rows, so they carry their own width."""
+    return torch.nn.functional.pad(shapes, (1, 0), value=shapes.shape[1] // 2)
+
+
+@triton.jit
+def _oks(shapes: tl.tensor, rows_a: tl.tensor, mask_a: tl.tensor, rows_b: tl.tensor, mask_b: tl.tensor) -> tl.tensor:
+    joints = tl.load(shapes).to(tl.int32)
+    a = shapes + rows_a * (2 * joints + 2)
+    b = shapes + rows_b * (2 * joints + 2)
+    spread = tl.load(a + 1, mask_a, 0.0) + tl.load(b + 1, mask_b, 0.0)
+    spread = tl.where(spread > 0, spread, 1.1754943508222875e-38)  # the least normal float32, so it is not rounded
+    total = tl.zeros_like(spread)
+    shared = tl.zeros_like(spread)
+    for x in range(2, 2 * joints + 2, 2):
+        dx = tl.load(a + x, mask_a, 0.0) - tl.load(b + x, mask_b, 0.0)
+        dy = tl.load(a + x + 1, mask_a, 0.0) - tl.load(b + x + 1, mask_b, 0.0)
+        squared = dx * dx + dy * dy
+        shared += (squared == squared).to(tl.float64)
+        total += tl.where(squared == squared, tl.exp(-(squared / spread)), 0.0)
+    return total / tl.maximum(shared, 1.0)
+
+
+@kernel
+def _paired_oks(
+    shapes: tl.tensor, first: tl.tensor, second: tl.tensor, out: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr
+) -> None:
+    rows = program_rows(BLOCK)
+    real = rows < count
+    tl.store(
+        out + rows, _oks(shapes, tl.load(first + rows, real, 0), real, tl.load(second + rows, real, 0), real), real
+    )
+
+
+def paired_oks(shapes: Tensor, first: Tensor, second: Tensor) -> Tensor:
+    count, block = len(first), 256
+    out = shapes.new_empty(count)
+    launch(_paired_oks, triton.cdiv(count, block), _with_joint_count(shapes), first, second, out, count, BLOCK=block)
+    return out
+
+
+@triton.jit
+def _poses_clash(
+    shapes: tl.tensor, leaders: tl.tensor, leading: tl.tensor, rows: tl.tensor, inside: tl.tensor, limit: tl.tensor
+) -> tl.tensor:
+    return _oks(shapes, leaders, leading, rows, inside) > limit
+
+
+def suppress_poses(shapes: Tensor, starts: Tensor, counts: Tensor, threshold: Tensor) -> Tensor:
+    return suppress(_with_joint_count(shapes), starts, counts, threshold, _poses_clash, block=16)

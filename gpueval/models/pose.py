@@ -1,0 +1,86 @@
+"""Top-down pose networks: crops of people go in, and heatmaps come out."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gpueval.errors import ModelError
+from gpueval.models.detectors import describe
+from gpueval.models.state import input_dtype
+from gpueval.ops.arguments import constants
+from gpueval.ops.heatmaps import decode_heatmaps
+from gpueval.protocols.posetrack.joints import Skeleton
+
+_PADDING = 1.25
+_MEANS, _DEVIATIONS = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+@dataclass(frozen=True)
+class TopDown:
+    model: Any
+    skeleton: Skeleton
+    crop_size: Sequence[int]  # width, height
+    decoding: str
+    flip_test: bool
+    preprocess: Callable[[Tensor], Any] | None
+    decode: Callable[[Any], Any] | None
+    backend: str
+
+    def windows(self, boxes: Tensor) -> Tensor:
+        """Left, top, width, height of each padded box, widened to the shape of a crop."""
+        shape = constants(boxes, *self.crop_size)
+        sides = (boxes[:, 2:] - boxes[:, :2]).clamp(min=1) * _PADDING
+        sides = (sides / shape).amax(1, keepdim=True) * shape
+        return torch.cat([(boxes[:, :2] + boxes[:, 2:] - sides) / 2, sides], 1)
+
+    def crop(self, pixels: Tensor, windows: Tensor) -> Tensor:
+        """RGB crops [N, 3, H, W] in 0..1 of one uint8 [H, W, 3] frame, bilinear, and black beyond its border."""
+        axes = []
+        for axis, size in enumerate(self.crop_size):
+            # UDP puts the last pixel on the window's far edge; the classic warp stops one pixel short.
+            steps = torch.arange(size, dtype=windows.dtype, device=windows.device) / (size - (self.decoding == "udp"))
+            places = windows[:, axis, None] + windows[:, axis + 2, None] * steps
+            axes.append(((2 * places + 1) / pixels.shape[1 - axis] - 1).float())
+        grid = torch.stack(torch.broadcast_tensors(axes[0][:, None], axes[1][:, :, None]), 3)
+        image = pixels.permute(2, 0, 1)[None].float()
+        stacked = torch.nn.functional.grid_sample(image, grid.flatten(0, 1)[None], align_corners=False)
+        return stacked.view(3, *grid.shape[:3]).transpose(0, 1) / image.new_full((), 255)
+
+    def prepare(self, crops: Tensor) -> list[Any]:
+        """The model's input, and for the flip test that of the mirrored crops."""
+        views = [crops, crops.flip(3)] if self.flip_test else [crops]
+        dtype = input_dtype(self.model)
+        if self.preprocess is not None:
+            return [self.preprocess(view.contiguous().to(dtype)) for view in views]
+        means, deviations = (constants(crops, *values)[:, None, None] for values in (_MEANS, _DEVIATIONS))
+        return [((view - means) / deviations).contiguous().to(dtype) for view in views]
+
+    def forward(self, inputs: list[Any], people: int) -> list[Tensor]:
+        # Copied at once, because a model that replays a CUDA graph overwrites its output in the next call.
+        return [self._heatmaps(self.model(own), people).to(torch.float32, copy=True) for own in inputs]
+
+    def locate(self, heatmaps: list[Tensor], windows: Tensor) -> Tensor:
+        """[N, slots, 3] rows of x, y and score, in the frame's pixels."""
+        maps = heatmaps[0].to(windows.device)
+        if self.flip_test:
+            mirrored = torch.stack([heatmaps[1][:, slot] for slot in self.skeleton.mirrored], 1).flip(3)
+            if self.decoding != "udp":
+                mirrored = torch.cat([mirrored[..., :1], mirrored[..., :-1]], 3)
+            maps = (maps + mirrored.to(windows.device)) / 2
+        width, height = self.crop_size
+        points, scores = decode_heatmaps(maps, (width, height), self.decoding, backend=self.backend)
+        places = windows[:, None, :2] + points / constants(windows, width, height) * windows[:, None, 2:]
+        return torch.cat([places, scores[..., None].double()], 2)
+
+    def _heatmaps(self, output: Any, people: int) -> Tensor:
+        maps = getattr(output, "heatmaps", output) if self.decode is None else self.decode(output)
+        slots = len(self.skeleton.names)
+        if not isinstance(maps, Tensor) or maps.ndim != 4 or maps.shape[:2] != (people, slots):
+            raise ModelError(
+                f"Expected heatmaps of shape [{people}, {slots}, H, W], but got {describe(maps)}. "
+                "Pass joints= (--joints) for other joints, or decode= to pick the heatmaps from the model's output."
+            )
+        return maps

@@ -1,0 +1,1 @@
+"""The rules of poseval and of the PoseTrack21 kit."""
