@@ -3,6 +3,7 @@ not on PyPI, so its row is against a quoted time and not side by side: 21.8 s fo
 kind of machine that measured the CPU figures. `json` only parses the same 60 files.
 """
 
+import gc
 import json
 from dataclasses import replace
 from pathlib import Path
@@ -57,7 +58,11 @@ def files(bench: Bench) -> None:
     def whole() -> None:
         gpueval.score(results, "posetrack17", root=root, device=bench.device)
 
-    ours, theirs = bench.time({"gpueval": whole, "json": parse}).values()
+    gc.freeze()  # or the collections that `json` sets off would also walk all of torch's objects
+    try:
+        ours, theirs = bench.time({"gpueval": whole, "json": parse}).values()
+    finally:
+        gc.unfreeze()
     bench.cost("PoseTrack17 from files", ours, "parsing them with `json`", theirs, aim=2)
 
 

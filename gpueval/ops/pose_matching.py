@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,10 +11,31 @@ from gpueval.ops import groups
 from gpueval.ops.backend import twin
 
 
-def pairs_by_joint(starts: Tensor, counts: Tensor, joints: int) -> Iterator[tuple[Tensor, Tensor]]:
-    """`chunked_pairs` in pieces small enough to spread each pair over its joints."""
-    size = max(groups.PAIRS_PER_CHUNK // (4 * joints), 1)
+def lengths(vectors: Tensor) -> Tensor:
+    """Of [..., 2] vectors. torch's square root on a CPU may be off in the last bit, and so decide a tie."""
+    squares = vectors.square()
+    sums = squares[..., 0] + squares[..., 1]
+    return torch.from_numpy(np.sqrt(sums.numpy())) if sums.is_cpu else sums.sqrt_()
+
+
+def bounds(points: Tensor) -> Tensor:
+    """x1, y1, x2, y2 around each row of [N, J, 2] points that are not NaN. Without any, the box is inside out."""
+    low, high = (points.masked_fill(points.isnan(), far) for far in (torch.inf, -torch.inf))
+    return torch.cat([low.amin(1), high.amax(1)], 1)
+
+
+def pairs_by_joint(points: Tensor, starts: Tensor, counts: Tensor, zones: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """`chunked_pairs` in pieces small enough to spread each pair over its joints.
+
+    Where there are many, those are left out whose row of `points` lies clear of the member's box in `zones`.
+    """
+    size, boxes = max(groups.PAIRS_PER_CHUNK // (4 * points.shape[1]), 1), bounds(points)
     for rows, members in groups.chunked_pairs(starts, counts):
+        if len(rows) > size:
+            own, zone = boxes.index_select(0, rows).T, zones.index_select(0, members).T
+            meeting = (own[0] <= zone[2]) & (own[1] <= zone[3]) & (own[2] >= zone[0]) & (own[3] >= zone[1])
+            kept = meeting.nonzero()[:, 0]
+            rows, members = rows[kept], members[kept]
         yield from zip(rows.split(size), members.split(size), strict=True)
 
 
@@ -25,8 +47,7 @@ def _near_examples(generator: torch.Generator) -> Iterator[tuple[Any, ...]]:
     yield poses, targets, sizes, starts, counts, torch.tensor([0.5], dtype=torch.float64)
 
 
-# The tolerance is for torch's square root on a CPU, which may be off in the last bit.
-@twin("pose_matching", _near_examples, tolerance=1e-15)
+@twin("pose_matching", _near_examples)
 def near_joints(
     poses: Tensor, targets: Tensor, sizes: Tensor, starts: Tensor, counts: Tensor, limit: Tensor
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -36,9 +57,10 @@ def near_joints(
     from `starts` on.
     """
     found = [(starts[:0], starts[:0], starts[:0], sizes[:0])]
-    for rows, members in pairs_by_joint(starts, counts, poses.shape[1]):
-        squares = poses.index_select(0, rows).sub_(targets.index_select(0, members)).square_()
-        distance = (squares[..., 0] + squares[..., 1]).sqrt_().div_(sizes[members, None])
+    margins = (1.001 * limit * sizes)[:, None].expand(-1, 2)  # a little wide, so that rounding loses no pair
+    for rows, members in pairs_by_joint(poses, starts, counts, bounds(targets) + torch.cat([-margins, margins], 1)):
+        offsets = poses.index_select(0, rows).sub_(targets.index_select(0, members))
+        distance = lengths(offsets).div_(sizes[members, None])
         pair, joint = (distance <= limit).nonzero(as_tuple=True)
         found.append((rows[pair], members[pair], joint, distance[pair, joint]))
     pose, target, joint, distance = (torch.cat(column) for column in zip(*found, strict=True))

@@ -39,7 +39,7 @@ def inside_polygons(points: Tensor, starts: Tensor, counts: Tensor, offsets: Ten
 
     joints = points.shape[1]
     found = starts.new_zeros(len(points) * joints)
-    for rows, polygons in pairs_by_joint(starts, counts, joints):
+    for rows, polygons in pairs_by_joint(points, starts, counts, torch.cat([low, high], 2)[:, 0]):
         own = points.index_select(0, rows)
         pair, joint = ((own > low[polygons]) & (own < high[polygons])).all(2).nonzero(as_tuple=True)
         polygons = polygons[pair]

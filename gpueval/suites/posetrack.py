@@ -72,7 +72,7 @@ class PoseTrackSuite(Suite[Poses]):
         if repeated := repeated_track(truth.people.frame.numpy(), truth.people.track.numpy()):
             self.warnings.append(
                 f"The ground truth has track_id {repeated[1]} twice in frame {truth.names[repeated[0]]}, "
-                "which poseval does not notice. Both people count as that track."
+                "which poseval does not check. Both people count as that track."
             )
 
     def _judge_comparability(self, on_disk: int, labelled: int) -> None:

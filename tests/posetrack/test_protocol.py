@@ -42,6 +42,17 @@ def test_random_crowds_agree_with_the_plain_loops_and_motmetrics(make, target, y
             assert metrics[name] == pytest.approx(value, abs=1e-12), f"{name}, seed {seed}"
 
 
+def test_ties_that_hang_on_the_last_bit_of_a_square_root(make):
+    sequences = data.crowd(109, frames=10)
+    metrics = make(sequences).score(convention="corrected").metrics
+    assert [metrics[f"MOTA/{joint}"] for joint in JOINTS] == pytest.approx(reference.clear(sequences, False)["MOTA"])
+
+
+def test_a_track_id_that_the_ground_truth_repeats_is_named(make):
+    result = make([[frame([A, B | {"track": 0}], [A, B])] * 2]).score()
+    assert result.metrics["mAP"] == 1 and warned(result, "track_id 0 twice in frame images/val/000000_test/000000.jpg")
+
+
 def test_the_conformance_cases(cases):
     paths = sorted(cases("posetrack").glob("*/case.json"))
     assert paths

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from gpueval.datasets.predictions import _tensor
 from gpueval.errors import DataError, listing
+from gpueval.ops.pose_matching import bounds
 from gpueval.protocols.posetrack.joints import KNOWN, Skeleton
 from gpueval.protocols.posetrack.tables import NO_TRACK, Poses
 from gpueval.tables import Table
@@ -50,9 +51,7 @@ def mark_broken(points: Tensor) -> Tensor:
 
 def box_around(points: Tensor) -> Tensor:
     """The rectangle around the joints that are present, or zeros."""
-    places = points[..., :2]
-    low, high = places.nan_to_num(torch.inf, torch.inf).amin(1), places.nan_to_num(-torch.inf).amax(1)
-    return torch.where(low.isfinite(), torch.stack([low, high]), 0.0).transpose(0, 1).flatten(1)
+    return bounds(points[..., :2]).nan_to_num(0.0, 0.0, 0.0)
 
 
 def from_pose_dict(output: Any, frame: int, name: str, skeleton: Skeleton, device: torch.device) -> Candidates:

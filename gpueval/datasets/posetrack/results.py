@@ -25,7 +25,7 @@ def read_results(path: Path, pairing: Pairing, skeleton: Skeleton | None) -> tup
     if not path.is_dir():
         return place_files([(read_pose_file(path, skeleton), None)], pairing)
     files, names = sequence_files(path), pairing.split.sequences
-    if len(files) == 1 and not files.keys() & set(names):
+    if len(files) == 1 < len(pairing.needed) and not files.keys() & set(names):  # a merged file
         return read_results(next(iter(files.values())), pairing, skeleton)
     pairing.require_sequences(str(path), [sequence for sequence in pairing.needed if names[sequence] not in files])
     return place_files(((read_pose_file(files[names[own]], skeleton), own) for own in pairing.needed), pairing)

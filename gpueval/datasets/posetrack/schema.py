@@ -4,7 +4,7 @@ import codecs
 import io
 import re
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import Struct
@@ -12,7 +12,6 @@ from msgspec import Struct
 from gpueval.errors import DataError
 from gpueval.files import read_bytes
 
-Content = TypeVar("Content")
 Whole = Annotated[int, msgspec.Meta(gt=-(2**63), lt=2**63 - 1)]
 Numbers = tuple[float, ...]
 
@@ -122,8 +121,9 @@ def _as_list(array: Any) -> Any:
 
 
 def _misshapen(source: str, error: Exception) -> DataError:
-    wrapped = " The 2017 format wraps every number and struct in a list of one." if "annolist" in str(error) else ""
-    return DataError(f"{source} is not in a PoseTrack format: {error}.{wrapped}")
+    unwrapped = "annolist" in str(error) and "Expected `array" in str(error)
+    fix = "The 2017 format wraps every number and struct in a list of one." if unwrapped else "Correct that value."
+    return DataError(f"{source} is not in a PoseTrack format: {error}. {fix}")
 
 
 def _matlab_tree(data: bytes, path: Path) -> dict[str, Any]:

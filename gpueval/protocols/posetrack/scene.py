@@ -11,7 +11,7 @@ from torch import Tensor
 from gpueval.errors import DataError
 from gpueval.ops.arguments import constants
 from gpueval.ops.groups import group_offsets
-from gpueval.ops.pose_matching import near_joints
+from gpueval.ops.pose_matching import lengths, near_joints
 from gpueval.ops.pose_regions import inside_polygons
 from gpueval.protocols.posetrack.joints import COUNT
 from gpueval.protocols.posetrack.tables import Poses, Truth
@@ -60,8 +60,7 @@ class Scene:
         frames = truth.frames
         scored = frames.labelled | frames.peopled
         people, poses = _without_ignored(truth, poses, scored, backend)
-        sides = truth.people.head[:, 2:] - truth.people.head[:, :2]
-        sizes = 0.6 * (sides[:, 0].square() + sides[:, 1].square()).sqrt()
+        sizes = 0.6 * lengths(truth.people.head[:, 2:] - truth.people.head[:, :2])
         offsets = group_offsets(people.frame, len(frames))
         ranges = offsets[poses.frame], offsets.diff()[poses.frame]
         places = poses.points[..., :2].contiguous(), people.points[..., :2].contiguous()
