@@ -9,14 +9,18 @@ from gpueval.version import __version__
 if TYPE_CHECKING:
     from gpueval import compat, ops
     from gpueval.api import evaluate, score
+    from gpueval.evaluator import Evaluator
     from gpueval.models.loading import load_model
+    from gpueval.report.comparison import compare
     from gpueval.report.result import Result, load_result
 
 __all__ = [
+    "Evaluator",
     "GpuevalError",
     "GpuevalWarning",
     "Result",
     "__version__",
+    "compare",
     "compat",
     "evaluate",
     "load_model",
@@ -29,6 +33,8 @@ __all__ = [
 _HOMES = {
     "evaluate": "api",
     "score": "api",
+    "Evaluator": "evaluator",
+    "compare": "report.comparison",
     "load_model": "models.loading",
     "Result": "report.result",
     "load_result": "report.result",
