@@ -1,0 +1,66 @@
+"""KITTI's image overlaps, and its matching rule: labels take turns at choosing a detection."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpueval.ops.backend import twin
+from gpueval.ops.boxes import areas, example_boxes
+
+NEVER = 1 << 30  # later than any detection's rank
+
+
+def _overlap_examples(generator: torch.Generator) -> Iterator[tuple[Any, ...]]:
+    labels, detections = (example_boxes(count, torch.float64, generator) for count in (20, 30))
+    rows = (torch.randint(0, end, (261,), generator=generator) for end in (20, 30))
+    yield labels, detections, *rows, torch.rand(20, generator=generator) < 0.3
+
+
+@twin("kitti", _overlap_examples)
+def image_overlaps(
+    labels: Tensor, detections: Tensor, label_rows: Tensor, detection_rows: Tensor, is_region: Tensor
+) -> Tensor:
+    """The IoU of each listed pair of boxes or, where the label is a region, the share of the detection in it."""
+    label_area, area, shared = areas(labels.index_select(0, label_rows).T, detections.index_select(0, detection_rows).T)
+    whole = torch.where(is_region.index_select(0, label_rows), area, label_area.add_(area).sub_(shared))
+    return torch.where(shared > 0, shared / whole, 0.0)
+
+
+def _turn_examples(generator: torch.Generator) -> Iterator[tuple[Any, ...]]:
+    choices = (torch.rand(14, 3, 4, generator=generator) < 0.5).nonzero()
+    groups, labels, places = choices.T.contiguous()
+    arrivals = torch.randint(0, 9, (14 * 4, 3), generator=generator)
+    yield groups, groups * 3 + labels, groups * 4 + (places + labels) % 4, arrivals.masked_fill_(arrivals == 8, NEVER)
+
+
+@twin("kitti", _turn_examples)
+def take_turns(groups: Tensor, labels: Tensor, detections: Tensor, arrivals: Tensor) -> tuple[Tensor, Tensor]:
+    """Let each label in turn take its first free choice, at every score threshold at once.
+
+    Row i is a choice of `labels[i]` for `detections[i]`. Groups and labels rise, a label's choices are in its order
+    of preference, and no two groups share a detection. Lowering the threshold step by step, detection d takes part
+    from step `arrivals[d, lane]` on; the lanes are separate games. Returns `since` and `until` [choices, lanes]:
+    the choice is a match from the one step up to the other, and never where they are equal.
+
+    One number for each detection is all the state, because a new arrival leaves no label worse off and so takes
+    no free detection away: once free, always free.
+    """
+    since, until = (arrivals.new_empty(len(labels), arrivals.shape[1]) for _ in range(2))
+    opens = labels.diff(prepend=labels[:1] - 1) > 0
+    numbers = opens.cumsum(0)
+    turns, order = (numbers - numbers[torch.searchsorted(groups, groups)]).sort(stable=True)
+    free_since = arrivals.clone()
+    for rows in order.split(np.bincount(turns.cpu().numpy(), minlength=1).tolist()):
+        wanted = detections.index_select(0, rows)
+        free = free_since.index_select(0, wanted)
+        # Each label lies wholly below the one before, so one running minimum serves them all.
+        drop = numbers.index_select(0, rows)[:, None] * (2 * NEVER)
+        start = (free - drop).cummin(0).values.add_(drop)
+        end = start.roll(1, 0).masked_fill_(opens.index_select(0, rows)[:, None], NEVER)
+        free_since.index_copy_(0, wanted, torch.maximum(free, end))
+        since.index_copy_(0, rows, start)
+        until.index_copy_(0, rows, end)
+    return since, until
