@@ -163,7 +163,9 @@ def paired_solid_iou(a: Tensor, b: Tensor, rows_a: Tensor, rows_b: Tensor) -> Te
     return a.new_zeros(2, len(rows_a)).index_copy_(1, pairs, _near_ious(a, b, rows_a[pairs], rows_b[pairs]))
 
 
-@twin("rotated", lambda generator: ((_example_solids(19, generator), _example_solids(21, generator), t) for t in FLOATS))
+@twin(
+    "rotated", lambda generator: ((_example_solids(19, generator), _example_solids(21, generator), t) for t in FLOATS)
+)
 def pairwise_solid_iou(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
     ious, bounds_b = a.new_zeros(len(a), len(b), dtype=dtype), b.T[:4, None].contiguous()
     step = max(1, PAIRS_PER_CHUNK // 8 // max(1, len(b)))

@@ -1,0 +1,83 @@
+"""The annotation lists of the Python evaluators: one dict of arrays for each frame."""
+
+from collections.abc import Mapping, Sequence
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from gpueval.datasets.kitti.layout import frame_id
+from gpueval.datasets.kitti.text import COLUMNS, Lines
+from gpueval.errors import DataError, listing
+from gpueval.protocols.kitti.tables import NO_ANGLE, NO_PLACE
+
+LABEL_KEYS = ("bbox", "truncated", "occluded")
+_PLACEHOLDERS = [-1, -1, NO_ANGLE, *[-1] * 7, *[NO_PLACE] * 3, NO_ANGLE, 0]
+
+
+def is_anno(value: Any) -> bool:
+    return isinstance(value, Mapping) and "name" in value
+
+
+def from_annos(annos: Any, role: str, required: Sequence[str]) -> Lines:
+    """`role` is what messages call the list. Arrays that are neither required nor given get KITTI's placeholders."""
+    if not isinstance(annos, list | tuple | np.ndarray):
+        raise DataError(f"{role} must be a list with one dict of arrays for each frame, not a {type(annos).__name__}.")
+    names, counts, filled = [], [], []
+    for index, anno in enumerate(annos):
+        if not is_anno(anno) or np.ndim(anno["name"]) != 1:
+            found = f"the keys {listing(anno)}" if isinstance(anno, Mapping) else f"a {type(anno).__name__}"
+            raise DataError(f"{role}[{index}]: expected a dict whose name lists each object's type, but got {found}.")
+        own = anno["name"].tolist() if isinstance(anno["name"], np.ndarray) else anno["name"]
+        names += own
+        counts.append(len(own))
+        if len(own):
+            filled.append(index)
+
+    numbers = np.tile(np.array(_PLACEHOLDERS, np.float64), (len(names), 1))
+    given = [key for key in COLUMNS if filled and (key in required or any(key in annos[index] for index in filled))]
+    for key in given:
+        shape = np.shape(COLUMNS[key])
+        parts = [_array(annos[index], key, (counts[index], *shape), role, index) for index in filled]
+        values = np.concatenate(parts)
+        numbers[:, COLUMNS[key]] = values
+        if key == "truncated" and values.dtype == np.float32:  # or 0.15 and 0.3 would exceed their limits
+            numbers[:, COLUMNS[key]] = values.astype(np.float64).round(6)
+        if not np.isfinite(values).all():
+            index = next(index for index, part in zip(filled, parts, strict=True) if not np.isfinite(part).all())
+            raise DataError(f"{role}[{index}]: {key} holds NaN or infinity, which cannot be scored. Check the model.")
+    return Lines(counts, list(map(str, names)), numbers, "score" in given)
+
+
+def as_annos(lines: Lines) -> list[dict[str, NDArray[Any]]]:
+    columns: dict[str, NDArray[Any]] = {"name": np.array(lines.names, str)}
+    columns |= {key: lines.numbers.take(where, 1) for key, where in COLUMNS.items()}
+    columns["occluded"] = columns["occluded"].astype(np.int64)
+    spans = pairwise(accumulate(lines.counts, initial=0))
+    return [{key: column[start:end].copy() for key, column in columns.items()} for start, end in spans]
+
+
+def require_order(annos: Sequence[Any], ids: Sequence[str]) -> None:
+    """Lists pair by position, so where an annotation names its frame, that has to agree."""
+    for index, (anno, name) in enumerate(zip(annos, ids, strict=False)):
+        if isinstance(anno, Mapping) and "frame_id" in anno and frame_id(anno["frame_id"]) != name:
+            raise DataError(
+                f"predictions[{index}] is frame {frame_id(anno['frame_id'])}, where the split has {name}. "
+                "Keep the order of the split's list, or pass a mapping from frame id to prediction."
+            )
+
+
+def _array(anno: Mapping[str, Any], key: str, shape: tuple[int, ...], role: str, index: int) -> NDArray[Any]:
+    value = anno.get(key)
+    if value is None:
+        raise DataError(f"{role}[{index}] has no {key}. Its keys are {listing(anno)}.")
+    if not isinstance(value, np.ndarray) or value.dtype.kind not in "fiu":
+        try:
+            value = value.detach().cpu().numpy() if isinstance(value, Tensor) else np.array(value, np.float64)
+        except (TypeError, ValueError) as error:
+            raise DataError(f"{role}[{index}]: {key} must be an array of numbers ({error}).") from None
+    if value.shape != shape:
+        raise DataError(f"{role}[{index}]: {key} must have the shape {list(shape)} to go with name, not {value.shape}.")
+    return np.asarray(value)

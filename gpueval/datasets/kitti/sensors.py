@@ -1,0 +1,138 @@
+"""A frame's calibration, image and point cloud."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from gpueval.datasets.images import read_rgb
+from gpueval.datasets.kitti.layout import frame_files
+from gpueval.datasets.kitti.text import to_number
+from gpueval.errors import DataError, ModelError
+from gpueval.files import naming_failures, read_bytes, read_lines
+from gpueval.protocols.kitti.geometry import Cameras
+
+Voxelize = Callable[[Tensor], Any]
+VOXEL_FIELDS = ("voxels", "voxel_coords", "voxel_num_points")
+
+USUAL_SHAPE = (375, 1242)
+NO_IMAGES = "Without image_2, boxes were clipped to the usual 1242 x 375 pixels, though some frames are smaller."
+
+NEEDED_MATRICES = {"P2": (3, 4), "R0_rect": (3, 3), "Tr_velo_to_cam": (3, 4)}
+_MATRICES = dict.fromkeys(("P0", "P1", "P3", "Tr_imu_to_velo"), (3, 4)) | NEEDED_MATRICES
+
+
+def read_calibration(path: Path) -> dict[str, Tensor]:
+    """float64 matrices by name."""
+    matrices = {}
+    for number, line in enumerate(read_lines(path), 1):
+        key, *words = line.replace(":", " ", 1).split() or [""]
+        if key in _MATRICES:
+            rows, columns = _MATRICES[key]
+            values = np.array(list(map(to_number, words)))
+            if len(values) != rows * columns or not np.isfinite(values).all():
+                raise DataError(f"{path}, line {number}: {key} needs {rows * columns} finite numbers between spaces.")
+            matrices[key] = torch.from_numpy(values.reshape(rows, columns))
+    for key in NEEDED_MATRICES:
+        if key not in matrices:
+            raise DataError(f"{path} has no line '{key}: ...'. Use the calibration files of the object benchmark.")
+    return matrices
+
+
+def read_cloud(path: Path) -> NDArray[np.float32]:
+    data = read_bytes(path)
+    if len(data) % 16:
+        raise DataError(f"{path} is not rows of four float32 numbers. It may be cut short: copy it again.")
+    return np.frombuffer(data, "<f4").reshape(-1, 4).astype(np.float32)
+
+
+def read_image_shape(path: Path) -> tuple[int, int]:
+    """Height and width, from the file's header alone."""
+    from PIL import Image
+
+    try:
+        with naming_failures("read the size of", path), Image.open(path) as image:
+            return image.height, image.width
+    except Image.DecompressionBombError as error:
+        raise DataError(f"{path} may be damaged: {error}") from None
+
+
+def as_cameras(calibrations: Sequence[Mapping[str, Tensor]], shapes: Tensor) -> Cameras:
+    """`shapes` holds each image's height and width."""
+    projection, rectify, from_lidar = (torch.stack([own[key] for own in calibrations]) for key in NEEDED_MATRICES)
+    x, y, z = (rectify[:, :, step, None] * from_lidar[:, None, step] for step in range(3))
+    frame = torch.arange(len(shapes), device=shapes.device)
+    return Cameras(frame, projection, x + y + z, shapes.flip(1).double())
+
+
+class KittiFrames(Dataset[Any]):
+    """Each frame's `calib` and `image_shape`, and of `image`, `points` and the voxels only what is asked for."""
+
+    def __init__(
+        self,
+        part: Path,
+        ids: Sequence[str],
+        fields: Collection[str] = (),
+        voxelize: Voxelize | None = None,
+        full_cloud: bool = False,
+    ) -> None:
+        self.fields, self.voxelize, self.full_cloud = fields, voxelize, full_cloud
+        self.calibrations = frame_files(part / "calib", ids, ".txt", "3D boxes need each frame's calibration.")
+        self.images: list[Path] = []
+        self.clouds: list[Path] = []
+        if "images" in fields or (part / "image_2").is_dir():
+            self.images = image_files(part, ids)
+        if "points" in fields or voxelize is not None:
+            reduced = not (part / "velodyne").is_dir() and (part / "velodyne_reduced").is_dir() and not full_cloud
+            folder = part / ("velodyne_reduced" if reduced else "velodyne")
+            self.clouds = frame_files(folder, ids, ".bin", "The model needs each frame's point cloud.")
+
+    def __len__(self) -> int:
+        return len(self.calibrations)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        item: dict[str, Any] = {"calib": read_calibration(self.calibrations[index])}
+        if "images" in self.fields:
+            item["image"] = torch.from_numpy(read_rgb(self.images[index]))
+            shape = item["image"].shape[:2]
+        else:
+            shape = read_image_shape(self.images[index]) if self.images else USUAL_SHAPE
+        item["image_shape"] = torch.tensor(shape)
+        if self.clouds:
+            cloud = read_cloud(self.clouds[index])
+            points = torch.from_numpy(cloud if self.full_cloud else _in_view(cloud, item["calib"], shape))
+            if "points" in self.fields:
+                item["points"] = points
+            if self.voxelize is not None:
+                item |= _voxels(self.voxelize(points))
+        return item
+
+    def cameras(self) -> Cameras:
+        items = [self[index] for index in range(len(self))]
+        return as_cameras([item["calib"] for item in items], torch.stack([item["image_shape"] for item in items]))
+
+
+def image_files(part: Path, ids: Sequence[str]) -> list[Path]:
+    return frame_files(part / "image_2", ids, ".png", "Each frame of the split needs its image.")
+
+
+def _in_view(cloud: NDArray[np.float32], calib: Mapping[str, Tensor], shape: Sequence[int]) -> NDArray[np.float32]:
+    projection, rectify, from_lidar = (calib[key].numpy() for key in NEEDED_MATRICES)
+    matrix = projection @ np.vstack([rectify @ from_lidar, [0, 0, 0, 1]])
+    x, y, z = np.ascontiguousarray(cloud[:, :3].T)
+    u, v, depth = (a * x + b * y + c * z + d for a, b, c, d in matrix.tolist())
+    return cloud.compress((u >= 0) & (u < depth * shape[1]) & (v >= 0) & (v < depth * shape[0]), 0)
+
+
+def _voxels(made: Any) -> dict[str, Tensor]:
+    if isinstance(made, list | tuple) and len(made) == 3 and all(isinstance(a, Tensor | np.ndarray) for a in made):
+        # Copied, because voxelisers reuse their buffers.
+        voxels, coords, counts = (torch.as_tensor(array).clone() for array in made)
+        if coords.shape[1:] == (3,) and counts.shape == coords.shape[:1] == voxels.shape[:1]:
+            return dict(zip(VOXEL_FIELDS, (voxels, coords, counts), strict=True))
+    raise ModelError("voxelize must return the voxels [V, ...], their z, y, x cells [V, 3] and their point counts [V].")

@@ -1,0 +1,124 @@
+"""Label and result files, which have one line for each object."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from gpueval.errors import DataError, listing
+from gpueval.files import read_lines, write_file
+from gpueval.protocols.kitti.tables import MISC, TYPES, KittiDetections, KittiLabels
+
+_FIELDS = (
+    "type", "truncated", "occluded", "alpha", "x1", "y1", "x2", "y2", "h", "w", "l", "x", "y", "z", "ry", "score",
+)  # fmt: skip
+_TYPE_NUMBERS = {name.casefold(): number for number, name in enumerate(TYPES)}
+
+# Where each array of an annotation lies among a line's numbers. `dimensions` is l, h, w.
+COLUMNS: dict[str, int | list[int]] = {
+    "truncated": 0,
+    "occluded": 1,
+    "alpha": 2,
+    "bbox": [3, 4, 5, 6],
+    "dimensions": [9, 7, 8],
+    "location": [10, 11, 12],
+    "rotation_y": 13,
+    "score": 14,
+}
+_BOX_3D = [10, 11, 12, 9, 7, 8, 13]
+
+
+@dataclass(frozen=True)
+class Lines:
+    """The objects of many frames, in file order."""
+
+    counts: list[int]  # for each frame
+    names: list[str]
+    numbers: NDArray[np.float64]  # [N, 15]; the score is 0 where none was given
+    scored: bool
+
+    def as_labels(self) -> KittiLabels:
+        frame, label = self._keys()
+        return KittiLabels(frame, label, *map(self._column, (0, 1, 2, COLUMNS["bbox"], _BOX_3D)))
+
+    def as_detections(self) -> KittiDetections:
+        frame, label = self._keys()
+        return KittiDetections(frame, label, *map(self._column, (14, COLUMNS["bbox"], 2, _BOX_3D)))
+
+    def warnings(self, as_results: bool) -> list[str]:
+        notes = []
+        if unknown := sorted(repr(name) for name in set(self.names) if name.casefold() not in _TYPE_NUMBERS):
+            notes.append(
+                f"{'Detections' if as_results else 'Labels'} of types that KITTI lacks count as Misc, which is never "
+                f"scored: {listing(unknown, 10)}. Its types are {listing(TYPES)}."
+            )
+        if as_results and self.names and not self.scored:
+            notes.append("The results have no scores, so all are 0 and the order of confidence plays no part.")
+        return notes
+
+    def _keys(self) -> tuple[torch.Tensor, torch.Tensor]:
+        numbers = {name: _TYPE_NUMBERS.get(name.casefold(), MISC) for name in set(self.names)}
+        label = np.fromiter(map(numbers.__getitem__, self.names), np.int64, len(self.names))
+        frame = np.repeat(np.arange(len(self.counts), dtype=np.int64), self.counts)
+        return torch.from_numpy(frame), torch.from_numpy(label)
+
+    def _column(self, columns: int | list[int]) -> torch.Tensor:
+        return torch.from_numpy(self.numbers.take(columns, 1))
+
+
+def read_objects(paths: Sequence[Path]) -> Lines:
+    """Every line has a score or none has: among lines with one, a line without was cut short."""
+    files = [read_lines(path) for path in paths]
+    filled = [[line for line in lines if line.strip()] for lines in files]
+    lines, counts = [line for own in filled for line in own], list(map(len, filled))
+    if not lines:
+        return Lines(counts, [], np.zeros((0, 15)), True)
+    scored = len(lines[0].split()) > 15
+    try:
+        rows = np.loadtxt(lines, [("name", object), ("numbers", np.float64, (14 + scored,))], comments=None, ndmin=1)
+    except ValueError as error:
+        raise _fault(paths, files) or DataError(f"Cannot read the files in {paths[0].parent}: {error}") from None
+    if not np.isfinite(rows["numbers"]).all():
+        raise _fault(paths, files) or DataError(f"The files in {paths[0].parent} hold NaN or infinity.")
+    return Lines(counts, rows["name"].tolist(), np.pad(rows["numbers"], ((0, 0), (0, 1 - scored))), scored)
+
+
+def write_results(folder: Path, detections: KittiDetections, ids: Sequence[str]) -> None:
+    """Submission files with every digit, so that they score exactly as the table does."""
+    own = detections.to("cpu")
+    numbers = torch.cat([own.alpha[:, None], own.box, own.box_3d[:, [4, 5, 3, 0, 1, 2, 6]], own.score[:, None]], 1)
+    texts: list[list[str]] = [[] for _ in ids]
+    for frame, label, row in zip(own.frame.tolist(), own.label.tolist(), numbers.tolist(), strict=True):
+        texts[frame].append(f"{TYPES[label]} -1 -1 {' '.join(map(str, row))}\n")
+    for name, lines in zip(ids, texts, strict=True):
+        write_file(folder / f"{name}.txt", "".join(lines))
+
+
+def _fault(paths: Sequence[Path], files: Sequence[list[str]]) -> DataError | None:
+    """Names the first line at fault."""
+    fields = _FIELDS if any(len(line.split()) == len(_FIELDS) for lines in files for line in lines) else _FIELDS[:-1]
+    for path, lines in zip(paths, files, strict=True):
+        for number, line in enumerate(lines, 1):
+            words, place = line.split(), f"{path}, line {number}"
+            if words and len(words) != len(fields):
+                return DataError(
+                    f"{place}: expected the {len(fields)} fields '{' '.join(fields)}', separated by spaces, "
+                    f"but found {len(words)}: {line.strip()[:120]!r}."
+                )
+            for field, word in zip(fields[1:], words[1:], strict=False):
+                if not math.isfinite(to_number(word)):
+                    return DataError(
+                        f"{place}: {field} must be a finite number with a decimal point, not {word!r:.40}."
+                    )
+    return None
+
+
+def to_number(word: str) -> float:
+    try:
+        return float(word)
+    except ValueError:
+        return math.nan

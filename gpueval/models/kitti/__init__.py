@@ -1,0 +1,1 @@
+"""What 3D detectors take and return."""

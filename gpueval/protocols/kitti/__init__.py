@@ -1,0 +1,1 @@
+"""KITTI object detection: bbox, bev, 3d and aos."""

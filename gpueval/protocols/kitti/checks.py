@@ -1,0 +1,123 @@
+"""Which metrics a set of results supports, and the usual slips behind a KITTI number that misleads."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpueval.errors import listing
+from gpueval.protocols.kitti import tables
+from gpueval.protocols.kitti.counting import Slots, average_precision
+from gpueval.protocols.kitti.rules import DIFFICULTIES, SLOTS, STRICT, TESTS, too_small
+from gpueval.protocols.kitti.tables import KittiDetections, KittiLabels, has_ground, has_volume
+
+
+@dataclass(frozen=True)
+class Survey:
+    """Counts of detections, leaving out DontCare lines, which labels copied as results bring along."""
+
+    by_type: list[int]
+    total: int
+    with_ground: int
+    with_volume: int
+    with_alpha: int
+    misshapen: int
+    without_image_box: int
+    below_every_height: int
+    like_the_first: int  # in their 2D box
+    labels_lack_3d: bool
+    labels_lack_alpha: bool
+
+    @property
+    def reported(self) -> list[str]:
+        """As in the devkit, aos needs an alpha in every detection. With no detection at all, everything is 0."""
+        able = {
+            "bbox": True,
+            "bev": (self.with_ground or not self.total) and not self.labels_lack_3d,
+            "3d": (self.with_volume or not self.total) and not self.labels_lack_3d,
+            "aos": self.with_alpha == self.total and not self.labels_lack_alpha,
+        }
+        return [name for name, can in able.items() if can]
+
+    def warnings(self, categories: Sequence[str]) -> list[str]:
+        if not self.total:
+            return ["There are no detections at all."]
+        notes = []
+        if absent := [name for name in categories if not self.by_type[tables.TYPES.index(name)]]:
+            notes.append(f"No detections of {listing(absent)}, so their AP is 0. categories= picks the classes.")
+        if 0 < self.with_alpha < self.total:
+            notes.append(f"aos is left out, as in the devkit: {self.total - self.with_alpha:,} alphas are -10.")
+        if self.with_ground and self.labels_lack_3d:
+            notes.append("bev and 3d are left out, because the ground truth has no 3D boxes.")
+        if self.misshapen > self.with_volume / 2:
+            notes.append(
+                f"{self.misshapen / self.with_volume:.0%} of the 3D sizes do not fit their class. Result files need "
+                "h, w, l, and these look like l, h, w or another order; annotations and camera boxes in memory need "
+                "l, h, w, and lidar boxes l, w, h. If the order is right, check classes=."
+            )
+        if self.without_image_box > self.total / 2:
+            notes.append(
+                "The 3D results have no 2D boxes. KITTI ignores a detection under 25 px high in bev and 3d too, so "
+                "they count for nothing. With the data set's calib folder, gpueval.score projects them."
+            )
+        elif self.below_every_height == self.total:
+            notes.append("Every 2D box is under 25 px high and is ignored. Boxes must be x1, y1, x2, y2 in pixels.")
+        elif self.like_the_first == self.total > 9:
+            notes.append("Every detection has the same 2D box, so bbox and aos mean nothing, and none is too small.")
+        return notes
+
+
+def lacks_image_box(detections: KittiDetections) -> Tensor:
+    """3D detections whose 2D box is a placeholder, such as all 0 or all -1."""
+    box = detections.box
+    return has_ground(detections.box_3d) & (box == box[:, :1]).all(1) & (box[:, 0] <= 0)
+
+
+def survey(detections: KittiDetections, labels: KittiLabels) -> Survey:
+    kind, volume = detections.label, has_volume(detections.box_3d)
+    length, height, width = detections.box_3d[:, 3:6].T
+    vehicle = (kind == tables.CAR) | (kind == tables.VAN) | (kind == tables.CYCLIST)
+    misshapen = vehicle & (torch.maximum(height, width) > 1.3 * length)
+    misshapen |= (kind == tables.PEDESTRIAN) & (torch.maximum(length, width) > 1.3 * height)
+    real, objects = kind != tables.DONT_CARE, labels.label != tables.DONT_CARE
+    flags = [
+        real,
+        has_ground(detections.box_3d),
+        volume,
+        detections.alpha != tables.NO_ANGLE,
+        misshapen & volume,
+        lacks_image_box(detections),
+        too_small(detections).all(1),
+        (detections.box == detections.box[:1]).all(1),
+    ]
+    by_type = kind.new_zeros(len(tables.TYPES)).index_add_(0, kind, torch.ones_like(kind))
+    of_labels = (torch.stack([objects, has_ground(labels.box_3d), labels.alpha != tables.NO_ANGLE]) & objects).sum(1)
+    *counts, label_count, with_3d, with_alpha = torch.cat(
+        [by_type, (torch.stack(flags) & real).sum(1), of_labels]
+    ).tolist()
+    lacking = [label_count > 0 and not count for count in (with_3d, with_alpha)]
+    return Survey(counts[: len(by_type)], *counts[len(by_type) :], *lacking)
+
+
+def slot_warnings(slots: Slots, categories: Sequence[str], reported: Sequence[str]) -> list[str]:
+    notes, levels = [], list(DIFFICULTIES)
+    if few := [f"{categories[c]} {levels[d]} ({slots.labels[c, d]})" for c, d in np.argwhere(slots.labels < SLOTS)]:
+        notes.append(
+            f"Fewer than {SLOTS} valid labels for {listing(few)}. KITTI fills at most one of its {SLOTS} precision "
+            "slots for each label, so even perfect results score below 1 there."
+        )
+    if undefined := [name for name, own in zip(categories, slots.precision, strict=True) if np.isnan(own).any()]:
+        notes.append(
+            f"At some score threshold no detection of {listing(undefined)} counts as true or false. "
+            "As in the official evaluators, that precision is NaN and reaches the AP."
+        )
+    ap = average_precision(slots.precision)["R11"][:, :, -1]
+    ground, volume = (ap[:, TESTS.index((name, STRICT))] for name in ("bev", "3d"))
+    if "3d" in reported and ground.max() > 0.1 and volume.max() < ground.max() / 20:
+        notes.append(
+            "bev finds objects that 3d almost never does. Check the heights, and that a camera box's y is its "
+            "bottom face and a lidar box's z its centre."
+        )
+    return notes

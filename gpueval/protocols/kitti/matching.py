@@ -1,0 +1,109 @@
+"""Both of KITTI's matching passes, for all frames, classes, overlaps, difficulties and score thresholds at once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from gpueval.ops.groups import by_falling_score, chunked_pairs, rank_within
+from gpueval.ops.kitti import NEVER, image_overlaps, take_turns
+from gpueval.ops.rotated import as_solids, paired_solid_iou
+from gpueval.protocols.kitti.geometry import upright
+from gpueval.protocols.kitti.rules import MIN_OVERLAPS, NEIGHBOURS, OVERLAPS, TESTS, too_small, within_difficulty
+from gpueval.protocols.kitti.tables import DONT_CARE, TYPES, KittiDetections, KittiLabels
+
+
+@dataclass(frozen=True)
+class Matches:
+    """What became of each pair that overlaps enough. A contest is one class under one of `TESTS`.
+
+    Pairs are ordered by contest and then by the detection's rank. Columns marked [., 3] go by difficulty.
+    """
+
+    kinds: Tensor  # [classes] the type of each class
+    ranking: Tensor  # [detections] row numbers by falling score; a rank is a position in it
+    forgiven: Tensor  # [detections] lies in a DontCare region, which counts for bbox and aos only
+    contest: Tensor  # class * len(TESTS) + test
+    label: Tensor  # row number
+    rank: Tensor  # the detection's
+    valid: Tensor  # [pairs, 3] the label counts
+    recorded: Tensor  # [pairs, 3] a true positive of the first pass, whose score may become a threshold
+    # [pairs, 3] In the second pass the pair is a match while the last rank in play is from `since` up to `until`.
+    since: Tensor
+    until: Tensor
+
+
+def match(detections: KittiDetections, labels: KittiLabels, categories: Sequence[str], backend: str) -> Matches:
+    types = [TYPES.index(name) for name in categories]
+    kinds, neighbours = labels.label.new_tensor([types, [NEIGHBOURS.get(kind, kind) for kind in types]])
+    limits = labels.box.new_tensor([[MIN_OVERLAPS[name][level] for _, level in TESTS] for name in categories])
+    ranking = by_falling_score(detections.score)
+    ranks = torch.empty_like(ranking).scatter_(0, ranking, torch.arange(len(ranking), device=ranking.device))
+    small = too_small(detections)
+
+    frames, order = labels.frame.sort(stable=True)
+    labels = labels.take(order)
+    label, detection, overlaps, cover = _candidates(detections, labels, limits.min(), backend)
+    overlaps = torch.stack([overlaps[OVERLAPS.index(name)] for name, _ in TESTS])
+    label_type, detection_type = labels.label[label], detections.label[detection]
+    eligible = (label_type == kinds[:, None]) | (label_type == neighbours[:, None])
+    eligible &= (detection_type == kinds[:, None]) | small.any(1)[detection]
+    contest, pair = ((overlaps > limits[:, :, None]) & eligible[:, None]).flatten(0, 1).nonzero().T
+    label, detection, overlap = label[pair], detection[pair], overlaps[contest % len(TESTS), pair]
+
+    # Each contest has its own copy of the frames, labels and detections.
+    chooser, rank = contest * len(labels) + label, ranks[detection]
+    groups = contest * len(labels) + torch.searchsorted(frames, frames)[label]
+    keys, by_rank = (contest * len(ranks) + rank).sort(stable=True)
+    copy = torch.empty_like(keys).scatter_(0, by_rank, (keys.diff(prepend=keys[:1]) > 0).cumsum(0))
+
+    def play(preference: Tensor, arrivals: Tensor) -> list[Tensor]:
+        by_copy = torch.empty_like(arrivals).index_copy_(0, copy, arrivals)
+        spans = take_turns(groups, chooser, copy[preference], by_copy, backend=backend)
+        place = torch.empty_like(preference).scatter_(0, preference, torch.arange(len(pair), device=pair.device))
+        return [span.index_select(0, place[by_rank]) for span in spans]
+
+    kind, small = kinds[contest // len(TESTS)], small.index_select(0, detection)
+    counts = (detections.label[detection] == kind)[:, None] & ~small
+    valid = (labels.label[label] == kind)[:, None] & within_difficulty(labels).index_select(0, label)
+    start, end = play(by_rank[chooser[by_rank].argsort(stable=True)], torch.where(counts | small, 0, NEVER))
+    # The second pass falls back on ignored detections only to spare a label from being missed, which no metric reads.
+    since, until = play(rank_within(chooser, overlap), torch.where(counts, rank[:, None], NEVER))
+
+    own_limit = labels.box.new_tensor([MIN_OVERLAPS.get(name, (1.0,))[0] for name in TYPES])[detections.label]
+    return Matches(
+        kinds=kinds,
+        ranking=ranking,
+        forgiven=cover > own_limit,
+        contest=contest[by_rank],
+        label=order[label[by_rank]],
+        rank=rank[by_rank],
+        valid=valid.index_select(0, by_rank),
+        recorded=(start < end) & (valid & counts).index_select(0, by_rank),
+        since=since,
+        until=until,
+    )
+
+
+def _candidates(
+    detections: KittiDetections, labels: KittiLabels, least: Tensor, backend: str
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The label, detection and overlaps [3, pairs] of pairs with one above `least`, in row order.
+
+    Last comes each detection's largest share in one DontCare region.
+    """
+    frames, order = detections.frame.sort(stable=True)
+    starts, ends = (torch.searchsorted(frames, labels.frame, right=right) for right in (False, True))
+    solids = [as_solids(upright(table.box_3d)) for table in (labels, detections)]
+    is_region, cover = labels.label == DONT_CARE, torch.zeros_like(detections.score)
+    found = []
+    for label, place in chunked_pairs(starts, ends - starts):
+        detection, region = order.index_select(0, place), is_region.index_select(0, label)
+        image = image_overlaps(labels.box, detections.box, label, detection, is_region, backend=backend)
+        ground, volume = paired_solid_iou(*solids, label, detection, backend=backend)
+        cover.scatter_reduce_(0, detection, image * region, "amax")
+        kept = ((torch.maximum(image, ground) > least) & ~region).nonzero().squeeze(1)  # volume never exceeds ground
+        found.append((label[kept], detection[kept], torch.stack([image[kept], ground[kept], volume[kept]])))
+    label, detection, overlaps = (torch.cat(column, -1) for column in zip(*found, strict=True))
+    return label, detection, overlaps, cover

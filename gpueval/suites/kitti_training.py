@@ -1,0 +1,96 @@
+"""KITTI's rules for `Evaluator`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gpueval.datasets.kitti.sensors import NEEDED_MATRICES, as_cameras
+from gpueval.datasets.predictions import BOXES, LABELS, Field, as_tensor, send
+from gpueval.errors import DataError, listing, require_choice
+from gpueval.models.kitti import outputs
+from gpueval.models.kitti.outputs import ALPHA, CAMERA, LIDAR, ModelRows
+from gpueval.models.labels import Classes, LabelMap
+from gpueval.protocols.kitti import geometry
+from gpueval.protocols.kitti.protocol import KittiProtocol
+from gpueval.protocols.kitti.rules import USUAL_CATEGORIES
+from gpueval.protocols.kitti.tables import NO_ANGLE, KittiLabels, no_box_3d
+from gpueval.protocols.scores import Scores
+from gpueval.suites.training import TARGETS, Batch, TrainingRules, require_finite_targets
+
+_UNKNOWN = -1  # as in KITTI's files; it passes every difficulty
+_FLAGS = (Field("truncated", default=_UNKNOWN), Field("occluded", default=_UNKNOWN))
+
+
+class Rules(TrainingRules):
+    convention = "devkit"
+
+    def __init__(
+        self,
+        name: str,
+        classes: Classes | None,
+        categories: Sequence[str] = USUAL_CATEGORIES,
+        projection: str | None = None,
+    ) -> None:
+        require_choice("projection", projection or "exact", geometry.PROJECTIONS)
+        self.protocol, self.classes, self.projection = KittiProtocol(categories), classes, projection
+        self.labels = LabelMap(outputs.FORMS["plain"].classes if classes is None else classes, outputs.KNOWN_NAMES)
+        self.details = {"categories": self.protocol.categories}
+
+    def tabulate(self, batch: Batch) -> tuple[ModelRows, KittiLabels]:
+        frame, box, label, truncated, occluded = batch.annotated(BOXES, LABELS, *_FLAGS)
+        cameras = cache(partial(_cameras, batch))
+        box_3d, alpha = no_box_3d(label), torch.full_like(label, NO_ANGLE)
+        if _carry(batch, CAMERA):
+            box_3d = batch.annotated(BOXES, CAMERA)[2]
+        elif _carry(batch, LIDAR):
+            own = cameras().take(frame - batch.frames[0])
+            box_3d = geometry.lidar_to_camera(batch.annotated(BOXES, LIDAR)[2], own, geometry.Projection())[0]
+        if _carry(batch, ALPHA):
+            alpha = batch.annotated(BOXES, ALPHA)[2]
+        elif _carry(batch, CAMERA) or _carry(batch, LIDAR):
+            alpha = geometry.observation_angle(box_3d)
+        # Targets are usually float32, in which 0.15 and 0.3 exceed their limits.
+        labels = KittiLabels(frame, label, truncated.round(decimals=6), occluded, alpha, box, box_3d)
+        places = [f"predictions[{index}]" for index in range(len(batch.frames))]
+        return outputs.tabulate(batch.predictions, batch.frames, places, batch.device, cameras, self.projection), labels
+
+    def score(self, tables: Sequence[Any], names: Sequence[object], backend: str) -> Scores:
+        rows, labels = tables
+        columns = {"boxes": labels.box, "camera_boxes": labels.box_3d, "alpha": labels.alpha}
+        require_finite_targets(labels.frame, names, **columns, truncated=labels.truncated, occluded=labels.occluded)
+        detections, dropped = outputs.relabel(rows, self.classes, names)
+        labels = outputs.as_types(self.labels.apply(labels, names, TARGETS))
+        scores = self.protocol.score(detections, labels, backend)
+        notes = [f"Dropped the classes that KITTI lacks: {listing(dropped, 100)}."] if dropped else []
+        if len(labels) and ((labels.truncated == _UNKNOWN).all() | (labels.occluded == _UNKNOWN).all()):
+            notes.append("The targets lack truncated or occluded, so the difficulties take in more than KITTI's do.")
+        return replace(scores, warnings=notes + scores.warnings)
+
+
+def _carry(batch: Batch, field: Field) -> bool:
+    return any(target.get(field.key) is not None for target in batch.targets)
+
+
+def _cameras(batch: Batch) -> geometry.Cameras:
+    def matrix(source: Any, key: str, shape: tuple[int, ...], index: int) -> Tensor:
+        if not isinstance(source, Mapping) or source.get(key) is None:
+            raise DataError(
+                f"targets[{index}] has no {key}. Lidar boxes, and 3D boxes without 2D ones, need each target's "
+                f"image_shape (height, width) and calib, a dict with {listing(NEEDED_MATRICES)}."
+            )
+        value = as_tensor(source[key], f"targets[{index}]: {key}")
+        # Toolkits pad the matrices to 4 x 4, and add the channels to the image's shape.
+        if value.ndim != len(shape) or any(has < needs for has, needs in zip(value.shape, shape, strict=True)):
+            raise DataError(f"targets[{index}]: {key} must have the shape {list(shape)}, not {list(value.shape)}.")
+        return send(value[tuple(map(slice, shape))].double(), batch.device)
+
+    calibrations = [
+        {key: matrix(target.get("calib"), key, shape, index) for key, shape in NEEDED_MATRICES.items()}
+        for index, target in enumerate(batch.targets)
+    ]
+    shapes = [matrix(target, "image_shape", (2,), index) for index, target in enumerate(batch.targets)]
+    return as_cameras(calibrations, torch.stack(shapes))
