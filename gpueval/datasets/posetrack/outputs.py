@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpueval.datasets.predictions import _tensor
+from gpueval.datasets.predictions import as_tensor
 from gpueval.errors import DataError, listing
 from gpueval.ops.pose_matching import bounds
 from gpueval.protocols.posetrack.joints import KNOWN, Skeleton
@@ -60,7 +60,7 @@ def from_pose_dict(output: Any, frame: int, name: str, skeleton: Skeleton, devic
     if not isinstance(fields, Mapping) or "keypoints" not in fields:
         found = f"the keys {listing(fields)}" if isinstance(fields, Mapping) else f"a {type(fields).__name__}"
         raise DataError(f"Frame {name}: expected a dict with keypoints, but got {found}.")
-    keypoints = _tensor(fields["keypoints"], f"Frame {name}: keypoints").to(device).double()
+    keypoints = as_tensor(fields["keypoints"], f"Frame {name}: keypoints").to(device).double()
     if not keypoints.numel():
         return Candidates.empty(device)
     count, slots = len(keypoints) if keypoints.ndim else 0, len(skeleton.names)
@@ -72,7 +72,7 @@ def from_pose_dict(output: Any, frame: int, name: str, skeleton: Skeleton, devic
 
     def column(keys: Sequence[str], *shape: int) -> Tensor | None:
         key = next((key for key in keys if fields.get(key) is not None), None)
-        value = None if key is None else _tensor(fields[key], f"Frame {name}: {key}").to(device)
+        value = None if key is None else as_tensor(fields[key], f"Frame {name}: {key}").to(device)
         if value is not None and value.shape != (count, *shape):
             raise DataError(f"Frame {name}: {key} must have the shape {[count, *shape]}, not {list(value.shape)}.")
         return value
