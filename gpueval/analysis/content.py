@@ -69,7 +69,7 @@ class HeatMap:
 class Outline:
     """Straight lines through (x, y) pixels, for each stroke. A stroke that ends where it began is closed."""
 
-    kind: Literal["truth", "missed", "right", "wrong", "prediction"]
+    kind: Literal["truth", "missed", "right", "wrong", "prediction", "context"]
     strokes: Strokes
     label: str = ""
 

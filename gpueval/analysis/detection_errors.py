@@ -41,6 +41,11 @@ class Matches:
     threshold: Tensor  # float64, for each class
     levels: Tensor | None  # the recalls at which AP is read, or None for the area
 
+    def average_precision(self, label: Tensor, outcome: Tensor, positives: Tensor) -> Tensor:
+        """Each class's AP, if the detections had these labels and outcomes."""
+        order, once = rank_within(label, self.score), positives.new_ones(1, 1)
+        return resampled_ap(outcome[order], label[order], label * 0, positives[None], self.levels, once)[0]
+
 
 @dataclass(frozen=True)
 class Nearest:
@@ -69,17 +74,21 @@ class DetectionErrors:
     @cached_property
     def baseline(self) -> float:
         """The mean AP over the classes that have objects."""
-        return self._mean_ap(self.matches.label, self.matches.outcome, self.positives)
+        return float(self._ap(self.matches.label, self.matches.outcome, self.positives)[self.positives > 0].mean())
 
     def price(self, kind: str) -> float:
+        return float(self.repaired(kind)[self.positives > 0].mean()) - self.baseline
+
+    def repaired(self, kind: str) -> Tensor:
+        """Each class's AP without this kind of error."""
         m = self.matches
         if kind == MISSED:
             fewer = self.positives - m.truth_label[self.missed].bincount(minlength=len(self.positives))
-            return self._mean_ap(m.label, m.outcome, fewer) - self.baseline
+            return self._ap(m.label, m.outcome, fewer)
         rescued = self.is_kind(kind) & self._rescuers
         outcome = m.outcome.masked_fill(self.is_kind(kind), IGNORED).masked_fill_(rescued, TRUE_POSITIVE)
         label = torch.where(rescued, pad(m.truth_label, (0, 1))[self.aimed_at], m.label)
-        return self._mean_ap(label, outcome, self.positives) - self.baseline
+        return self._ap(label, outcome, self.positives)
 
     @cached_property
     def _rescuers(self) -> Tensor:
@@ -90,12 +99,9 @@ class DetectionErrors:
         best = ranks.new_full((len(m.found) + 1,), len(ranks)).scatter_reduce_(0, slots, ranks, "amin")
         return (best[slots] == ranks) & pad(~m.found, (1, 0))[slots]
 
-    def _mean_ap(self, label: Tensor, outcome: Tensor, positives: Tensor) -> float:
-        order = rank_within(label, self.matches.score)
-        once = positives.new_ones(1, 1)
-        ap = resampled_ap(outcome[order], label[order], label * 0, positives[None], self.matches.levels, once)
-        ap = ap[0].masked_fill_(positives == 0, 1)  # with every miss forgiven, nothing is left to find
-        return float(ap[self.positives > 0].mean())
+    def _ap(self, label: Tensor, outcome: Tensor, positives: Tensor) -> Tensor:
+        ap = self.matches.average_precision(label, outcome, positives)
+        return ap.masked_fill_(positives == 0, 1)  # with every miss forgiven, nothing is left to find
 
     def _nearest(self) -> tuple[Nearest, Nearest]:
         m = self.matches

@@ -19,6 +19,7 @@ _LOOKS = {  # colour, dashes, meaning
     "right": ("#35d0ff", "none", "right"),
     "wrong": ("#ff5470", "none", "false"),
     "prediction": ("#ff5470", "none", "prediction"),
+    "context": ("#8b94a3", "none", "not scored"),
 }
 
 
