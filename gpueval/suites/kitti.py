@@ -147,11 +147,20 @@ class KittiSuite(Suite[KittiDetections]):
             note = "KITTI publishes no labels for test, so nothing was scored. save= writes the files to submit."
             return Scores({self.protocol.headline("3d"): math.nan}, {}, [], [note])
         require_frame_sizes(predictions.frame, self.labels.frame, self.ids)
-        return self.protocol.score(predictions, self.labels, self.session.backend)
+        self.scores = self.protocol.score(predictions, self.labels, self.session.backend)
+        return self.scores
+
+    def input_files(self) -> dict[str, list[Path]]:
+        part = self._require_part("Running a model")
+        kinds = {"calibrations": ("calib", "txt"), "images": ("image_2", "png")}
+        kinds["point clouds"] = sensors.cloud_folder(part).name, "bin"
+        return {kind: [part / folder / f"{name}.{end}" for name in self.ids] for kind, (folder, end) in kinds.items()}
 
     def evidence(self, predictions: KittiDetections) -> Evidence | None:
+        if self.labels is None:
+            return None
         root = None if self.part is None else str(self.part)
-        return None if self.labels is None else self.protocol.evidence(predictions, self.labels, self.ids, root)
+        return self.protocol.evidence(predictions, self.labels, self.scores, self.ids, root)
 
     def write(self, predictions: KittiDetections, folder: Path) -> None:
         write_results(folder / "data", predictions, self.ids)

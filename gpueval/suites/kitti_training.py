@@ -65,6 +65,7 @@ class Rules(TrainingRules):
         detections, dropped = outputs.relabel(rows, self.classes, names)
         labels = outputs.as_types(self.labels.apply(labels, names, TARGETS))
         scores = self.protocol.score(detections, labels, backend)
+        self.evidence = self.protocol.evidence(detections, labels, scores, list(map(str, names)), None)
         notes = [f"Dropped the classes that KITTI lacks: {listing(dropped, 100)}."] if dropped else []
         if len(labels) and ((labels.truncated == _UNKNOWN).all() | (labels.occluded == _UNKNOWN).all()):
             notes.append("The targets lack truncated or occluded, so the difficulties take in more than KITTI's do.")

@@ -88,8 +88,7 @@ class KittiFrames(Dataset[Any]):
         if "images" in fields or (part / "image_2").is_dir():
             self.images = image_files(part, ids)
         if "points" in fields or voxelize is not None:
-            reduced = not (part / "velodyne").is_dir() and (part / "velodyne_reduced").is_dir() and not full_cloud
-            folder = part / ("velodyne_reduced" if reduced else "velodyne")
+            folder = part / "velodyne" if full_cloud else cloud_folder(part)
             self.clouds = frame_files(folder, ids, ".bin", "The model needs each frame's point cloud.")
 
     def __len__(self) -> int:
@@ -115,6 +114,12 @@ class KittiFrames(Dataset[Any]):
     def cameras(self) -> Cameras:
         items = [self[index] for index in range(len(self))]
         return as_cameras([item["calib"] for item in items], torch.stack([item["image_shape"] for item in items]))
+
+
+def cloud_folder(part: Path) -> Path:
+    """velodyne, or without it the toolkits' copy that is cut to the camera's view."""
+    whole, reduced = part / "velodyne", part / "velodyne_reduced"
+    return reduced if reduced.is_dir() and not whole.is_dir() else whole
 
 
 def image_files(part: Path, ids: Sequence[str]) -> list[Path]:

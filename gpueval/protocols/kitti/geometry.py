@@ -63,7 +63,7 @@ def lidar_to_camera(boxes: Tensor, cameras: Cameras, rules: Projection) -> tuple
     x, y, z, dx, dy, dz, heading = boxes.T
     bottom = (x, y, z - dz / 2)
     ry = -heading - math.pi / 2
-    place = _transform(cameras.from_lidar.permute(1, 2, 0), *bottom)
+    place = transform(cameras.from_lidar.permute(1, 2, 0), *bottom)
     camera = torch.stack([*place, dx, dz, dy, ry if rules.lidar_alpha else _wrap(ry)], 1)
     outside = torch.zeros_like(x, dtype=torch.bool)
     for value, (low, high) in zip(bottom, rules.lidar_range, strict=False):
@@ -75,19 +75,24 @@ def observation_angle(boxes: Tensor) -> Tensor:
     return _wrap(boxes[:, 6] - _bearing(boxes[:, 0], boxes[:, 2]))
 
 
-def image_boxes(boxes: Tensor, cameras: Cameras, rules: Projection) -> tuple[Tensor, Tensor]:
-    """Each camera box's clipped x1, y1, x2, y2, and whether the rules drop it as unseen."""
+def corners(boxes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """x, y and z [8, N] of camera boxes. The bits of a corner's number, from the lowest, mean front, left and top."""
     x, y, z, length, height, width, ry = boxes.T
     corner = torch.arange(8, device=boxes.device)[:, None]
     along, across, up = ((corner & 1) - 0.5) * length, ((corner >> 1 & 1) - 0.5) * width, (corner >> 2) * height
     cos, sin = ry.cos(), ry.sin()
-    corners = (x + along * cos + across * sin, y - up, z - along * sin + across * cos)
-    points = _transform(cameras.projection.permute(1, 2, 0), *corners, translate=rules.translate)
+    return x + along * cos + across * sin, y - up, z - along * sin + across * cos
+
+
+def image_boxes(boxes: Tensor, cameras: Cameras, rules: Projection) -> tuple[Tensor, Tensor]:
+    """Each camera box's clipped x1, y1, x2, y2, and whether the rules drop it as unseen."""
+    x, y, z = corners(boxes)
+    points = transform(cameras.projection.permute(1, 2, 0), x, y, z, translate=rules.translate)
     if rules.rectified_depth:
-        points[2] = corners[2]
+        points[2] = z
     hidden = torch.zeros_like(points[2], dtype=torch.bool)
     if rules.cut_at_camera:
-        points, hidden = _in_front(points)
+        points, hidden = in_front(points)
 
     pixels, size = points[:2] / points[2], cameras.size.T
     low, high = pixels.masked_fill(hidden, math.inf).amin(1), pixels.masked_fill(hidden, -math.inf).amax(1)
@@ -96,7 +101,7 @@ def image_boxes(boxes: Tensor, cameras: Cameras, rules: Projection) -> tuple[Ten
     return clipped.flatten(0, 1).T.masked_fill(hidden.all(0)[:, None], 0), unseen
 
 
-def _in_front(points: Tensor) -> tuple[Tensor, Tensor]:
+def in_front(points: Tensor) -> tuple[Tensor, Tensor]:
     """Move corners [3, 8, N] that are behind the near plane up to it, along each of their three edges."""
     corner = torch.arange(8, device=points.device)
     own, other = points.repeat(1, 3, 1), points[:, torch.cat([corner ^ 1, corner ^ 2, corner ^ 4])]
@@ -105,7 +110,7 @@ def _in_front(points: Tensor) -> tuple[Tensor, Tensor]:
     return torch.where(behind, moved, own), behind & (other[2] < _NEAR_PLANE)
 
 
-def _transform(matrix: Tensor, x: Tensor, y: Tensor, z: Tensor, translate: bool = True) -> Tensor:
+def transform(matrix: Tensor, x: Tensor, y: Tensor, z: Tensor, translate: bool = True) -> Tensor:
     return torch.stack([row[0] * x + row[1] * y + row[2] * z + row[3] * translate for row in matrix])
 
 

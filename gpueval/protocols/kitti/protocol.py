@@ -11,7 +11,7 @@ from gpueval.protocols.evidence import Evidence
 from gpueval.protocols.kitti.checks import Survey, slot_warnings, survey
 from gpueval.protocols.kitti.counting import Slots, average_precision, count_slots
 from gpueval.protocols.kitti.matching import Matches, match
-from gpueval.protocols.kitti.rules import DIFFICULTIES, MIN_OVERLAPS, SLOTS, STRICT, TESTS, USUAL_CATEGORIES
+from gpueval.protocols.kitti.rules import DIFFICULTIES, MIN_OVERLAPS, OVERLAPS, SLOTS, STRICT, TESTS, USUAL_CATEGORIES
 from gpueval.protocols.kitti.tables import KittiDetections, KittiLabels
 from gpueval.protocols.scores import Curve, Layout, Scores
 
@@ -58,12 +58,13 @@ class KittiProtocol:
 
     def headline(self, overlap: str) -> str:
         """What KITTI ranks by, for the first class."""
-        return f"{_row_name(self.categories[0], overlap, STRICT)}/moderate/R40"
+        return f"{row_name(self.categories[0], overlap, STRICT)}/moderate/R40"
 
     def evidence(
-        self, detections: KittiDetections, labels: KittiLabels, ids: Sequence[str], root: str | None
+        self, detections: KittiDetections, labels: KittiLabels, scores: Scores, ids: Sequence[str], root: str | None
     ) -> Evidence:
-        settings = {"categories": self.categories}
+        overlap = next(name for name in OVERLAPS if self.headline(name) == next(iter(scores.metrics)))
+        settings = {"categories": self.categories, "overlap": overlap}
         return Evidence.of("kitti", {"labels": labels}, {"detections": detections}, settings, ids=ids, root=root)
 
     def _rows(
@@ -72,10 +73,10 @@ class KittiProtocol:
         for index, category in enumerate(self.categories):
             for test, (overlap, level) in enumerate(TESTS):
                 if overlap in reported:
-                    yield _row_name(category, overlap, level), slots.precision[index, test], slots.score[index, test]
+                    yield row_name(category, overlap, level), slots.precision[index, test], slots.score[index, test]
             if "aos" in reported:
-                yield _row_name(category, "aos", STRICT), slots.orientation[index, 0], slots.score[index, 0]
+                yield row_name(category, "aos", STRICT), slots.orientation[index, 0], slots.score[index, 0]
 
 
-def _row_name(category: str, overlap: str, level: int) -> str:
+def row_name(category: str, overlap: str, level: int) -> str:
     return f"{category}/{overlap}@{MIN_OVERLAPS[category][level]:.2f}"

@@ -15,6 +15,7 @@ class Difficulty(NamedTuple):
 
 
 DIFFICULTIES = {"easy": Difficulty(40, 0, 0.15), "moderate": Difficulty(25, 1, 0.3), "hard": Difficulty(25, 2, 0.5)}
+MODERATE = 1
 
 # The strict and the loose overlap that a match must exceed.
 MIN_OVERLAPS = {
