@@ -79,6 +79,7 @@ class Picture:
     caption: str
     image: str | None  # a path; without a readable file the outlines go on a plain ground
     outlines: list[Outline]
+    size: tuple[float, float] | None = None  # of that ground, in place of the outlines' own extent
 
 
 @dataclass(frozen=True)

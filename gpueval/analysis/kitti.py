@@ -1,6 +1,7 @@
 """KITTI. Diagnosis and comparison use the headline's overlap, at the strict threshold and the moderate difficulty."""
 
 import contextlib
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from gpueval.analysis.content import Cell, Chart, Outline, Picture, Plot, Sectio
 from gpueval.analysis.kitti_diagnosis import KittiDiagnosis
 from gpueval.analysis.kitti_outcomes import KittiMatches, find_outcomes
 from gpueval.analysis.kitti_pictures import from_above, on_image, range_rings
-from gpueval.datasets.kitti.sensors import read_calibration
+from gpueval.datasets.kitti.sensors import USUAL_SHAPE, read_calibration
 from gpueval.errors import DataError
 from gpueval.protocols.kitti.protocol import KittiProtocol, row_name
 from gpueval.protocols.kitti.rules import DIFFICULTIES, STRICT
@@ -59,7 +60,7 @@ class KittiAnalysis(Analysis):
         return [
             Sheet("class", ["class", *headings, "moderate labels", "detections"], by_class),
             Sheet("overlap", ["class and overlap", *levels], by_overlap),
-            *(self._diagnosis.ap_by_distance().sheets if self.overlap != "bbox" else ()),
+            *([self._diagnosis.distance_sheet()] if self.overlap != "bbox" else []),
         ]
 
     def diagnose(self) -> list[Section]:
@@ -112,9 +113,10 @@ class KittiAnalysis(Analysis):
             [Outline("context", strokes) for strokes in context] + self._diagnosis.outlines(rows, objects, *scored)
             for context, *scored in views
         )
+        unlabelled = ([replace(outline, label="") for outline in own] for own in above)  # words would hide the boxes
         return [
-            Picture(f"{name}: {summary}", image, front),
-            *(Picture(f"{name} from above", None, range_rings(outlines) + outlines) for outlines in above),
+            Picture(f"{name}: {summary}", image, front, (USUAL_SHAPE[1], USUAL_SHAPE[0])),
+            *(Picture(f"{name} from above", None, range_rings(own) + own) for own in unlabelled),
         ]
 
 

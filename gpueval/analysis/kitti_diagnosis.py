@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from itertools import pairwise, product
 
 import numpy as np
@@ -56,7 +57,7 @@ class KittiDiagnosis(DetectorDiagnosis):
         return replace(section, findings=findings, sheets=[*section.sheets, sheet])
 
     def ap_by_distance(self) -> Section:
-        ap, recall, labels = self._by_distance()
+        ap, _, labels = self._by_distance
         shown = np.where(labels >= _ENOUGH, ap, np.nan)
         findings = []
         for name, own in zip(self.categories, shown, strict=True):
@@ -66,13 +67,16 @@ class KittiDiagnosis(DetectorDiagnosis):
                     findings.append(
                         f"{name}'s AP is {own[best]:.2f} at {_BANDS[best]}, but {own[worst]:.2f} at {_BANDS[worst]}."
                     )
+        return Section("AP by distance", findings, plots=[self._over_distance("AP by distance", "AP", shown)])
+
+    def distance_sheet(self) -> Sheet:
+        ap, recall, labels = self._by_distance
         rows: list[list[Cell]] = [
             [f"{name} {band}", float(ap[c, b]), float(recall[c, b]), int(labels[c, b])]
             for (c, name), (b, band) in product(enumerate(self.categories), enumerate(_BANDS))
             if labels[c, b]
         ]
-        sheet = Sheet("distance", ["class and distance", "AP", "recall", "labels"], rows)
-        return Section("AP by distance", findings, [sheet], [self._over_distance("AP by distance", "AP", shown)])
+        return Sheet("distance", ["class and distance", "AP", "recall", "labels"], rows)
 
     def spatial_errors(self) -> Section:
         """How the best-scoring detection near each label departs from it."""
@@ -109,6 +113,7 @@ class KittiDiagnosis(DetectorDiagnosis):
             [heat, self._over_distance("Position error by distance", "median error on the ground (m)", typical)],
         )
 
+    @cached_property
     def _by_distance(self) -> list[NDArray[np.float64]]:
         """AP, recall and labels [classes, bands]. A hit goes by its label's distance, a false positive by its own.
 

@@ -63,6 +63,8 @@ def _ground(picture: Picture) -> tuple[str, tuple[float, float, float, float]]:
             data = base64.b64encode(cv2.imencode(".jpg", small, [cv2.IMWRITE_JPEG_QUALITY, 80])[1].tobytes()).decode()
             tag = f'<image width="{width}" height="{height}" href="data:image/jpeg;base64,{data}"/>'
             return tag, (0, 0, width, height)
+    if picture.size is not None:
+        return "", (0, 0, *picture.size)
     points = np.array(
         [point for outline in picture.outlines for stroke in outline.strokes for point in stroke] or [(0, 0)]
     )
