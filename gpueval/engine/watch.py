@@ -1,7 +1,7 @@
 """Lets every rank learn at once that another has failed or died, whatever it is doing."""
 
+import atexit
 import contextlib
-import functools
 import queue
 import threading
 from dataclasses import dataclass
@@ -22,17 +22,30 @@ class _Post:
     failure: GpuevalError | None = None
 
 
-@functools.cache
-def _side_group(world: object) -> Any:
+_side_groups: dict[object, Any] = {}  # by the world that each belongs to
+
+
+def _side_group() -> Any:
     """Our own sockets: gloo reports a closed one at once, where NCCL would wait for its timeout."""
-    return dist.new_group(backend="gloo")
+    if dist.group.WORLD not in _side_groups:
+        _side_groups.clear()
+        _side_groups[dist.group.WORLD] = dist.new_group(backend="gloo")
+        atexit.register(_release_side_group)
+    return _side_groups[dist.group.WORLD]
+
+
+def _release_side_group() -> None:
+    """Ends its threads. One that frees a tensor while Python shuts down would abort the process."""
+    if dist.group.WORLD in _side_groups:
+        dist.destroy_process_group(_side_groups[dist.group.WORLD])
+    _side_groups.clear()
 
 
 class Watch:
     """A thread on each rank that swaps its state with the others a few times a second."""
 
     def __init__(self) -> None:
-        self._group, self._rank = _side_group(dist.group.WORLD), dist.get_rank()
+        self._group, self._rank = _side_group(), dist.get_rank()
         self._outbox: queue.SimpleQueue[_Post] = queue.SimpleQueue()
         self._inbox: queue.SimpleQueue[list[Any]] = queue.SimpleQueue()
         self._failure: GpuevalError | None = None

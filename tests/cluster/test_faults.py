@@ -24,7 +24,8 @@ def seen(folder):
 def test_a_killed_run_resumes_on_another_rank_count(scene, tmp_path):
     assert python(*JOB, scene.root, tmp_path, check=False, FATE="kill at 4").returncode == -signal.SIGKILL
     assert seen(tmp_path) == [0, 1, 2, 3] and not (tmp_path / "saved" / "result.json").exists()
-    torchrun(2, *JOB, scene.root, tmp_path)
+    at_exit = torchrun(2, *JOB, scene.root, tmp_path).stdout
+    assert "threads:" in at_exit and "gloo" not in at_exit  # those could abort a finished run
     again = seen(tmp_path)
     assert again == list(range(again[0], 7)) and 1 <= again[0] <= 4
     assert gpueval.load_result(tmp_path / "saved").metrics == scene.score().metrics

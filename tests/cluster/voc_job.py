@@ -1,5 +1,6 @@
 """A run over the `scene` fixture's data that notes each frame it sees, and meets the fate that $FATE names."""
 
+import atexit
 import json
 import os
 import signal
@@ -25,6 +26,7 @@ class Mortal(data.FrameDetector):
 
 
 if __name__ == "__main__":
+    atexit.register(lambda: print("threads:", [name.read_text() for name in Path("/proc/self/task").glob("*/comm")]))
     root, out = map(Path, sys.argv[1:])
     settings = {"root": root, "categories": data.NAMES, "batch_size": 1, "progress": False, "device": "cpu"}
     model = Mortal(data.random_scene(3, 7)[1], 7)
