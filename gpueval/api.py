@@ -2,9 +2,7 @@
 
 import inspect
 import os
-import platform
 import re
-import sys
 import warnings
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -12,9 +10,10 @@ from typing import Any
 
 import torch
 
-from gpueval.engine.devices import autocast_dtype, choose_device, describe_device, require_precision
+from gpueval.engine.devices import autocast_dtype, choose_device, require_precision
 from gpueval.engine.fingerprint import fingerprint
 from gpueval.engine.journal import Journal
+from gpueval.engine.provenance import provenance
 from gpueval.engine.ranks import Ranks
 from gpueval.engine.session import Session
 from gpueval.engine.timing import Stopwatch
@@ -205,17 +204,17 @@ def _write(suite: Suite[Any], predictions: Any, folder: Path) -> None:
     with staged(folder) as scratch:
         suite.write(predictions, scratch)
         forget_saved(folder)
+    suite.retire_files(predictions, folder)
 
 
 def _conclude(entry: Benchmark, suite: Suite[Any], predictions: Any, folder: Path | None, name: str) -> Result:
     session = suite.session
     with session.stopwatch.on_device("scoring"):
         scores = suite.score(predictions)
-    made = describe_device(session.device), resolve_backend(session.backend, session.device), _versions()
-    reports = session.ranks.exchange((session.stopwatch.totals(), (*made, session.stopwatch.steps())))
+    made = provenance(session.device, session.backend) | {"_steps": session.stopwatch.steps()}
+    reports = session.ranks.exchange((session.stopwatch.totals(), made))
     troubles = {kind: text for own in session.ranks.exchange(session.troubles) for kind, text in own.items()}
     stages = dict.fromkeys(stage for timings, _ in reports for stage in timings)
-    device, backend, versions, steps = reports[0][1]
     result = Result(
         benchmark=entry.name,
         metrics=scores.metrics,
@@ -227,13 +226,10 @@ def _conclude(entry: Benchmark, suite: Suite[Any], predictions: Any, folder: Pat
         frames=suite.frames,
         comparable=suite.comparable,
         details=suite.details,
-        device=device,
-        backend=backend,
-        versions=versions,
         name=str(name),
         _layouts=scores.layouts,
-        _steps=steps,
         _evidence=suite.evidence(predictions),
+        **reports[0][1],
     )
     if folder is not None:
         session.ranks.on_first(lambda: result.save(folder))
@@ -241,11 +237,3 @@ def _conclude(entry: Benchmark, suite: Suite[Any], predictions: Any, folder: Pat
         for text in result.warnings:
             warnings.warn(text, GpuevalWarning, stacklevel=3)
     return result
-
-
-def _versions() -> dict[str, str]:
-    loaded = (
-        name for name in ("torch", "triton", "torchvision", "transformers", "numpy", "cv2") if sys.modules.get(name)
-    )
-    others = {name: str(getattr(sys.modules[name], "__version__", "unknown")) for name in loaded}
-    return {"gpueval": __version__, "python": platform.python_version(), **others}

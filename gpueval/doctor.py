@@ -14,7 +14,7 @@ from gpueval.engine import health
 from gpueval.engine.devices import choose_device, describe_device
 from gpueval.engine.session import Session
 from gpueval.engine.timing import Stopwatch
-from gpueval.errors import BackendError, OptionError, listing
+from gpueval.errors import BackendError, DataError, OptionError, listing
 from gpueval.ops.backend import Operation, all_operations, missing_build_tools
 from gpueval.registry import find_benchmark, require_known
 from gpueval.version import __version__
@@ -35,8 +35,13 @@ def check_data_set(benchmark: str, root: str | None = None, split: str | None = 
         print(f"warning: {text}")
     if suite.comparable:
         print("The counts are those of the official split.")
+    try:
+        inputs = suite.input_files()
+    except DataError as error:
+        print(f"A model cannot run: {error}")
+        return 1
     complete = []
-    for kind, files in suite.input_files().items():
+    for kind, files in inputs.items():
         absent = [file for file in files if not file.is_file() or not file.stat().st_size]
         lacking = f"; missing or empty: {listing(absent, 3)}" if absent else ""
         print(f"{kind}: {len(files) - len(absent):,} of {len(files):,}{lacking}")

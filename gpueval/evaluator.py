@@ -13,13 +13,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpueval.api import _versions
-from gpueval.engine.devices import choose_device, describe_device
+from gpueval.engine.devices import choose_device
+from gpueval.engine.provenance import provenance
 from gpueval.engine.ranks import Ranks
 from gpueval.engine.timing import Stopwatch
 from gpueval.errors import DataError, GpuevalWarning, OptionError, listing, require_choice
 from gpueval.models.labels import Classes
-from gpueval.ops.backend import BACKENDS, resolve_backend
+from gpueval.ops.backend import BACKENDS
 from gpueval.registry import BENCHMARKS, find_benchmark, require_known
 from gpueval.registry.entries import Benchmark
 from gpueval.report.result import Result
@@ -112,11 +112,9 @@ class Evaluator:
             frames=len(names),
             comparable=False,  # nothing says that the loader gave an official split
             details=dict(self._rules.details),
-            device=describe_device(device),
-            backend=resolve_backend(self._backend, device),
-            versions=_versions(),
             _layouts=scores.layouts,
             _evidence=self._rules.evidence,
+            **provenance(device, self._backend),
         )
         if ranks.rank == 0:
             for text in result.warnings:

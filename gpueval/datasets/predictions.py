@@ -80,7 +80,7 @@ def from_all_boxes(all_boxes: Sequence[Any], classes: int, names: Sequence[str],
         if len(all_boxes[label]) != len(names):
             raise DataError(f"all_boxes[{label}] has {len(all_boxes[label])} images, but the split has {len(names)}.")
         for frame, cell in enumerate(all_boxes[label]):
-            counts.append(len(cell))
+            counts.append(0 if cell is None else len(cell))
             if counts[-1]:
                 cells.append(_five_columns(cell, f"all_boxes[{label}][{frame}] (frame {names[frame]})"))
     cell_of_row = torch.from_numpy(np.repeat(np.arange(len(counts)), counts)).to(device)

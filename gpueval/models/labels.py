@@ -78,6 +78,8 @@ class LabelMap:
         low, high = min(self.names), max(self.names)
         if label == low - 1:
             cause = f"The labels look shifted by one: if they count from {low - 1}, pass"
+        elif label == high + 1 and low == 0 and self.targets[0] >= 0:
+            cause = "If label 0 is the model's background, put 'background' first in"
         elif label == high + 1:
             cause = "If the labels are shifted by one, or the model has other classes, pass"
         else:

@@ -62,7 +62,9 @@ def summarize(
     names = [name for name, there in zip(categories, present, strict=True) if there]
     own = precision[0].swapaxes(0, 1)[present]
     curves = {f"PR/{name}": _curve(thresholds, values) for name, values in zip(names, own, strict=True)}
-    layouts = [Layout("class", ["AP", "AP50"], [(n, [f"AP/{n}", f"AP50/{n}"]) for n in names], 1)] * (1 < len(names) <= _MOST_PRINTED)
+    layouts = []
+    if 1 < len(names) <= _MOST_PRINTED:
+        layouts.append(Layout("class", ["AP", "AP50"], [(n, [f"AP/{n}", f"AP50/{n}"]) for n in names], 1))
     for stem in ("AP", "AR"):
         heads = [name for name in columns if name.startswith(stem)]
         layouts.append(Layout("", heads, [(settings.kind, [*heads])], 1))

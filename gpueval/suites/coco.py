@@ -189,6 +189,9 @@ class CocoSuite(Suite[Results]):
         self.warnings += find_slips(whole, scores.metrics["AP"], rows, objects, ids, self.gave_corners, backend)
         return scores
 
+    def input_files(self) -> dict[str, list[Path]]:
+        return {"images": coco.image_paths(self.index, self.frames, self.folders)}
+
     def evidence(self, predictions: Results) -> Evidence:
         protocol, detections, objects = self._scored
         truth: dict[str, Any] = {"objects": objects}

@@ -57,9 +57,7 @@ class OtbSuite(TrackingSuite):
 
         official = {title: target.frames for title, target in TARGETS.items() if name in target.benchmarks}
         if set(self.names) != official.keys():
-            self.not_comparable(
-                f"Scored a subset or another list than the {len(official)} targets of {name}"
-            )
+            self.not_comparable(f"Scored a subset or another list than the {len(official)} targets of {name}")
         elif odd := [video.name for video in self.videos if len(video) != official[video.name]]:
             self.not_comparable(f"The ground truth of {listing(odd)} does not have the official length")
 

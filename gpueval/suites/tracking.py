@@ -54,6 +54,9 @@ class TrackingSuite(Suite[Tracks]):
             )
         return as_tracks(self.videos, runs).to(self.session.device)
 
+    def input_files(self) -> dict[str, list[Path]]:
+        return {"images": [path for video in self.videos for path in video.frames()]}
+
     def _track(self, model: Any, classes: Classes | None, runs: Sequence[Run], **options: Any) -> Tracks:
         _refuse_classes(classes)
         tracks = run_tracker(self.session, model, runs, **options)

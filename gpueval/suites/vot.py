@@ -76,15 +76,17 @@ class VotSuite(TrackingSuite):
 
     def score(self, predictions: Tracks) -> Scores:
         self._note_blanks(predictions)
-        runs_of_frames = torch.zeros_like(self.targets.frame)
-        runs_of_frames.index_add_(0, predictions.frame, torch.ones_like(predictions.frame))
-        counts = runs_of_frames.cpu().numpy()[self.first_frames]
-        self.details["repetitions"] = most = int(counts.max())
+        counts = self._repetitions(predictions)
+        self.details["repetitions"] = most = max(counts)
         if fewer := [name for name, count in zip(self.names, counts, strict=True) if count < most]:
             self.not_comparable(f"There are fewer than {most} repetitions of {listing(fewer)}")
         scores = self.protocol.score(predictions, self.targets, self.session.backend)
         self.comparable &= not any(ONE_PASS in text for text in scores.warnings)
         return scores
+
+    def _repetitions(self, tracks: Tracks) -> list[int]:
+        runs_of_frames = torch.zeros_like(self.targets.frame).index_add_(0, tracks.frame, torch.ones_like(tracks.frame))
+        return list(map(int, runs_of_frames.cpu().numpy()[self.first_frames]))
 
     def evidence(self, predictions: Tracks) -> Evidence:
         truth = {"sizes": self.protocol.sizes, "tags": torch.from_numpy(self.protocol.tags)}
@@ -92,7 +94,10 @@ class VotSuite(TrackingSuite):
         return self._evidence("vot", predictions, truth, settings, benchmark=self.benchmark)
 
     def write(self, predictions: Tracks, folder: Path) -> None:
-        if old := vot_results.write_results(folder, self.videos, split_tracks(self.videos, predictions)):
+        vot_results.write_results(folder, self.videos, split_tracks(self.videos, predictions))
+
+    def retire_files(self, predictions: Tracks, folder: Path) -> None:
+        if old := vot_results.retire_repetitions(folder, self.videos, self._repetitions(predictions)):
             self.warnings.append(f"An earlier run's further repetitions were renamed: {listing(old, 3)}.")
 
 

@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 import weakref
 
 import cv2
@@ -14,7 +15,7 @@ import gpueval
 from gpueval import GpuevalError
 from gpueval.cli import main
 from gpueval.models.tracking.batched import BatchedTracker
-from tests.processes import torchrun
+from tests.processes import two_nodes
 from tests.proofs import work_done
 from tests.tracking import data, reference
 from tests.tracking.ranks_job import run_both
@@ -115,11 +116,43 @@ def test_siamrpn_gives_the_same_tracks_in_any_batch(films, tmp_path, device, ben
     assert result.metrics["failures"] >= 9 if benchmark == "vot2018" else result.metrics["success_auc"] > 0.3
 
 
-def test_two_ranks_give_the_tracks_of_one(films, tmp_path):
-    torchrun(2, "-m", "tests.tracking.ranks_job", films, tmp_path / "two")
+def test_two_nodes_give_the_tracks_of_one_rank(films, tmp_path):
+    for node in two_nodes(lambda node: ("-m", "tests.tracking.ranks_job", films, tmp_path / f"disk {node}")):
+        assert node.returncode == 0, node.stderr[-3000:]
     run_both(films, tmp_path / "one")
     for name in ("batched", "random", "idle rank"):
-        assert data.saved_runs(tmp_path / "two" / name) == data.saved_runs(tmp_path / "one" / name) != {}
+        assert data.saved_runs(tmp_path / "disk 0" / name) == data.saved_runs(tmp_path / "one" / name) != {}
+    assert data.saved_runs(tmp_path / "disk 1") == {}
+
+
+@pytest.mark.parametrize("benchmark", ["otb100", "vot2018"])
+def test_an_interrupted_run_resumes_to_the_same_tracks(films, tmp_path, monkeypatch, benchmark):
+    steps, track = [], data.Jittery.track
+
+    def counted(self, image):
+        steps.append(None)
+        if len(steps) == stop:
+            raise KeyboardInterrupt
+        return track(self, image)
+
+    monkeypatch.setattr(data.Jittery, "track", counted)
+    stop = 0
+    evaluate(data.Jittery, benchmark, films, save=tmp_path / "whole")
+    whole = len(steps)
+    stop = 2 * whole - 3
+    with pytest.raises(KeyboardInterrupt):
+        evaluate(data.Jittery, benchmark, films, save=tmp_path / "resumed")
+    evaluate(data.Jittery, benchmark, films, save=tmp_path / "resumed", resume=True)
+    assert 0 < len(steps) - stop < whole
+    assert data.saved_runs(tmp_path / "resumed") == data.saved_runs(tmp_path / "whole")
+
+
+def test_doctor_counts_the_images(films, tmp_path, capsys):
+    shutil.copytree(films / "OTB100", tmp_path / "OTB100")
+    assert main(["doctor", "otb100", f"--root={tmp_path}"]) == 0 and "images: 87 of 87" in capsys.readouterr().out
+    (tmp_path / "OTB100/beta/img/0005.png").unlink()
+    assert main(["doctor", "otb100", f"--root={tmp_path}"]) == 1
+    assert "beta has 24 rows of ground truth, but 23 images" in capsys.readouterr().out
 
 
 def test_slots_are_refilled_and_frames_let_go(films):

@@ -72,16 +72,20 @@ def _all_repetitions(folder: Path) -> list[Path]:
     return [path for _, path in files]
 
 
-def write_results(folder: Path, videos: Sequence[Video], runs: Sequence[Sequence[tuple[Rows, Seconds]]]) -> list[Path]:
-    """Returns an earlier run's further repetitions, which are renamed because they would be scored with these."""
-    set_aside = []
+def write_results(folder: Path, videos: Sequence[Video], runs: Sequence[Sequence[tuple[Rows, Seconds]]]) -> None:
     for video, own in zip(videos, runs, strict=True):
         home = folder / "baseline" / video.name
         for number, (rows, _) in enumerate(own, 1):
             write_file(home / f"{video.name}_{number:03}.txt", rows.text())
         write_file(home / f"{video.name}_time.txt", times_text([seconds for _, seconds in own]))
-        for number, path in _run_files(home):
-            if number > len(own):
-                with naming_failures("rename", path):
-                    set_aside.append(path.replace(path.with_suffix(".old")))
-    return set_aside
+
+
+def retire_repetitions(folder: Path, videos: Sequence[Video], counts: Sequence[int]) -> list[Path]:
+    """Rename each video's repetitions beyond its count, and return their new paths."""
+    with naming_failures("rename files in", folder):
+        return [
+            path.replace(path.with_suffix(".old"))
+            for video, count in zip(videos, counts, strict=True)
+            for number, path in _run_files(folder / "baseline" / video.name)
+            if number > count
+        ]
