@@ -1,17 +1,26 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := -m pytest -q -n auto --maxprocesses 4
 
-.PHONY: demo test test-oldest lint bench
+.PHONY: demo test test-oldest compile-oldest lint bench
 
 demo: .venv/base
 	$(BIN)/gpueval demo
 
 test: .venv/dev
-	$(BIN)/python -m pytest -q
+	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST)
 
 # The oldest supported stack, installed as the Docker image installs it.
 test-oldest: .venv-oldest/ready
-	.venv-oldest/bin/python -m pytest -q
+	OMP_NUM_THREADS=1 .venv-oldest/bin/python $(PYTEST)
+
+# Every kernel for the GTX 1080 Ti with that stack's Triton, without installing its torch.
+compile-oldest: .venv/dev .venv/oldest-triton
+	PYTHONPATH=.venv/oldest-triton $(BIN)/python -c 'import triton; assert triton.__version__ == "3.3.1"'
+	PYTHONPATH=.venv/oldest-triton $(BIN)/python -m pytest -q tests/test_kernels.py -k 'compiles and 61'
+
+.venv/oldest-triton: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --no-deps --target $@ triton==3.3.1
 
 .venv-oldest/ready: pyproject.toml docker/install.sh
 	$(PYTHON) -m venv .venv-oldest
