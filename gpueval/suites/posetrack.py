@@ -14,11 +14,13 @@ from gpueval.datasets.posetrack import results
 from gpueval.datasets.posetrack.documents import Listing, as_pose_file, repeated_track
 from gpueval.datasets.posetrack.outputs import Candidates, from_pose_dict
 from gpueval.datasets.posetrack.pairing import Pairing
-from gpueval.datasets.posetrack.split import choose_sequences, find_annotations, read_split, sequence_files
+from gpueval.datasets.posetrack.split import choose_sequences, find_annotations, image_paths, read_split, sequence_files
 from gpueval.engine.session import Session
 from gpueval.errors import DataError, OptionError
 from gpueval.files import PathLike
+from gpueval.limits import require_frame_sizes
 from gpueval.models.labels import Classes
+from gpueval.protocols.evidence import Evidence
 from gpueval.protocols.posetrack.joints import Skeleton
 from gpueval.protocols.posetrack.protocol import PoseTrackProtocol
 from gpueval.protocols.posetrack.tables import NO_SCORE, Poses
@@ -63,6 +65,7 @@ class PoseTrackSuite(Suite[Poses]):
         self.frames = len(scored[:limit])
         end = scored[self.frames - 1] + 1 if self.frames < len(scored) else len(truth.frames)
         truth = truth.only(truth.frames.frame < end)
+        self.data = replace(self.data, truth=truth)
         self.pairing = Pairing(self.data, end, by_flag=self.protocol.kit)
         self.truth = truth.to(session.device)
 
@@ -111,6 +114,7 @@ class PoseTrackSuite(Suite[Poses]):
         return self._scored(people, "The model's output")
 
     def score(self, predictions: Poses) -> Scores:
+        require_frame_sizes(predictions.frame, self.truth.people.frame, self.truth.names)
         scores = self.protocol.score(predictions, self.truth, self.session.backend)
         self.details["poses"] = len(predictions)
         self.warnings += _find_slips(predictions)
@@ -119,7 +123,30 @@ class PoseTrackSuite(Suite[Poses]):
         scores.layouts[0] = replace(scores.layouts[0], corner=f"{count} sequence{'s' * (count != 1)}")
         return scores
 
+    def input_files(self) -> dict[str, list[Path]]:
+        return {"images": image_paths(self.data.folder, self.data.names[: self.pairing.end])}
+
+    def evidence(self, predictions: Poses) -> Evidence:
+        truth = self.data.truth
+        polygons = {"offsets": truth.polygon_offsets, "corners": truth.corners}
+        return Evidence.of(
+            "posetrack",
+            {"frames": truth.frames, "people": truth.people, "polygons": polygons},
+            {"poses": predictions},
+            {"kit": self.protocol.kit, "convention": self.convention},
+            # The threshold is tuned for each model and leaves mAP alone, so results that differ in it can be compared.
+            joint_threshold=self.details["joint_threshold"],
+            sequences=self.data.sequences[: len(self.pairing.needed)],
+            names=truth.names,
+            folder=str(self.data.folder),
+        )
+
     def write(self, predictions: Poses, folder: Path) -> None:
+        # `folder` is a scratch folder, whose files then move into its parent.
+        if self.data.folder.resolve() in (folder.parent.resolve(), (folder.parent / "tracking").resolve()):
+            raise OptionError(
+                f"The results would overwrite the ground truth in {self.data.folder}. Save them elsewhere."
+            )
         settings = self.data, self.pairing.needed, self.year == "17"
         results.write_results(folder, predictions, *settings)
         if (least := self.protocol.joint_threshold) is not None:

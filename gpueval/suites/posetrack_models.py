@@ -11,7 +11,7 @@ import torch
 from gpueval.datasets.posetrack.outputs import Candidates, box_around
 from gpueval.datasets.posetrack.pairing import Pairing
 from gpueval.datasets.posetrack.results import read_boxes
-from gpueval.datasets.posetrack.split import image_paths
+from gpueval.datasets.posetrack.split import image_paths, require_images
 from gpueval.engine.detection import DetectionRun
 from gpueval.engine.pose import Finish, PoseRun
 from gpueval.engine.pose_linking import Linker
@@ -112,7 +112,9 @@ class PoseSettings:
             # Boxes of the labelled frames alone: the gaps between those frames must not end every track.
             if pairing.scored[frames].all():
                 sequences = [[frame for frame in own if pairing.scored[frame]] for own in sequences]
-        run = PoseRun(session, image_paths(split, frames), split.truth.names, sequences, finish)
+        paths = image_paths(split.folder, split.names)
+        require_images([paths[frame] for frame in frames])
+        run = PoseRun(session, paths, split.truth.names, sequences, finish)
         if not self.is_top_down:
             return run.whole_frames(Detector(model, self.preprocess, self.decode), skeleton)
 

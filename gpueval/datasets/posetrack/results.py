@@ -73,8 +73,6 @@ def without_weak_joints(poses: Poses, least_score: float) -> Poses:
 
 def write_results(folder: Path, poses: Poses, split: Split, sequences: Iterable[int], as_annolist: bool) -> None:
     """A file for each sequence, which lists every frame and keeps every digit."""
-    if folder.exists() and folder.samefile(split.folder):
-        raise DataError(f"The results would overwrite the ground truth in {folder}. Save them in another folder.")
     poses = poses.to("cpu")
     frame, track, points = poses.frame.numpy(), poses.track.numpy(), poses.points.numpy()
     for sequence in sequences:

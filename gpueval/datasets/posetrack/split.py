@@ -16,6 +16,7 @@ from gpueval.protocols.posetrack.tables import Frames, Truth
 
 _SPLITS = ("train", "val", "test")
 _LAYOUTS = ("posetrack_data/annotations", "posetrack_data", "data/posetrack_data", "annotations", ".")
+_OUR_OWN = ("result.json", "report.json")  # saved beside the result files
 _LEVELS_ABOVE = 4  # the images lie beside posetrack_data
 
 
@@ -40,7 +41,7 @@ def sequence_files(folder: Path) -> dict[str, Path]:
         paths = sorted(folder.iterdir(), key=lambda path: path.name) if folder.is_dir() else []
     files: dict[str, Path] = {}
     for path in paths:
-        if path.suffix.lower() in (".json", ".mat") and not path.name.startswith(".") and path.name != "result.json":
+        if path.suffix.lower() in (".json", ".mat") and not path.name.startswith(".") and path.name not in _OUR_OWN:
             files.setdefault(path.stem, path)
     return files
 
@@ -96,20 +97,22 @@ def read_split(folder: Path, files: dict[str, Path]) -> Split:
     return Split(folder, list(files), offsets, names, ids, truth)
 
 
-def image_paths(split: Split, frames: Sequence[int]) -> list[Path]:
-    """Every frame's file. Those of `frames` must exist."""
-    names = [name.replace("\\", "/") for name in split.names]
-    places = [split.folder, *split.folder.parents[:_LEVELS_ABOVE]]
-    home = next((place for place in places for frame in frames[:1] if (place / names[frame]).is_file()), None)
-    if frames and home is None:
+def image_paths(folder: Path, names: Sequence[str]) -> list[Path]:
+    """Where the images should be, given the folder of their ground truth: below the first place that has any."""
+    names = [name.replace("\\", "/") for name in names]
+    places = [folder, *folder.parents[:_LEVELS_ABOVE]]
+    homes = list(dict.fromkeys(name.rpartition("/")[0] or name for name in names))
+    usual = next((place.parent for place in places if place.name == "posetrack_data"), folder)
+    found = next((place for home in homes for place in places if home and (place / home).exists()), usual)
+    return [found / name for name in names]
+
+
+def require_images(paths: Sequence[Path]) -> None:
+    if missing := [path for path in paths if not path.is_file()]:
         raise DataError(
-            f"Cannot find the image {split.truth.names[frames[0]]} in any of {listing(places)}. "
+            f"Cannot find {len(missing):,} of the {len(paths):,} images: {listing(missing, 3)}. "
             "Running a model needs the folder `images` beside `posetrack_data`."
         )
-    paths = [(home or split.folder) / name for name in names]
-    if missing := [split.truth.names[frame] for frame in frames if not paths[frame].is_file()]:
-        raise DataError(f"{home} lacks {len(missing):,} of the images: {listing(missing, 5)}. Unpack them again.")
-    return paths
 
 
 def _checked(part: PoseFile) -> PoseFile:

@@ -1,6 +1,7 @@
 """CLEAR MOT for each joint of each sequence, as poseval runs it through py-motmetrics."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from gpueval.protocols.posetrack.timeline import Timeline
 
 @dataclass(frozen=True)
 class ClearCounts:
-    """[frames, 15] each."""
+    """[frames, 15] each, or sums of those over frames."""
 
     objects: Array
     predictions: Array
@@ -19,20 +20,36 @@ class ClearCounts:
     switches: Array
     distance: Array
 
-    def metrics(self, counted: Array, dummies: int = 0) -> dict[str, Array]:
-        """Over a mask of frames. A dummy is one missed object and one false positive of every joint."""
-        objects, predictions, pairs, switches, distance = (count[counted].sum(0) for count in vars(self).values())
-        objects, predictions = objects + dummies, predictions + dummies
+    @property
+    def misses(self) -> Array:
+        return np.asarray(self.objects - self.pairs)
+
+    @property
+    def false_positives(self) -> Array:
+        return np.asarray(self.predictions - self.pairs)
+
+    def map(self, change: Callable[[Array], Array]) -> "ClearCounts":
+        return ClearCounts(*map(change, vars(self).values()))
+
+    def counting(self, frames: Array, dummies: Array) -> "ClearCounts":
+        """From two masks of frames. A dummy is one missed object and one false positive of every joint."""
+        real = self.map(lambda count: count * (frames & ~dummies)[:, None])
+        return replace(real, objects=real.objects + dummies[:, None], predictions=real.predictions + dummies[:, None])
+
+    def total(self) -> "ClearCounts":
+        return self.map(lambda count: count.sum(0))
+
+    def metrics(self) -> dict[str, Array]:
         return {
-            "MOTA": 1 - ratio(objects + predictions - 2 * pairs + switches, objects),
-            "MOTP": np.where(pairs > 0, 1 - ratio(distance, pairs), 0.0),
-            "precision": ratio(pairs, predictions),
-            "recall": ratio(pairs, objects),
+            "MOTA": 1 - ratio(self.misses + self.false_positives + self.switches, self.objects),
+            "MOTP": np.where(self.pairs > 0, 1 - ratio(self.distance, self.pairs), 0.0),
+            "precision": ratio(self.pairs, self.predictions),
+            "recall": ratio(self.pairs, self.objects),
         }
 
 
 def match_tracks(timeline: Timeline) -> tuple[Array, Array]:
-    """The matched pairs of the timeline, and which of them are switches.
+    """The matched pairs of the timeline, by ground-truth track, joint and time, and which of them are switches.
 
     One step settles the n-th frame of every sequence, for all joints.
     """
@@ -62,8 +79,7 @@ def match_tracks(timeline: Timeline) -> tuple[Array, Array]:
     return history, (np.diff(slots[history], prepend=-1) == 0) & (np.diff(tracks[history], prepend=-1) != 0)
 
 
-def count_clear(timeline: Timeline) -> ClearCounts:
-    matched, switched = match_tracks(timeline)
+def count_clear(timeline: Timeline, matched: Array, switched: Array) -> ClearCounts:
     cells = timeline.truth.frame[timeline.person[matched]] * COUNT + timeline.joint[matched]
     sums = (
         np.bincount(cells, weights, len(timeline.scored) * COUNT).reshape(-1, COUNT)

@@ -18,9 +18,12 @@ class HotaCounts:
     hits: Array  # [sequences, 15, alphas]
     association: Array  # [sequences, 15, alphas]: AssA times the hits
 
-    def by_alpha(self, missed_again: Array | int = 0) -> dict[str, Array]:
-        """[16, alphas] for the joints and then the total. `missed_again` adds to each sequence's false negatives."""
-        union = (self.objects + missed_again + self.predictions).sum(0)[:, None] - self.hits.sum(0)
+    def of_sequence(self, sequence: int) -> "HotaCounts":
+        return HotaCounts(*(count[sequence, None] for count in vars(self).values()))
+
+    def by_alpha(self) -> dict[str, Array]:
+        """[16, alphas] for the joints and then the total."""
+        union = (self.objects + self.predictions).sum(0)[:, None] - self.hits.sum(0)
         # The total weighs each sequence's plain mean over the joints by all of its hits.
         pooled = ((self.association / np.maximum(self.hits, 1)).mean(1) * self.hits.sum(1)).sum(0)
         hits, union = (np.vstack([count, count.sum(0)]) for count in (self.hits.sum(0), union))

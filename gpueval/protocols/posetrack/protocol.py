@@ -1,15 +1,15 @@
 """From poses to PoseTrack's metrics."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 
 import numpy as np
 from torch import Tensor
 
 from gpueval.errors import OptionError, listing, require_choice
-from gpueval.protocols.posetrack.clear import count_clear, last_frames
-from gpueval.protocols.posetrack.hota import ALPHAS, count_hota
+from gpueval.protocols.posetrack.clear import count_clear, last_frames, match_tracks
+from gpueval.protocols.posetrack.hota import ALPHAS, HotaCounts, count_hota
 from gpueval.protocols.posetrack.joints import COUNT, GROUPS, JOINTS
 from gpueval.protocols.posetrack.precision import average_precision, match_poses
 from gpueval.protocols.posetrack.scene import Array, Scene, View
@@ -42,6 +42,11 @@ class PoseTrackProtocol:
         if self.joint_threshold is not None:
             require_number("joint_threshold", self.joint_threshold)
 
+    @property
+    def ap_without_truth(self) -> float:
+        """Of a joint that is predicted and never labelled."""
+        return 0.0 if self.kit else math.nan
+
     def scored_frames(self, frames: Frames) -> Tensor:
         return frames.labelled if self.kit else frames.peopled
 
@@ -50,8 +55,7 @@ class PoseTrackProtocol:
         view = scene.view(self.kit)
         self._add_precision(scores, scene, view, backend)
         if tracking:
-            same_view = not self.kit and self.joint_threshold is None
-            self._add_tracking(scores, scene, view if same_view else scene.view(False, self.joint_threshold))
+            self._add_tracking(scores, self.timelines(scene, view), truth)
 
         names = [name for name in scores.metrics if "/" not in name]
         rows: list[tuple[str, list[str | None]]] = [
@@ -61,9 +65,32 @@ class PoseTrackProtocol:
         scores.layouts.append(Layout("", [*GROUPS, "Total"], rows, decimals=1))
         return scores
 
+    def timelines(self, scene: Scene, view: View) -> list[Timeline]:
+        """The one for CLEAR, and with the kit one for HOTA. `view` is that of AP."""
+        least = self.joint_threshold
+        rules = (False, True) if self.kit else (False,)
+        views = [view if kit == self.kit and least is None else scene.view(kit, least) for kit in rules]
+        return Timeline.of_views(scene, views)
+
+    def clear_frames(self, timeline: Timeline) -> tuple[Array, Array]:
+        """Masks of the frames that MOTA counts, and of those among them that count as a dummy."""
+        quirks = CONVENTIONS[self.convention]
+        frames = timeline.scored & ~last_frames(timeline) if quirks.drops_last_frame else timeline.scored
+        one_sided = (timeline.truth.per_frame == 0) | (timeline.poses.per_frame == 0)
+        return frames, frames & one_sided & quirks.counts_dummies
+
+    def with_kit_fault(self, counts: HotaCounts, timeline: Timeline) -> tuple[HotaCounts, Array]:
+        """The counts under the convention, and a mask of the frames that each miss their whole sequence."""
+        sequences = len(counts.objects)
+        predicted = np.bincount(timeline.sequence, timeline.poses.per_frame, sequences) > 0
+        empty = (timeline.truth.per_frame > 0) & (timeline.poses.per_frame == 0) & predicted[timeline.sequence]
+        empty &= CONVENTIONS[self.convention].misses_whole_sequence
+        objects = counts.objects * (1 + np.bincount(timeline.sequence[empty], minlength=sequences))[:, None]
+        np.subtract.at(objects, timeline.sequence[empty], timeline.truth.joints_per_frame[empty])
+        return replace(counts, objects=objects), empty
+
     def _add_precision(self, scores: Scores, scene: Scene, view: View, backend: str) -> None:
-        outcomes = match_poses(scene, view, backend)
-        found = average_precision(scene, view, outcomes, 0.0 if self.kit else math.nan, backend)
+        found = average_precision(scene, view, match_poses(scene, view, backend)[0], self.ap_without_truth, backend)
         scores.metrics.update(
             _spread("AP", found.ap, total_name="mAP")
             | _spread("pose_precision", found.precision)
@@ -76,14 +103,13 @@ class PoseTrackProtocol:
             names = listing(np.array(JOINTS)[absent])
             scores.warnings.append(f"No ground truth for {names}. As in the reference, such joints {effect}.{rest}")
 
-    def _add_tracking(self, scores: Scores, scene: Scene, view: View) -> None:
-        timelines = Timeline.of_views(scene, [view, scene.view(True, self.joint_threshold)] if self.kit else [view])
+    def _add_tracking(self, scores: Scores, timelines: list[Timeline], truth: Truth) -> None:
         for timeline in timelines:
             for side, whose in ((timeline.poses, "predicted"), (timeline.truth, "ground-truth")):
                 if len(frames := side.untracked):
                     scores.warnings.append(
                         f"There is no {'MOTA or HOTA' if self.kit else 'MOTA'}, because {len(frames):,} {whose} people "
-                        f"have no track_id, the first in frame {scene.truth.names[frames[0]]}."
+                        f"have no track_id, the first in frame {truth.names[frames[0]]}."
                     )
                     return
         self._add_clear(scores, timelines[0])
@@ -91,10 +117,8 @@ class PoseTrackProtocol:
             self._add_hota(scores, timelines[1])
 
     def _add_clear(self, scores: Scores, timeline: Timeline) -> None:
-        quirks, counts = CONVENTIONS[self.convention], count_clear(timeline)
-        frames = timeline.scored & ~last_frames(timeline) if quirks.drops_last_frame else timeline.scored
-        empty = frames & ((timeline.truth.per_frame == 0) | (timeline.poses.per_frame == 0)) & quirks.counts_dummies
-        metrics = counts.metrics(frames & ~empty, int(empty.sum()))
+        counts, (frames, empty) = count_clear(timeline, *match_tracks(timeline)), self.clear_frames(timeline)
+        metrics = counts.counting(frames, empty).total().metrics()
         if not frames.any():
             metrics["MOTP"][:] = np.nan
             scores.warnings.append(
@@ -102,7 +126,8 @@ class PoseTrackProtocol:
             )
         for name, values in metrics.items():
             scores.metrics.update(_spread(name, values))
-        if empty.any() and (true := _mean(counts.metrics(frames)["MOTA"])) != scores.metrics["MOTA"]:
+        true = defined_mean(counts.map(lambda count: count[frames].sum(0)).metrics()["MOTA"])
+        if empty.any() and true != scores.metrics["MOTA"]:
             scores.warnings.append(
                 f"{_frames(empty)} nobody predicted, or no ground truth left. poseval counts one miss and one false "
                 f"positive for each, whatever it holds; with their real counts MOTA is {true:.4f}. {_CORRECT}"
@@ -110,14 +135,8 @@ class PoseTrackProtocol:
 
     def _add_hota(self, scores: Scores, timeline: Timeline) -> None:
         counts = count_hota(timeline)
-        sequences, peopled = len(counts.objects), timeline.truth.per_frame > 0
-        predicted = np.bincount(timeline.sequence, timeline.poses.per_frame, sequences) > 0
-        empty = peopled & (timeline.poses.per_frame == 0) & predicted[timeline.sequence]
-        empty &= CONVENTIONS[self.convention].misses_whole_sequence
-        missed_again = counts.objects * np.bincount(timeline.sequence[empty], minlength=sequences)[:, None]
-        np.subtract.at(missed_again, timeline.sequence[empty], timeline.truth.joints_per_frame[empty])
-
-        by_alpha = counts.by_alpha(missed_again)
+        official, empty = self.with_kit_fault(counts, timeline)
+        by_alpha = official.by_alpha()
         for name, values in by_alpha.items():
             scores.metrics.update(_spread(name, values[:COUNT].mean(1), total=float(values[COUNT].mean())))
         scores.curves["HOTA"] = {"alpha": ALPHAS.copy()} | {name: values[COUNT] for name, values in by_alpha.items()}
@@ -126,7 +145,7 @@ class PoseTrackProtocol:
                 f"{_frames(empty)} nobody predicted. For each, the PoseTrack21 kit counts every joint of the whole "
                 f"sequence as missed; with their real counts HOTA is {true:.4f}. {_CORRECT}"
             )
-        if (deserted := timeline.scored & ~peopled).any():
+        if (deserted := timeline.scored & (timeline.truth.per_frame == 0)).any():
             scores.warnings.append(
                 f"{_frames(deserted)} is_labeled set and no ground truth left, where the PoseTrack21 kit stops. "
                 "Predictions there count as false positives."
@@ -141,13 +160,13 @@ def require_number(option: str, value: object) -> None:
 def _spread(name: str, values: Array, total: float | None = None, total_name: str | None = None) -> dict[str, float]:
     """The total, the joints and the groups. A NaN spreads to its group, and is left out of the total."""
     return (
-        {total_name or name: _mean(values) if total is None else total}
+        {total_name or name: defined_mean(values) if total is None else total}
         | {f"{name}/{joint}": value for joint, value in zip(JOINTS, values.tolist(), strict=True)}
         | {f"{name}/{group}": float(values[members].mean()) for group, members in GROUPS.items()}
     )
 
 
-def _mean(values: Array) -> float:
+def defined_mean(values: Array) -> float:
     defined = values[~np.isnan(values)]
     return float(defined.mean()) if len(defined) else math.nan
 
