@@ -14,7 +14,7 @@ from gpueval.analysis.kitti_outcomes import KittiMatches, find_outcomes
 from gpueval.analysis.kitti_pictures import from_above, on_image, range_rings
 from gpueval.datasets.kitti.sensors import USUAL_SHAPE, read_calibration
 from gpueval.errors import DataError
-from gpueval.protocols.kitti.protocol import KittiProtocol, row_name
+from gpueval.protocols.kitti.protocol import row_name
 from gpueval.protocols.kitti.rules import DIFFICULTIES, STRICT
 from gpueval.protocols.kitti.tables import KittiDetections, KittiLabels
 
@@ -22,9 +22,9 @@ _MOST_OTHERS = 50  # labels that do not count, in one picture
 
 
 class KittiAnalysis(Analysis):
-    @cached_property
-    def protocol(self) -> KittiProtocol:
-        return KittiProtocol(self.evidence.settings["categories"])
+    @property
+    def categories(self) -> list[str]:
+        return list(self.evidence.settings["categories"])
 
     @property
     def overlap(self) -> str:
@@ -41,11 +41,11 @@ class KittiAnalysis(Analysis):
 
         return [
             Plot(f"{name} PR curves", "recall", "precision", list(map(chart, self._rows(name))), (0, 1), (0, 1))
-            for name in self.protocol.categories
+            for name in self.categories
         ]
 
     def breakdowns(self) -> list[Sheet]:
-        m, names, levels = self._matches, self.protocol.categories, ("moderate", "easy", "hard")
+        m, names, levels = self._matches, self.categories, ("moderate", "easy", "hard")
         labels, detections = (column.bincount(minlength=len(names)).tolist() for column in (m.truth_label, m.label))
         by_class: list[list[Cell]] = [
             [name, *(self.metrics[f"{row_name(name, self.overlap, STRICT)}/{level}/R40"] for level in levels), *counts]
@@ -89,11 +89,11 @@ class KittiAnalysis(Analysis):
     @cached_property
     def _matches(self) -> KittiMatches:
         tables = self.table("detections", KittiDetections), self.table("labels", KittiLabels)
-        return find_outcomes(self.protocol, *tables, self.overlap)
+        return find_outcomes(*tables, self.categories, self.evidence.facts["ids"], self.overlap)
 
     @cached_property
     def _diagnosis(self) -> KittiDiagnosis:
-        names, present = self.protocol.categories, self._matches.truth_label.unique().tolist()
+        names, present = self.categories, self._matches.truth_label.unique().tolist()
         scope = f"{names[present[0]]}'s" if len(present) == 1 else "the classes' mean"
         return KittiDiagnosis(self._matches, names, f"{scope} moderate {self.overlap} AP")
 

@@ -4,6 +4,7 @@ KITTI matches afresh at every score threshold, so no detection is right or wrong
 detection adds a true positive, a false positive or neither, and these steps sum to KITTI's counts at any threshold.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -17,7 +18,7 @@ from gpueval.ops.kitti import image_overlaps
 from gpueval.ops.rotated import as_solids, paired_solid_iou
 from gpueval.protocols.kitti.counting import kept_places
 from gpueval.protocols.kitti.geometry import upright
-from gpueval.protocols.kitti.protocol import KittiProtocol
+from gpueval.protocols.kitti.matching import match
 from gpueval.protocols.kitti.rules import MIN_OVERLAPS, MODERATE, STRICT, TESTS, too_small, within_difficulty
 from gpueval.protocols.kitti.tables import KittiDetections, KittiLabels
 
@@ -51,9 +52,9 @@ class KittiMatches(Matches):
 
 
 def find_outcomes(
-    protocol: KittiProtocol, detections: KittiDetections, labels: KittiLabels, overlap: str
+    detections: KittiDetections, labels: KittiLabels, categories: Sequence[str], ids: Sequence[str], overlap: str
 ) -> KittiMatches:
-    pairs = protocol.match(detections, labels, "auto")
+    pairs = match(detections, labels, categories, ids, "auto")
     ranked, count = detections.take(pairs.ranking), len(detections)
     since, until, valid = (column[:, MODERATE] for column in (pairs.since, pairs.until, pairs.valid))
     in_test = pairs.contest % len(TESTS) == TESTS.index((overlap, STRICT))
@@ -91,7 +92,7 @@ def find_outcomes(
         *(ranked.frame, classes(ranked.label), ranked.score, outcome[scored]),
         *(truth.frame, classes(truth.label), finder < len(ranked)),
         overlap=overlaps,
-        threshold=ranked.score.new_tensor([MIN_OVERLAPS[name][STRICT] for name in protocol.categories]),
+        threshold=ranked.score.new_tensor([MIN_OVERLAPS[name][STRICT] for name in categories]),
         levels=torch.arange(1, 41, dtype=torch.float64, device=ranked.device) / 40,
         detections=ranked,
         labels=truth,

@@ -16,7 +16,6 @@ from gpueval.datasets.kitti.text import read_objects
 from gpueval.engine.devices import choose_device
 from gpueval.errors import DataError, GpuevalWarning, OptionError, require_choice
 from gpueval.files import PathLike
-from gpueval.limits import require_frame_sizes
 from gpueval.protocols.kitti.checks import slot_warnings
 from gpueval.protocols.kitti.counting import Slots, average_precision
 from gpueval.protocols.kitti.protocol import KittiProtocol
@@ -57,8 +56,7 @@ def get_official_eval_result(
         raise DataError(f"gt_annos has {len(gt_annos)} frames and dt_annos {len(dt_annos)}. They pair by position.")
     device = choose_device(device)
     labels, detections = truth.as_labels(), found.as_detections()
-    require_frame_sizes(detections.frame, labels.frame, range(len(gt_annos)))
-    slots, survey = protocol.measure(detections.to(device), labels.to(device), backend)
+    slots, survey = protocol.measure(detections.to(device), labels.to(device), range(len(gt_annos)), backend)
     notes = found.warnings(as_results=True) + survey.warnings(protocol.categories)
     for note in notes + slot_warnings(slots, protocol.categories, survey.reported):
         warnings.warn(note, GpuevalWarning, stacklevel=2)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from gpueval.ops.backend import twin
 from gpueval.ops.boxes import areas, example_boxes
+from gpueval.ops.rotated import cached_parts, columns_at
 
 NEVER = 1 << 30  # later than any detection's rank
 
@@ -24,9 +25,12 @@ def image_overlaps(
     labels: Tensor, detections: Tensor, label_rows: Tensor, detection_rows: Tensor, is_region: Tensor
 ) -> Tensor:
     """The IoU of each listed pair of boxes or, where the label is a region, the share of the detection in it."""
-    label_area, area, shared = areas(labels.index_select(0, label_rows).T, detections.index_select(0, detection_rows).T)
-    whole = torch.where(is_region.index_select(0, label_rows), area, label_area.add_(area).sub_(shared))
-    return torch.where(shared > 0, shared / whole, 0.0)
+    overlaps, a, b = labels.new_empty(len(label_rows)), labels.T.contiguous(), detections.T.contiguous()
+    for part in cached_parts(label_rows):
+        label_area, area, shared = areas(columns_at(a, label_rows[part]), columns_at(b, detection_rows[part]))
+        whole = torch.where(is_region.index_select(0, label_rows[part]), area, label_area.add_(area).sub_(shared))
+        overlaps[part] = torch.where(shared > 0, shared / whole, 0.0)
+    return overlaps
 
 
 def _turn_examples(generator: torch.Generator) -> Iterator[tuple[Any, ...]]:

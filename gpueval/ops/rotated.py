@@ -83,6 +83,16 @@ def as_solids(boxes: Tensor) -> Tensor:
     return torch.stack([x, y, reach_x, reach_y, along, across, cos, sin, z, height.clamp(min=0)], 1)
 
 
+def cached_parts(pairs: Tensor) -> Iterator[slice]:
+    step = _CPU_PAIRS if pairs.device.type == "cpu" else PAIRS_PER_CHUNK // 8
+    return (slice(first, first + step) for first in range(0, len(pairs), step))
+
+
+def columns_at(columns: Tensor, rows: Tensor) -> Tensor:
+    """`columns[:, rows]`, several times as fast on a CPU."""
+    return columns.gather(1, rows.expand(len(columns), -1))
+
+
 def _near(a: Tensor, b: Tensor) -> Tensor:
     """Whether the upright bounds of solids [4 or more, ...] overlap. Few pairs do, and only those need the integral."""
     return ((b[0] - a[0]).abs_() < a[2] + b[2]) & ((b[1] - a[1]).abs_() < a[3] + b[3])
@@ -130,9 +140,7 @@ def _shared_area(a: Tensor, b: Tensor) -> Tensor:
 def _near_ious(solids_a: Tensor, solids_b: Tensor, rows_a: Tensor, rows_b: Tensor) -> Tensor:
     """[2, pairs]: the IoU of the ground rectangles and of the volumes."""
     ious = solids_a.new_empty(2, len(rows_a))
-    step = _CPU_PAIRS if ious.device.type == "cpu" else PAIRS_PER_CHUNK // 8
-    for first in range(0, len(rows_a), step):
-        part = slice(first, first + step)
+    for part in cached_parts(rows_a):
         a, b = (s.index_select(0, rows[part]).T.contiguous() for s, rows in ((solids_a, rows_a), (solids_b, rows_b)))
         area_a, area_b = a[4] * a[5] * 4, b[4] * b[5] * 4
         shared = torch.minimum(_shared_area(a, b).clamp_(min=0), torch.minimum(area_a, area_b))
@@ -158,7 +166,9 @@ def _paired_examples(generator: torch.Generator) -> Iterator[tuple[Any, ...]]:
 @twin("rotated", _paired_examples)
 def paired_solid_iou(a: Tensor, b: Tensor, rows_a: Tensor, rows_b: Tensor) -> Tensor:
     """[2, pairs]: the ground IoU and the volume IoU of each listed pair of solids."""
-    near = _near(a[:, :4].contiguous().index_select(0, rows_a).T, b[:, :4].contiguous().index_select(0, rows_b).T)
+    near, bounds_a, bounds_b = torch.empty_like(rows_a, dtype=torch.bool), a.T[:4].contiguous(), b.T[:4].contiguous()
+    for part in cached_parts(rows_a):
+        near[part] = _near(columns_at(bounds_a, rows_a[part]), columns_at(bounds_b, rows_b[part]))
     pairs = near.nonzero().squeeze(1)
     return a.new_zeros(2, len(rows_a)).index_copy_(1, pairs, _near_ious(a, b, rows_a[pairs], rows_b[pairs]))
 

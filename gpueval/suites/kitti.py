@@ -19,7 +19,6 @@ from gpueval.engine.kitti import SpatialRun
 from gpueval.engine.session import Session
 from gpueval.errors import DataError, OptionError, listing, require_choice
 from gpueval.files import PathLike
-from gpueval.limits import require_frame_sizes
 from gpueval.models.kitti import outputs
 from gpueval.models.kitti.heads import AnchorHead
 from gpueval.models.kitti.inputs import Caller
@@ -146,8 +145,7 @@ class KittiSuite(Suite[KittiDetections]):
             self.comparable = False
             note = "KITTI publishes no labels for test, so nothing was scored. save= writes the files to submit."
             return Scores({self.protocol.headline("3d"): math.nan}, {}, [], [note])
-        require_frame_sizes(predictions.frame, self.labels.frame, self.ids)
-        self.scores = self.protocol.score(predictions, self.labels, self.session.backend)
+        self.scores = self.protocol.score(predictions, self.labels, self.ids, self.session.backend)
         return self.scores
 
     def input_files(self) -> dict[str, list[Path]]:

@@ -64,7 +64,7 @@ class Rules(TrainingRules):
         require_finite_targets(labels.frame, names, **columns, truncated=labels.truncated, occluded=labels.occluded)
         detections, dropped = outputs.relabel(rows, self.classes, names)
         labels = outputs.as_types(self.labels.apply(labels, names, TARGETS))
-        scores = self.protocol.score(detections, labels, backend)
+        scores = self.protocol.score(detections, labels, names, backend)
         self.evidence = self.protocol.evidence(detections, labels, scores, list(map(str, names)), None)
         notes = [f"Dropped the classes that KITTI lacks: {listing(dropped, 100)}."] if dropped else []
         if len(labels) and ((labels.truncated == _UNKNOWN).all() | (labels.occluded == _UNKNOWN).all()):

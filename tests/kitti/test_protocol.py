@@ -1,5 +1,4 @@
 import math
-from dataclasses import replace
 
 import pytest
 import torch
@@ -15,7 +14,7 @@ CLASSES = ["Car", "Pedestrian", "Van", "Person_sitting"]
 
 
 def score(scene, categories=("Car",), device="cpu", backend="torch"):
-    return KittiProtocol(categories).score(*data.tables(scene, device), backend)
+    return KittiProtocol(categories).score(*data.tables(scene, device), range(len(scene)), backend)
 
 
 def test_crowded_scenes_agree_with_the_plain_loops(target):
@@ -74,24 +73,24 @@ def test_nothing_on_either_side_scores_0(target, scene):
 
 def test_chunks_and_the_order_of_frames_change_nothing(monkeypatch):
     tables, protocol = data.tables(data.crowded_scene(1, 9)), KittiProtocol(CLASSES)
-    whole = protocol.score(*tables, "torch").metrics
+    whole = protocol.score(*tables, range(9), "torch").metrics
     monkeypatch.setattr(groups, "PAIRS_PER_CHUNK", 7)
-    shuffled = (replace(own, frame=own.frame * 10**12).take((own.frame % 3).argsort(stable=True)) for own in tables)
-    assert protocol.score(*shuffled, "torch").metrics == whole
+    shuffled = (own.take((own.frame % 3).argsort(stable=True)) for own in tables)
+    assert protocol.score(*shuffled, range(9), "torch").metrics == whole
 
 
 def test_no_tensor_is_made_without_a_device():
     tables, protocol = data.tables(data.crowded_scene(3)), KittiProtocol()
-    expected = protocol.score(*tables, "torch").metrics
+    expected = protocol.score(*tables, range(4), "torch").metrics
     with torch.device("meta"):
-        assert protocol.score(*tables, "torch").metrics == expected
+        assert protocol.score(*tables, range(4), "torch").metrics == expected
 
 
 @pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=pytest.mark.interpreter)])
 def test_ten_times_the_frames_take_the_same_operations_and_host_reads(backend):
     def work(copies):
         tables = data.tables(data.crowded_scene(0, 2) * copies)
-        return work_done(lambda: KittiProtocol().score(*tables, backend))
+        return work_done(lambda: KittiProtocol().score(*tables, range(2 * copies), backend))
 
     usual = work(1)
     assert usual == work(10) and 0 < usual["host reads"] <= 10

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import accumulate, pairwise
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -38,9 +39,11 @@ def from_annos(annos: Any, role: str, required: Sequence[str]) -> Lines:
 
     numbers = np.tile(np.array(_PLACEHOLDERS, np.float64), (len(names), 1))
     given = [key for key in COLUMNS if filled and (key in required or any(key in annos[index] for index in filled))]
+    shapes = {shape: [(counts[index], *shape) for index in filled] for shape in set(map(np.shape, COLUMNS.values()))}
     for key in given:
-        shape = np.shape(COLUMNS[key])
-        parts = [_array(annos[index], key, (counts[index], *shape), role, index) for index in filled]
+        shape, parts = np.shape(COLUMNS[key]), [annos[index].get(key) for index in filled]
+        if not _all_fit(parts, shapes[shape]):
+            parts = [_array(annos[index], key, (counts[index], *shape), role, index) for index in filled]
         values = np.concatenate(parts)
         numbers[:, COLUMNS[key]] = values
         if key == "truncated" and values.dtype == np.float32:  # or 0.15 and 0.3 would exceed their limits
@@ -67,6 +70,15 @@ def require_order(annos: Sequence[Any], ids: Sequence[str]) -> None:
                 f"predictions[{index}] is frame {frame_id(anno['frame_id'])}, where the split has {name}. "
                 "Keep the order of the split's list, or pass a mapping from frame id to prediction."
             )
+
+
+def _all_fit(parts: list[Any], shapes: Sequence[tuple[int, ...]]) -> bool:
+    """Whether these are numeric arrays of these shapes already. Asking each in turn takes several times as long."""
+    return (
+        set(map(type, parts)) == {np.ndarray}
+        and list(map(attrgetter("shape"), parts)) == shapes
+        and all(dtype.kind in "fiu" for dtype in set(map(attrgetter("dtype"), parts)))
+    )
 
 
 def _array(anno: Mapping[str, Any], key: str, shape: tuple[int, ...], role: str, index: int) -> NDArray[Any]:

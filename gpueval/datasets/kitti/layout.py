@@ -60,14 +60,15 @@ def file_names(folder: Path) -> set[str]:
         return set(os.listdir(folder))  # noqa: PTH208 - several times as fast as iterdir
 
 
-def frame_files(folder: Path, ids: Sequence[str], suffix: str, why: str) -> list[Path]:
+def frame_files(folder: Path, ids: Sequence[str], suffix: str, why: str) -> list[str]:
+    """As strings, since making a Path costs half as much as reading one of these files."""
     present = file_names(folder) if folder.is_dir() else set()
     if missing := [name + suffix for name in ids if name + suffix not in present]:
         raise DataError(f"{folder} lacks {listing(missing, 5)}. {why}")
-    return [folder / (name + suffix) for name in ids]
+    return [f"{folder}{os.sep}{name}{suffix}" for name in ids]
 
 
-def result_files(path: Path, ids: Sequence[str]) -> list[Path]:
+def result_files(path: Path, ids: Sequence[str]) -> list[str]:
     if not path.is_dir():
         problem = "is a file" if path.exists() else "does not exist"
         raise DataError(f"{path} {problem}. Results are a folder with a text file for each frame, like {ids[0]}.txt.")

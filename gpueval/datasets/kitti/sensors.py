@@ -14,7 +14,7 @@ from gpueval.datasets.images import read_rgb
 from gpueval.datasets.kitti.layout import frame_files
 from gpueval.datasets.kitti.text import to_number
 from gpueval.errors import DataError, ModelError
-from gpueval.files import naming_failures, read_bytes, read_lines
+from gpueval.files import PathLike, naming_failures, read_bytes, read_lines
 from gpueval.protocols.kitti.geometry import Cameras
 
 Voxelize = Callable[[Tensor], Any]
@@ -27,10 +27,10 @@ NEEDED_MATRICES = {"P2": (3, 4), "R0_rect": (3, 3), "Tr_velo_to_cam": (3, 4)}
 _MATRICES = dict.fromkeys(("P0", "P1", "P3", "Tr_imu_to_velo"), (3, 4)) | NEEDED_MATRICES
 
 
-def read_calibration(path: Path) -> dict[str, Tensor]:
+def read_calibration(path: PathLike) -> dict[str, Tensor]:
     """float64 matrices by name."""
     matrices = {}
-    for number, line in enumerate(read_lines(path), 1):
+    for number, line in enumerate(read_lines(Path(path)), 1):
         key, *words = line.replace(":", " ", 1).split() or [""]
         if key in _MATRICES:
             rows, columns = _MATRICES[key]
@@ -44,7 +44,7 @@ def read_calibration(path: Path) -> dict[str, Tensor]:
     return matrices
 
 
-def read_cloud(path: Path) -> NDArray[np.float32]:
+def read_cloud(path: PathLike) -> NDArray[np.float32]:
     data = read_bytes(path)
     if len(data) % 16:
         raise DataError(f"{path} is not rows of four float32 numbers. It may be cut short: copy it again.")
@@ -84,7 +84,7 @@ class KittiFrames(Dataset[Any]):
         self.fields, self.voxelize, self.full_cloud = fields, voxelize, full_cloud
         self.calibrations = frame_files(part / "calib", ids, ".txt", "3D boxes need each frame's calibration.")
         self.images: list[Path] = []
-        self.clouds: list[Path] = []
+        self.clouds: list[str] = []
         if "images" in fields or (part / "image_2").is_dir():
             self.images = image_files(part, ids)
         if "points" in fields or voxelize is not None:
@@ -123,7 +123,7 @@ def cloud_folder(part: Path) -> Path:
 
 
 def image_files(part: Path, ids: Sequence[str]) -> list[Path]:
-    return frame_files(part / "image_2", ids, ".png", "Each frame of the split needs its image.")
+    return list(map(Path, frame_files(part / "image_2", ids, ".png", "Each frame of the split needs its image.")))
 
 
 def _in_view(cloud: NDArray[np.float32], calib: Mapping[str, Tensor], shape: Sequence[int]) -> NDArray[np.float32]:

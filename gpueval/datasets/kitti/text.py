@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from gpueval.errors import DataError, listing
-from gpueval.files import read_lines, write_file
+from gpueval.files import PathLike, naming_failures, read_bytes, write_file
 from gpueval.protocols.kitti.tables import MISC, TYPES, KittiDetections, KittiLabels
 
 _FIELDS = (
@@ -70,20 +71,20 @@ class Lines:
         return torch.from_numpy(self.numbers.take(columns, 1))
 
 
-def read_objects(paths: Sequence[Path]) -> Lines:
+def read_objects(paths: Sequence[PathLike]) -> Lines:
     """Every line has a score or none has: among lines with one, a line without was cut short."""
-    files = [read_lines(path) for path in paths]
-    filled = [[line for line in lines if line.strip()] for lines in files]
-    lines, counts = [line for own in filled for line in own], list(map(len, filled))
+    files = list(map(_lines, paths))
+    filled = [list(filter(str.strip, lines)) for lines in files]
+    lines, counts = list(chain.from_iterable(filled)), list(map(len, filled))
     if not lines:
         return Lines(counts, [], np.zeros((0, 15)), True)
     scored = len(lines[0].split()) > 15
     try:
         rows = np.loadtxt(lines, [("name", object), ("numbers", np.float64, (14 + scored,))], comments=None, ndmin=1)
     except ValueError as error:
-        raise _fault(paths, files) or DataError(f"Cannot read the files in {paths[0].parent}: {error}") from None
+        raise _fault(paths, files) or DataError(f"Cannot read the files beside {paths[0]}: {error}") from None
     if not np.isfinite(rows["numbers"]).all():
-        raise _fault(paths, files) or DataError(f"The files in {paths[0].parent} hold NaN or infinity.")
+        raise _fault(paths, files) or DataError(f"The files beside {paths[0]} hold NaN or infinity.")
     return Lines(counts, rows["name"].tolist(), np.pad(rows["numbers"], ((0, 0), (0, 1 - scored))), scored)
 
 
@@ -98,7 +99,14 @@ def write_results(folder: Path, detections: KittiDetections, ids: Sequence[str])
         write_file(folder / f"{name}.txt", "".join(lines))
 
 
-def _fault(paths: Sequence[Path], files: Sequence[list[str]]) -> DataError | None:
+def _lines(path: PathLike) -> list[str]:
+    """`read_lines` at half the cost for a small file, of which there are thousands."""
+    data = read_bytes(path)
+    with naming_failures("read", path):
+        return data.decode("utf-8-sig").splitlines()
+
+
+def _fault(paths: Sequence[PathLike], files: Sequence[list[str]]) -> DataError | None:
     """Names the first line at fault."""
     fields = _FIELDS if any(len(line.split()) == len(_FIELDS) for lines in files for line in lines) else _FIELDS[:-1]
     for path, lines in zip(paths, files, strict=True):

@@ -6,12 +6,17 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from gpueval.errors import DataError
+from gpueval.limits import require_frame_sizes
 from gpueval.ops.groups import by_falling_score, chunked_pairs, rank_within
 from gpueval.ops.kitti import NEVER, image_overlaps, take_turns
 from gpueval.ops.rotated import as_solids, paired_solid_iou
 from gpueval.protocols.kitti.geometry import upright
 from gpueval.protocols.kitti.rules import MIN_OVERLAPS, NEIGHBOURS, OVERLAPS, TESTS, too_small, within_difficulty
 from gpueval.protocols.kitti.tables import DONT_CARE, TYPES, KittiDetections, KittiLabels
+
+# Such a pair takes up to 2 kB while it is matched. Real frames have tens of them.
+_OVERLAPS_PER_FRAME = 500_000
 
 
 @dataclass(frozen=True)
@@ -34,7 +39,11 @@ class Matches:
     until: Tensor
 
 
-def match(detections: KittiDetections, labels: KittiLabels, categories: Sequence[str], backend: str) -> Matches:
+def match(
+    detections: KittiDetections, labels: KittiLabels, categories: Sequence[str], ids: Sequence[object], backend: str
+) -> Matches:
+    """`ids[frame]` is for messages."""
+    require_frame_sizes(detections.frame, labels.frame, ids)
     types = [TYPES.index(name) for name in categories]
     kinds, neighbours = labels.label.new_tensor([types, [NEIGHBOURS.get(kind, kind) for kind in types]])
     limits = labels.box.new_tensor([[MIN_OVERLAPS[name][level] for _, level in TESTS] for name in categories])
@@ -44,7 +53,7 @@ def match(detections: KittiDetections, labels: KittiLabels, categories: Sequence
 
     frames, order = labels.frame.sort(stable=True)
     labels = labels.take(order)
-    label, detection, overlaps, cover = _candidates(detections, labels, limits.min(), backend)
+    label, detection, overlaps, cover = _candidates(detections, labels, limits.min(), ids, backend)
     overlaps = torch.stack([overlaps[OVERLAPS.index(name)] for name, _ in TESTS])
     label_type, detection_type = labels.label[label], detections.label[detection]
     eligible = (label_type == kinds[:, None]) | (label_type == neighbours[:, None])
@@ -87,7 +96,7 @@ def match(detections: KittiDetections, labels: KittiLabels, categories: Sequence
 
 
 def _candidates(
-    detections: KittiDetections, labels: KittiLabels, least: Tensor, backend: str
+    detections: KittiDetections, labels: KittiLabels, least: Tensor, ids: Sequence[object], backend: str
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The label, detection and overlaps [3, pairs] of pairs with one above `least`, in row order.
 
@@ -105,5 +114,17 @@ def _candidates(
         cover.scatter_reduce_(0, detection, image * region, "amax")
         kept = ((torch.maximum(image, ground) > least) & ~region).nonzero().squeeze(1)  # volume never exceeds ground
         found.append((label[kept], detection[kept], torch.stack([image[kept], ground[kept], volume[kept]])))
+        if sum(len(rows) for rows, _, _ in found) > _OVERLAPS_PER_FRAME:
+            _require_no_pile(labels.frame[torch.cat([rows for rows, _, _ in found])], ids)
     label, detection, overlaps = (torch.cat(column, -1) for column in zip(*found, strict=True))
     return label, detection, overlaps, cover
+
+
+def _require_no_pile(frames: Tensor, ids: Sequence[object]) -> None:
+    """`frames` rises, and has an entry for each pair that overlaps."""
+    later = frames[_OVERLAPS_PER_FRAME:]
+    if len(piled := later[later == frames[: len(later)]]):
+        raise DataError(
+            f"Frame {ids[int(piled[0])]} has over {_OVERLAPS_PER_FRAME:,} pairs of a label and a detection that "
+            "overlap, which is the limit. Apply NMS or a score threshold first."
+        )

@@ -10,14 +10,14 @@ from gpueval.errors import OptionError, listing
 from gpueval.protocols.evidence import Evidence
 from gpueval.protocols.kitti.checks import Survey, slot_warnings, survey
 from gpueval.protocols.kitti.counting import Slots, average_precision, count_slots
-from gpueval.protocols.kitti.matching import Matches, match
+from gpueval.protocols.kitti.matching import match
 from gpueval.protocols.kitti.rules import DIFFICULTIES, MIN_OVERLAPS, OVERLAPS, SLOTS, STRICT, TESTS, USUAL_CATEGORIES
 from gpueval.protocols.kitti.tables import KittiDetections, KittiLabels
 from gpueval.protocols.scores import Curve, Layout, Scores
 
 
 class KittiProtocol:
-    """Tables in, scores out. Frames may be numbered in any way and lie in any order."""
+    """Tables in, scores out. Frames may lie in any order, and `ids[frame]` names them in messages."""
 
     def __init__(self, categories: Sequence[str] = USUAL_CATEGORIES) -> None:
         spellings = {name.casefold(): name for name in MIN_OVERLAPS}
@@ -27,15 +27,14 @@ class KittiProtocol:
             raise OptionError(f"categories must be a list from {listing(MIN_OVERLAPS)}, not {categories!r:.100}.")
         self.categories = [name for name in dict.fromkeys(known) if name]
 
-    def match(self, detections: KittiDetections, labels: KittiLabels, backend: str) -> Matches:
-        return match(detections, labels, self.categories, backend)
-
-    def measure(self, detections: KittiDetections, labels: KittiLabels, backend: str) -> tuple[Slots, Survey]:
-        slots = count_slots(self.match(detections, labels, backend), detections, labels)
+    def measure(
+        self, detections: KittiDetections, labels: KittiLabels, ids: Sequence[object], backend: str
+    ) -> tuple[Slots, Survey]:
+        slots = count_slots(match(detections, labels, self.categories, ids, backend), detections, labels)
         return slots, survey(detections, labels)
 
-    def score(self, detections: KittiDetections, labels: KittiLabels, backend: str) -> Scores:
-        slots, found = self.measure(detections, labels, backend)
+    def score(self, detections: KittiDetections, labels: KittiLabels, ids: Sequence[object], backend: str) -> Scores:
+        slots, found = self.measure(detections, labels, ids, backend)
         metrics: dict[str, float] = {}
         curves: dict[str, Curve] = {}
         rows: list[tuple[str, list[str | None]]] = []
