@@ -1,16 +1,30 @@
-"""Run under torchrun: evaluates the street scene's detector in several ways, and writes each rank's metrics."""
+"""Evaluates the street scene's detector, noting each frame that it sees. It is killed at the frame $FATAL."""
 
 import json
 import os
+import signal
 import sys
+import time
 from pathlib import Path
 
 import gpueval
 from tests.kitti import data
 
+
+def model(points):
+    frame = int(points[0][0, 3])
+    if os.environ.get("FATAL") == str(frame):
+        os.kill(os.getpid(), signal.SIGKILL)
+    with open(Path(sys.argv[2]) / "seen", "a") as log:
+        print(frame, file=log)
+    time.sleep(0.1)
+    return data.LidarDetector(data.street_scene())(points)
+
+
 if __name__ == "__main__":
     root, out = map(Path, sys.argv[1:])
-    model = data.LidarDetector(data.street_scene())
-    ways = ({"batch_size": 2}, {"limit": 1})
-    report = [gpueval.evaluate(model, "kitti", root=root, progress=False, **way).metrics for way in ways]
-    (out / f"{os.environ['RANK']}.json").write_text(json.dumps(report))
+    settings = {"root": root, "progress": False, "device": "cpu"}
+    whole = gpueval.evaluate(model, "kitti", batch_size=1, save=out / "saved", resume=True, **settings)
+    # One frame leaves the second rank without work.
+    one = gpueval.evaluate(data.LidarDetector(data.street_scene()), "kitti", limit=1, **settings)
+    (out / "metrics.json").write_text(json.dumps([whole.metrics, one.metrics]))

@@ -108,21 +108,28 @@ def assign(labels, detections, kind, least, by_score):
     return hits, [detections[i][0] for i in free if detections[i][1]]
 
 
+def counts(frames, name, kind, least, difficulty, score):
+    """True positives, false positives and summed orientation similarity, from this score up."""
+    true = false = alike = 0
+    for everything, found in frames:
+        labels, detections = roles(everything, [one for one in found if one["score"] >= score], name, difficulty)
+        hits, alone = assign(labels, detections, kind, least, False)
+        regions = [one["box"] for one in everything if one["type"] == "DontCare" and kind == "bbox"]
+        for one in alone:
+            covers = (image_areas(region, one["box"]) for region in regions)
+            false += not any(shared > 0 and shared / own > least for _, own, shared in covers)
+        true += len(hits)
+        alike += sum((1 + math.cos(a["alpha"] - b["alpha"])) / 2 for a, b in hits)
+    return true, false, alike
+
+
 def slots(frames, name, kind, least, difficulty):
     """The 41 precisions and orientation similarities. `frames` holds each frame's labels and detections."""
     parts = [roles(*frame, name, difficulty) for frame in frames]
     scores = sorted((d["score"] for part in parts for _, d in assign(*part, kind, least, True)[0]), reverse=True)
     values = np.zeros((2, 41))
     for slot, place in enumerate(kept_places(len(scores), sum(valid for own, _ in parts for _, valid in own))):
-        true = false = alike = 0
-        for (labels, detections), (everything, _) in zip(parts, frames, strict=True):
-            hits, alone = assign(labels, [d for d in detections if d[0]["score"] >= scores[place]], kind, least, False)
-            regions = [one["box"] for one in everything if one["type"] == "DontCare" and kind == "bbox"]
-            for one in alone:
-                covers = (image_areas(region, one["box"]) for region in regions)
-                false += not any(shared > 0 and shared / own > least for _, own, shared in covers)
-            true += len(hits)
-            alike += sum((1 + math.cos(a["alpha"] - b["alpha"])) / 2 for a, b in hits)
+        true, false, alike = counts(frames, name, kind, least, difficulty, scores[place])
         values[:, slot] = np.divide([true, alike], true + false) if true + false else math.nan
     return np.array([values[:, slot:].max(1) for slot in range(41)]).T
 

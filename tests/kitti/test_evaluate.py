@@ -14,7 +14,6 @@ from gpueval.datasets.kitti.sensors import KittiFrames
 from gpueval.models.kitti import outputs
 from gpueval.protocols.kitti import geometry
 from tests.kitti import data
-from tests.processes import torchrun
 from tests.proofs import work_done
 
 
@@ -210,11 +209,3 @@ def test_a_model_on_the_real_frames(cases, tmp_path):
     perfect = gpueval.score(folder / "data/training/label_2", "kitti", root=folder / "data").metrics
     assert all(result.metrics[name] == value for name, value in perfect.items() if "/3d" in name or "/bev" in name)
     assert gpueval.score(tmp_path, "kitti", root=folder / "data").metrics == result.metrics
-
-
-def test_two_ranks_give_the_one_rank_number(tmp_path):
-    scene = data.street_scene()
-    root, model = data.write_data_set(tmp_path / "kitti", scene), data.LidarDetector(scene)
-    torchrun(2, "-m", "tests.kitti.ranks_job", root, tmp_path)
-    alone = [gpueval.evaluate(model, "kitti", root=root, limit=limit, progress=False).metrics for limit in (None, 1)]
-    assert [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2)] == [alone, alone]

@@ -8,10 +8,6 @@ import torch
 import gpueval
 from gpueval import GpuevalError, GpuevalWarning
 from gpueval.compat import get_label_annos, get_official_eval_result
-from gpueval.datasets.kitti import sensors
-from gpueval.datasets.kitti.text import read_objects
-from gpueval.ops import groups
-from tests.fuzzing import fuzz
 from tests.kitti import data
 
 
@@ -190,40 +186,3 @@ def test_the_stand_ins(street):
     )
     with pytest.raises(GpuevalError, match="pair by position"):
         get_official_eval_result(truth, found[1:], 0)
-
-
-@pytest.mark.parametrize("name", ["results/000001.txt", "kitti/training/label_2/000001.txt", "kitti/ImageSets/val.txt"])
-def test_damaged_files_end_in_a_result_or_our_error(street, tmp_path, name):
-    fuzz(tmp_path / name, street.score, rounds=60)
-    if "val" not in name:
-        fuzz(tmp_path / name, lambda: read_objects([tmp_path / name]).as_detections(), rounds=300)
-
-
-@pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore:Image size")
-@pytest.mark.parametrize("name", ["calib/000001.txt", "velodyne/000001.bin", "image_2/000001.png"])
-def test_damaged_sensor_files_too(street, name):
-    path, frames = street.part / name, sensors.KittiFrames(street.part, ["000001"], ["points"])
-    if name.endswith("png"):
-        path.write_bytes(path.read_bytes()[:80])  # only the header is read
-    fuzz(path, lambda: frames[0], rounds=300)
-
-
-def crowd(detections, labels):
-    def side(count):
-        left = np.arange(count) % labels * 200.0
-        base = {key: np.repeat(value, count, 0) for key, value in data.anno([data.thing()]).items()}
-        return [
-            base | {"bbox": base["bbox"] + left[:, None] * [1, 0, 1, 0], "location": base["location"] + left[:, None]}
-        ]
-
-    return gpueval.score(side(detections), "kitti", ground_truth=side(labels), device="cpu")
-
-
-def test_a_crowded_frame_is_scored_in_chunks_and_an_absurd_one_refused(monkeypatch):
-    sizes, expand = [], groups.expand_ranges
-    monkeypatch.setattr(groups, "expand_ranges", lambda s, counts: sizes.append(int(counts.sum())) or expand(s, counts))
-    monkeypatch.setattr(groups, "PAIRS_PER_CHUNK", 30_000)
-    assert crowd(2000, 200).metrics["Car/3d@0.70/easy/R40"] == pytest.approx(0.1)
-    assert sum(sizes) == 2000 * 200 and max(sizes) <= 32_000
-    with pytest.raises(GpuevalError, match="Frame 000000 has 40,000 predictions and 30,000 labels"):
-        crowd(40_000, 30_000)

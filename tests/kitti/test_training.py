@@ -36,6 +36,9 @@ def test_camera_boxes_with_float32_flags_agree_with_the_plain_loops():
         [data.as_dict(found, **keys, scores="score") for _, found in scene], targets, categories=["car", "Van"]
     )
     assert result.metrics == pytest.approx(reference.metrics(scene, ["Car", "Van"]), abs=1e-10)
+    truth, found = data.annos(scene)
+    scored = gpueval.score(found, "kitti", ground_truth=truth, categories=["Car", "Van"])
+    assert result.diagnose().tables["errors"] == scored.diagnose().tables["errors"]
 
 
 def test_lidar_boxes_go_through_the_targets_calibration(street):

@@ -1,0 +1,39 @@
+"""Loads the KITTI evaluator from an installed mmdet3d, and measures rotated overlaps with shapely."""
+
+import importlib.util
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from benchmarks.cases import Absent
+
+
+def pasted_evaluator() -> Any:
+    """mmdet3d's `kitti_eval`. Its folder is imported alone, since the package would need a compiled mmcv."""
+    package = importlib.util.find_spec("mmdet3d")
+    if package is None or importlib.util.find_spec("numba") is None:
+        raise Absent("mmdet3d and numba are needed: pip install numba && pip install --no-deps mmdet3d")
+    path = Path(package.origin).parent / "evaluation" / "functional" / "kitti_utils" / "__init__.py"
+    spec = importlib.util.spec_from_file_location("mmdet3d_kitti_utils", path)
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module.kitti_eval
+
+
+def shapely_iou(shapely: Any, boxes1: NDArray[Any], boxes2: NDArray[Any]) -> NDArray[np.float64]:
+    """Vectorised, and only on the pairs whose bounds meet in an R-tree."""
+
+    def polygons(boxes: NDArray[Any]) -> Any:
+        x, y, width, height, angle = boxes.astype(np.float64).T[:, :, None]
+        corners = x + 1j * y + (width * [1, -1, -1, 1] + 1j * height * [1, 1, -1, -1]) / 2 * np.exp(1j * angle)
+        return shapely.polygons(np.stack([corners.real, corners.imag], 2))
+
+    a, b = polygons(boxes1), polygons(boxes2)
+    rows, columns = shapely.STRtree(b).query(a)
+    shared = shapely.area(shapely.intersection(a[rows], b[columns]))
+    ious = np.zeros((len(a), len(b)))
+    ious[rows, columns] = shared / (shapely.area(a)[rows] + shapely.area(b)[columns] - shared)
+    return ious
