@@ -150,7 +150,7 @@ class PoseTrackAnalysis(Analysis):
                 *_skeletons(scene.people, frame, {"truth": joints.found, "missed": missed}),
                 *_skeletons(scene.poses, frame, {"right": right, "wrong": false}),
             ]
-            caption = "{}, {}".format(*self._place(frame)) + f": {wrong[frame]} joints false, {lost[frame]} not found"
+            caption = "{}, {}".format(*self._place(frame)) + f": {wrong[frame]} false, {lost[frame]} not found"
             pictures.append(Picture(caption, str(image), outlines))
         return Section("The worst frames", pictures=pictures)
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from gpueval.datasets.images import ImageFiles
-from gpueval.datasets.posetrack.outputs import Candidates, from_pose_dict, mark_broken
+from gpueval.datasets.posetrack.outputs import Candidates, from_pose_dicts, mark_broken
 from gpueval.engine.pose_linking import Linker, box_areas
 from gpueval.engine.session import Session
 from gpueval.engine.work import Piece, share_work
@@ -26,6 +26,7 @@ from gpueval.protocols.posetrack.tables import NO_TRACK
 from gpueval.tables import Detections
 
 _CROPS_PER_FRAME = 8  # a top-down forward pass takes up to this many times the batch size
+_MOST_LINKED = 1000  # poses in a frame, each of which is compared with all of the frame before
 _NEEDS_BOXES = "A heatmap network needs boxes: pass detector= (--detector) or person_boxes= (--person-boxes)."
 
 # Takes frames of one sequence, in order, and their pixels.
@@ -41,7 +42,7 @@ class Finish:
     soft: bool
     linker: Linker
 
-    def __call__(self, people: Candidates, frames: list[int], backend: str) -> Candidates:
+    def __call__(self, people: Candidates, frames: list[int], names: Sequence[str], backend: str) -> Candidates:
         if self.box_threshold is not None:
             people = people.where(people.score >= self.box_threshold)
         if self.oks_threshold is not None:
@@ -50,6 +51,7 @@ class Finish:
             settings: dict[str, Any] = {"sigmas": SIGMAS, "soft": self.soft, "backend": backend}
             people = people.take(oks_nms(*shapes, scores, people.frame, self.oks_threshold, **settings).sort()[0])
         if len(people) and (people.track == NO_TRACK).all():
+            _require_linkable(people.frame, names)
             people = replace(people, track=self.linker.tracks(people, people.frame.new_tensor(frames), backend))
         return people
 
@@ -81,8 +83,7 @@ class PoseRun:
                         f"Expected a list with one {{keypoints, ...}} for each of {len(frames)} images, but got "
                         f"{describe(dicts)}. Pass decode= to convert the model's output. {_NEEDS_BOXES}"
                     )
-                pairs = zip(dicts, frames, strict=True)
-                return Candidates.cat([from_pose_dict(d, f, self.names[f], skeleton, session.device) for d, f in pairs])
+                return from_pose_dicts(dicts, frames, self.names, skeleton, session.device)
 
         return self._run(step, self.sequences)
 
@@ -94,9 +95,9 @@ class PoseRun:
 
         def points_of(rows: range, frames: list[int], samples: list[Sample]) -> Tensor:
             with timed("preprocessing"):
-                spans = [slice(max(offsets[f], rows.start), min(offsets[f + 1], rows.stop)) for f in frames]
-                pairs = ((pixels, own) for (pixels, _), own in zip(samples, spans, strict=True) if own.start < own.stop)
-                inputs = network.prepare(torch.cat([network.crop(pixels, windows[own]) for pixels, own in pairs]))
+                counts = [len(range(max(offsets[f], rows.start), min(offsets[f + 1], rows.stop))) for f in frames]
+                crops = network.crop([pixels for pixels, _ in samples], counts, windows[rows.start : rows.stop])
+                inputs = network.prepare(crops)
             with session.running_model():
                 heatmaps = network.forward(inputs, len(rows))
             with timed("postprocessing"):
@@ -116,10 +117,19 @@ class PoseRun:
         for sequence, frames in enumerate(shown):
             sequence_of[frames] = sequence
 
-        def by_sequence(frames: list[int], samples: list[Sample]) -> list[tuple[int, Candidates]]:
-            """One loader serves all sequences, so a batch is cut where one ends. Gives each part's last frame."""
-            parts = (list(rows) for _, rows in groupby(range(len(frames)), lambda row: sequence_of[frames[row]]))
-            return [(frames[p[-1]], step(frames[p[0] : p[-1] + 1], samples[p[0] : p[-1] + 1])) for p in parts]
+        ready: dict[int, Candidates] = {}  # by the last frame of each part
+        seen: set[int] = set()
+
+        def by_sequence(frames: list[int], samples: list[Sample]) -> None:
+            """One loader serves all sequences, so a batch is cut where one ends.
+
+            A batch is tried again when memory runs out, and a model that tracks must not see a frame twice then.
+            """
+            fresh = [row for row, frame in enumerate(frames) if frame not in seen]
+            for part in (list(rows) for _, rows in groupby(fresh, lambda row: sequence_of[frames[row]])):
+                own = [frames[row] for row in part]
+                ready[own[-1]] = step(own, [samples[row] for row in part])
+                seen.update(own)
 
         def work(share: list[int]) -> Generator[Piece[Candidates], None, None]:
             if idle := [sequence for sequence in share if not shown[sequence]]:
@@ -127,8 +137,8 @@ class PoseRun:
             order, waiting = [frame for sequence in share for frame in shown[sequence]], []
             batches = session.map_batches(ImageFiles(self.paths, keep_pixels), order, by_sequence)
             with contextlib.closing(batches):
-                for last, people in (part for parts in batches for part in parts):
-                    waiting.append(people)
+                for last in (last for _ in batches for last in list(ready)):
+                    waiting.append(ready.pop(last))
                     if last == shown[sequence := int(sequence_of[last])][-1]:
                         yield Piece([sequence], self._finished(Candidates.cat(waiting), sequence))
                         waiting = []
@@ -138,7 +148,16 @@ class PoseRun:
     def _finished(self, people: Candidates, sequence: int) -> Candidates:
         with self.session.stopwatch.on_device("postprocessing"):
             people.require_finite(self.names)
-            return self.finish(people, self.sequences[sequence], self.session.backend)
+            return self.finish(people, self.sequences[sequence], self.names, self.session.backend)
+
+
+def _require_linkable(frame: Tensor, names: Sequence[str]) -> None:
+    crowded = frame[_MOST_LINKED:][frame[_MOST_LINKED:] == frame[:-_MOST_LINKED]] if len(frame) > _MOST_LINKED else []
+    if len(crowded):
+        raise ModelError(
+            f"Frame {names[int(crowded[0])]} has over {_MOST_LINKED:,} poses, the limit for linking them into tracks. "
+            "Pass box_threshold= (--box-threshold)."
+        )
 
 
 def _forward(adapter: Detector, inputs: Any) -> Any:

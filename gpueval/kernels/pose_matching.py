@@ -23,6 +23,7 @@ def _near_joints(
     distance_out: tl.tensor,
     count: tl.tensor,
     joints: tl.tensor,
+    length: tl.tensor,
     LIST: tl.constexpr,
     BLOCK: tl.constexpr,
     LANES: tl.constexpr,
@@ -51,23 +52,24 @@ def _near_joints(
         near = own & (size > 0) & (distance <= reach)
         if LIST:
             slots = place[:, None] + tl.cumsum(near.to(tl.int32), 1) - 1
-            tl.store(pose_out + slots, rows[:, None], near)
-            tl.store(target_out + slots, target, near)
-            tl.store(joint_out + slots, joint.to(tl.int64), near)
-            tl.store(distance_out + slots, distance, near)
+            listed = near & (slots < length)
+            tl.store(pose_out + slots, rows[:, None], listed)
+            tl.store(target_out + slots, target, listed)
+            tl.store(joint_out + slots, joint.to(tl.int64), listed)
+            tl.store(distance_out + slots, distance, listed)
         place += tl.sum(near.to(tl.int32), 1)
     if not LIST:
         tl.store(places + rows, place, real)
 
 
 def near_joints(
-    poses: Tensor, targets: Tensor, sizes: Tensor, starts: Tensor, counts: Tensor, limit: Tensor
+    poses: Tensor, targets: Tensor, sizes: Tensor, starts: Tensor, counts: Tensor, limit: Tensor, most: int
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     (count, joints, _), block = poses.shape, 16
 
     def run(places: Tensor, length: int, listing: bool) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         out = starts.new_empty(length), starts.new_empty(length), starts.new_empty(length), sizes.new_empty(length)
-        arguments = (poses, targets, sizes, starts, counts, limit, places, *out, count, joints)
+        arguments = (poses, targets, sizes, starts, counts, limit, places, *out, count, joints, length)
         constants = {"LIST": listing, "BLOCK": block, "LANES": triton.next_power_of_2(joints)}
         launch(_near_joints, triton.cdiv(count, block), *arguments, **constants)
         return out
@@ -75,7 +77,7 @@ def near_joints(
     # Measuring twice is cheaper than storing all pairs, of which few are near.
     found = starts.new_zeros(count)
     run(found, 0, listing=False)
-    return run(found.cumsum(0) - found, int(found.sum()), listing=True)
+    return run(found.cumsum(0) - found, min(int(found.sum()), most), listing=True)
 
 
 @kernel

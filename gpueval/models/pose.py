@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import grid_sample
 
 from gpueval.errors import ModelError
 from gpueval.models.detectors import describe
@@ -36,18 +37,29 @@ class TopDown:
         sides = (sides / shape).amax(1, keepdim=True) * shape
         return torch.cat([(boxes[:, :2] + boxes[:, 2:] - sides) / 2, sides], 1)
 
-    def crop(self, pixels: Tensor, windows: Tensor) -> Tensor:
-        """RGB crops [N, 3, H, W] in 0..1 of one uint8 [H, W, 3] frame, bilinear, and black beyond its border."""
+    def crop(self, frames: Sequence[Tensor], counts: Sequence[int], windows: Tensor) -> Tensor:
+        """RGB crops [N, 3, H, W] in 0..1, bilinear, and black beyond the border.
+
+        The uint8 [H, W, 3] frames own so many of the windows each, in turn.
+        """
+        # The frames of a video share their size, and so one grid.
+        grids = {shape: self._grid(windows, shape).split(list(counts)) for shape in {frame.shape for frame in frames}}
+        strips = [
+            grid_sample(frame.permute(2, 0, 1)[None].float(), grid.flatten(0, 1)[None], align_corners=False)[0]
+            for place, frame in enumerate(frames)
+            if len(grid := grids[frame.shape][place])
+        ]
+        crops = torch.cat(strips, 1).unflatten(1, (len(windows), -1)).transpose(0, 1)
+        return crops / crops.new_full((), 255)
+
+    def _grid(self, windows: Tensor, frame_shape: Sequence[int]) -> Tensor:
         axes = []
         for axis, size in enumerate(self.crop_size):
             # UDP puts the last pixel on the window's far edge; the classic warp stops one pixel short.
             steps = torch.arange(size, dtype=windows.dtype, device=windows.device) / (size - (self.decoding == "udp"))
             places = windows[:, axis, None] + windows[:, axis + 2, None] * steps
-            axes.append(((2 * places + 1) / pixels.shape[1 - axis] - 1).float())
-        grid = torch.stack(torch.broadcast_tensors(axes[0][:, None], axes[1][:, :, None]), 3)
-        image = pixels.permute(2, 0, 1)[None].float()
-        stacked = torch.nn.functional.grid_sample(image, grid.flatten(0, 1)[None], align_corners=False)
-        return stacked.view(3, *grid.shape[:3]).transpose(0, 1) / image.new_full((), 255)
+            axes.append(((2 * places + 1) / frame_shape[1 - axis] - 1).float())
+        return torch.stack(torch.broadcast_tensors(axes[0][:, None], axes[1][:, :, None]), 3)
 
     def prepare(self, crops: Tensor) -> list[Any]:
         """The model's input, and for the flip test that of the mirrored crops."""

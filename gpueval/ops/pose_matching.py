@@ -44,25 +44,30 @@ def _near_examples(generator: torch.Generator) -> Iterator[tuple[Any, ...]]:
     poses[::2, 3], targets[::3, 7] = torch.nan, torch.nan
     sizes = torch.tensor([10, 6, 0, 2, 8, torch.nan, 4, 10, 7.3], dtype=torch.float64)
     starts, counts = (torch.randint(0, end, (21,), generator=generator) for end in (6, 5))
-    yield poses, targets, sizes, starts, counts, torch.tensor([0.5], dtype=torch.float64)
+    for most in (10_000, 50):
+        yield poses, targets, sizes, starts, counts, torch.tensor([0.5], dtype=torch.float64), most
 
 
 @twin("pose_matching", _near_examples)
 def near_joints(
-    poses: Tensor, targets: Tensor, sizes: Tensor, starts: Tensor, counts: Tensor, limit: Tensor
+    poses: Tensor, targets: Tensor, sizes: Tensor, starts: Tensor, counts: Tensor, limit: Tensor, most: int
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Every pose, target, joint and distance, in that order, where the distance over the target's size is <= `limit`.
 
     Poses and targets are float64 [N, J, 2], with NaN for an absent joint. Each pose meets its `counts` targets
-    from `starts` on.
+    from `starts` on. The list ends after `most` rows.
     """
-    found = [(starts[:0], starts[:0], starts[:0], sizes[:0])]
+    left, found = most, [(starts[:0], starts[:0], starts[:0], sizes[:0])]
     margins = (1.001 * limit * sizes)[:, None].expand(-1, 2)  # a little wide, so that rounding loses no pair
     for rows, members in pairs_by_joint(poses, starts, counts, bounds(targets) + torch.cat([-margins, margins], 1)):
         offsets = poses.index_select(0, rows).sub_(targets.index_select(0, members))
         distance = lengths(offsets).div_(sizes[members, None])
         pair, joint = (distance <= limit).nonzero(as_tuple=True)
-        found.append((rows[pair], members[pair], joint, distance[pair, joint]))
+        pair, joint = pair[:left], joint[:left]
+        distance = distance.flatten().index_select(0, pair * poses.shape[1] + joint)
+        found.append((rows.index_select(0, pair), members.index_select(0, pair), joint, distance))
+        if not (left := left - len(pair)):
+            break
     pose, target, joint, distance = (torch.cat(column) for column in zip(*found, strict=True))
     return pose, target, joint, distance
 
@@ -86,16 +91,16 @@ def assign_poses(
     """
     poses, targets = len(pose_frames), len(target_frames)
     pairs = pose * targets + target
-    totals = torch.nn.functional.pad(close.cumsum(0), (1, 0))
-    hits = totals[torch.searchsorted(pairs, pairs, right=True)] - totals[torch.searchsorted(pairs, pairs)]
-    pck = hits.double() / joints[target]
+    runs = (pairs.diff(prepend=pairs[:1]) != 0).cumsum(0)  # the rows of a pair lie together
+    hits = torch.zeros_like(runs).index_add_(0, runs, close.long()).index_select(0, runs)
+    pck = hits.double() / joints.index_select(0, target)
 
     def first_best(values: Tensor, choosers: Tensor, count: int, options: Tensor) -> Tensor:
         none = poses + targets
         best = values.new_zeros(count).scatter_reduce_(0, choosers, values, "amax")
-        options = torch.where((values == best[choosers]) & (values > 0), options, none)
+        options = torch.where((values == best.index_select(0, choosers)) & (values > 0), options, none)
         chosen = options.new_full((count,), none).scatter_reduce_(0, choosers, options, "amin")
         return chosen.masked_fill_(chosen == none, -1)
 
-    kept = first_best(pck, pose, poses, target)[pose] == target
+    kept = first_best(pck, pose, poses, target).index_select(0, pose) == target
     return first_best(pck * kept, target, targets, pose)

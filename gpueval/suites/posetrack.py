@@ -12,7 +12,7 @@ import torch
 
 from gpueval.datasets.posetrack import results
 from gpueval.datasets.posetrack.documents import Listing, as_pose_file, repeated_track
-from gpueval.datasets.posetrack.outputs import Candidates, from_pose_dict
+from gpueval.datasets.posetrack.outputs import Candidates, from_pose_dicts
 from gpueval.datasets.posetrack.pairing import Pairing
 from gpueval.datasets.posetrack.split import choose_sequences, find_annotations, image_paths, read_split, sequence_files
 from gpueval.engine.session import Session
@@ -163,6 +163,8 @@ class PoseTrackSuite(Suite[Poses]):
         if isinstance(outputs, Mapping):
             keys = [str(key) for key in outputs]
             given, places = Listing.of_keys("The predictions", keys)
+            if len(given.names) < len(keys):
+                raise DataError("The predictions have one image id twice, as a number and as text. Merge them.")
             frames, outputs = self.pairing.frames(given)[places].tolist(), list(outputs.values())
         elif isinstance(outputs, list | tuple):
             scored = np.flatnonzero(self.pairing.scored).tolist()
@@ -177,9 +179,9 @@ class PoseTrackSuite(Suite[Poses]):
                 f"Cannot score a {type(outputs).__name__}. Pass a folder or file of results, the content of such a "
                 "file, or one {keypoints, ...} for each frame."
             )
-        device, skeleton = self.session.device, self._model_skeleton()
         pairs = sorted((frame, place) for place, frame in enumerate(frames) if frame >= 0)
-        people = Candidates.cat([from_pose_dict(outputs[place], f, names[f], skeleton, device) for f, place in pairs])
+        frames, outputs = [frame for frame, _ in pairs], [outputs[place] for _, place in pairs]
+        people = from_pose_dicts(outputs, frames, names, self._model_skeleton(), self.session.device)
         people.require_finite(names)
         return self._scored(people, "The predictions")
 

@@ -9,6 +9,7 @@ import random
 
 import cv2
 import numpy as np
+import scipy.io
 
 SLOT_IDS = [13, 12, 14, None, None, 9, 8, 10, 7, 11, 6, 3, 2, 4, 1, 5, 0]
 SLOT_NAMES = ["nose", "head_bottom", "head_top"] + [
@@ -145,6 +146,17 @@ def write_folder(folder, contents):
     for number, content in enumerate(contents):
         (folder / f"{number:06}_test.json").write_text(json.dumps(content))
     return folder
+
+
+def write_matlab(path, document):
+    def matlab(value):
+        if not (isinstance(value, list) and value and isinstance(value[0], dict)):
+            return value if isinstance(value, str) else np.array(value, float)
+        fields = sorted({key for item in value for key in item})
+        rows = [tuple(matlab(item.get(key, [])) for key in fields) for item in value]
+        return np.array(rows, [(field, object) for field in fields])
+
+    scipy.io.savemat(path, {"annolist": matlab(document["annolist"])}, do_compression=True)  # as MATLAB does
 
 
 def write_data_set(folder, sequences, year=18, images=False):

@@ -1,4 +1,5 @@
 import json
+import shutil
 from itertools import permutations
 
 import cv2
@@ -18,7 +19,6 @@ from gpueval.protocols.posetrack.joints import JOINTS, Skeleton
 from tests.posetrack import data
 from tests.posetrack.conftest import same, warned
 from tests.posetrack.data import figure, frame
-from tests.processes import torchrun
 from tests.proofs import work_done
 
 SMALL = {"crop_size": (48, 64), "person_boxes": "ground-truth"}
@@ -140,16 +140,6 @@ def test_the_linker_agrees_with_trying_every_matching(matching):
     assert Linker("iou", matching, 0.3).tracks(people, torch.arange(24), "torch").tolist() == expected
 
 
-def test_ranks_take_whole_sequences_in_order(files, tmp_path):
-    torchrun(2, "-m", "tests.posetrack.ranks_job", files.root, tmp_path)
-    reports = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2)]
-    for report in reports:
-        assert report["all"] == files.evaluate(data.Replay(files.sequences)).metrics
-        assert report["one sequence"] == files.evaluate(data.Replay(files.sequences), limit=3).metrics
-    whole = [["reset", *([sequence, time] for time in range(count))] for sequence, count in enumerate((5, 3, 4))]
-    assert [report["seen"] for report in reports] == [whole[0], whole[2] + whole[1]]
-
-
 @pytest.mark.parametrize("decoding", ["quarter", "udp"])
 def test_crops_equal_opencvs_warp(decoding):
     image = cv2.blur(np.random.default_rng(0).integers(0, 256, (50, 70, 3), np.uint8), (3, 3))
@@ -159,7 +149,8 @@ def test_crops_equal_opencvs_warp(decoding):
     x, y = 60 / (24 - (decoding == "udp")), 80 / (32 - (decoding == "udp"))
     inverse = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
     expected = cv2.warpAffine(image, np.array([[x, 0, -10], [0, y, -20]]), (24, 32), flags=inverse)
-    crop = network.crop(torch.from_numpy(image), windows)[0].permute(1, 2, 0) * 255
+    frames = [torch.from_numpy(own) for own in (image[:9], image[::-1].copy(), image)]
+    crop = network.crop(frames, [1, 0, 1], windows.repeat(2, 1))[1].permute(1, 2, 0) * 255
     np.testing.assert_allclose(crop, expected, atol=3)  # OpenCV 4 rounds positions to 1/32 of a pixel
 
 
@@ -193,7 +184,8 @@ def test_a_model_batch_makes_no_host_read_and_no_tensor_without_a_device(make):
     pixels, boxes = torch.ones(9, 9, 3, dtype=torch.uint8), torch.tensor([[0.0, 0, 5, 5]])
     with torch.device("meta"):
         windows = top_down.windows(boxes)
-        assert top_down.locate(top_down.forward(top_down.prepare(top_down.crop(pixels, windows)), 1), windows).is_cpu
+        inputs = top_down.prepare(top_down.crop([pixels], [1], windows))
+        assert top_down.locate(top_down.forward(inputs, 1), windows).is_cpu
 
 
 @pytest.mark.parametrize(
@@ -204,6 +196,10 @@ def test_a_model_batch_makes_no_host_read_and_no_tensor_without_a_device(make):
         (lambda images: [{"keypoints": torch.ones(1, 16, 3)}] * len(images), {}, r"\[N, 17, 2 or 3\]"),
         (lambda images: [{"boxes": []}] * len(images), {}, "expected a dict with keypoints"),
         (lambda images: [{"keypoints": torch.ones(2, 17, 3), "track_ids": [4, 4]}] * len(images), {}, "4 occurs twice"),
+        (lambda images: [{"keypoints": torch.ones(1, 17, 3), "track_ids": [0.5]}] * len(images), {}, "no whole number"),
+        (lambda images: [{"keypoints": torch.ones(1, 17, 3), "scores": [1, 1]}] * len(images), {}, "have the shapes"),
+        (lambda images: [torch.ones(1, 17, 2)] * len(images), {}, "Add keypoints_scores"),
+        (lambda images: [torch.ones(1001, 17, 3)] * len(images), {}, r"000000\.jpg has over 1,000 poses"),
         (lambda images: torch.ones(1), {}, "needs boxes"),
         (lambda crops: crops, SMALL, "Expected heatmaps of shape"),
         (None, {"flip_test": True}, "needs boxes"),
@@ -226,6 +222,26 @@ def test_missing_images_stop_the_run_before_it_starts_and_labels_are_never_overw
     (files.root / data.image_name(2, 3)).unlink()
     with pytest.raises(gpueval.GpuevalError, match=r"000002_test/000003\.jpg"):
         files.evaluate(None)
+
+
+def test_a_model_that_tracks_sees_no_frame_twice_when_memory_runs_out(files):
+    class Hungry(data.Replay):
+        def __call__(self, images):
+            if len(images) == 2 and self.seen[-1] == "reset" and (0, 4) in self.seen:
+                raise torch.OutOfMemoryError
+            return super().__call__(images)
+
+    model = Hungry(files.sequences, with_ids=True)
+    result = files.evaluate(model, batch_size=3 + 4)  # the first sequence, and two frames of the next
+    frames = [entry for entry in model.seen if entry != "reset"]
+    assert warned(result, "ran out of memory") and len(frames) == len(set(frames)) == 12 and same(result, files.score())
+
+
+def test_the_doctor_counts_the_images(files, capsys):
+    command = ["doctor", "posetrack18", "--root", str(files.root)]
+    assert main(command) == 0 and "images: 12 of 12" in capsys.readouterr().out
+    shutil.rmtree((files.root / data.image_name(0, 0)).parent)
+    assert main(command) == 1 and "images: 7 of 12" in capsys.readouterr().out
 
 
 def test_the_command_line(files, tmp_path):

@@ -3,7 +3,6 @@ import shutil
 
 import numpy as np
 import pytest
-import scipy.io
 
 import gpueval
 from gpueval.compat import poseval
@@ -139,18 +138,10 @@ def test_only_the_labelled_frames_or_more_than_the_ground_truth_has(make):
 
 
 def test_matlab_files(make):
-    def matlab(value):
-        if not (isinstance(value, list) and value and isinstance(value[0], dict)):
-            return value if isinstance(value, str) else np.array(value, float)
-        fields = sorted({key for item in value for key in item})
-        return np.array(
-            [tuple(matlab(item.get(key, [])) for key in fields) for item in value], [(f, object) for f in fields]
-        )
-
     files = make(data.crowd(5, odd_points=True), 17)
     expected, results = files.score(), files.write()
     for path in [*files.annotations.iterdir(), *results.iterdir()]:
-        scipy.io.savemat(path.with_suffix(".mat"), {"annolist": matlab(json.loads(path.read_text())["annolist"])})
+        data.write_matlab(path.with_suffix(".mat"), json.loads(path.read_text()))
         path.unlink()
     assert same(files.score(results), expected)
     (results / "000001_test.mat").write_bytes(b"MATLAB 5.0")
@@ -189,7 +180,7 @@ FAULTS = {
     "`images` lacks: id 3": lambda f: f.rows()[0].update(image_id=3),
     "lists the image id 10000000000 twice": lambda f: f.documents[0]["images"][1].update(id=10**10),
     "51 keypoints values and 17 scores, not 34 and 17": lambda f: f.rows()[0].update(keypoints=[1] * 34),
-    r"000000_test\.json, line 1: .*without NaN": lambda f: f.rows()[0].update(scores=[float("nan")] * 17),
+    r"000000_test\.json, line 1, .*no NaN": lambda f: f.rows()[0].update(scores=[float("nan")] * 17),
     "a joint holds NaN": lambda f: [f.rows()[0] | {"scores": [float("nan")] * 17}],
     r"\$\.annotations\[0\]\.track_id": lambda f: f.rows()[0].update(track_id="a"),
     "categories: The joint names lack right_ankle": lambda f: f.documents[0]["categories"][0]["keypoints"].remove(

@@ -1,5 +1,6 @@
 """One file of any year as its frames and a table of its people."""
 
+import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from gpueval.datasets.coco_json import convert
 from gpueval.datasets.posetrack import schema
 from gpueval.errors import DataError, OptionError, listing
 from gpueval.protocols.posetrack.joints import COUNT, JOINTS, Skeleton
@@ -20,6 +22,8 @@ Array = NDArray[Any]
 Polygon = tuple[Sequence[float], Sequence[float]]  # the x and the y of its corners
 
 _CONTENT = schema.Document | list[schema.Annotation]
+_WANTED = "`images` and `annotations`, a list of annotations, or an `annolist` with every number in a list of one"
+_MOST_POINTS = 64  # of one person: every pose gets room for the longest list
 _NO_BOX = (np.nan,) * 4
 
 
@@ -56,11 +60,11 @@ class PoseFile:
 
 def read_pose_file(path: Path, skeleton: Skeleton | None = None) -> PoseFile:
     """`skeleton` overrides the joint names of a file that has slots."""
-    return _tabulate(schema.parse_file(path, _CONTENT), str(path), skeleton)
+    return _tabulate(schema.parse_file(path, _CONTENT, _WANTED), str(path), skeleton)
 
 
 def as_pose_file(content: Any, skeleton: Skeleton | None) -> PoseFile:
-    return _tabulate(schema.parse_object(content, _CONTENT, "The predictions"), "The predictions", skeleton)
+    return _tabulate(convert(content, _CONTENT, "The predictions", _WANTED), "The predictions", skeleton)
 
 
 def join(parts: Sequence[AnyTable]) -> AnyTable:
@@ -103,17 +107,24 @@ def _from_annolist(entries: list[schema.Entry], source: str) -> PoseFile:
     ]
     frame = np.array([row[0] for row in listed], np.int64)
     flat = list(chain.from_iterable(row[2] for row in listed))
-    owner = np.repeat(np.arange(len(listed)), [len(row[2]) for row in listed])
-    ids = np.array([point.id[0] if point.id else -1 for point in flat], np.int64)
+    sizes = np.array([len(row[2]) for row in listed], np.int64)
+    if sizes.max(initial=0) > _MOST_POINTS:
+        raise DataError(
+            f"{source}, frame {frames.label(frame[sizes.argmax()])}: a person has {sizes.max():,} points, and the "
+            f"limit is {_MOST_POINTS}. Give each person their own annorect, with the {COUNT} joints."
+        )
+    owner = np.repeat(np.arange(len(listed)), sizes)
+    ids = _packed([point.id[0] if point.id else -1 for point in flat], "q")
     scores = [point.score[0] if point.score else NO_SCORE for point in flat]
-    values = np.array([[point.x[0] for point in flat], [point.y[0] for point in flat], scores, ids], np.float64).T
+    columns = ([point.x[0] for point in flat], [point.y[0] for point in flat], scores)
+    values = np.stack([*map(_packed, columns), ids], 1)
     _require_finite(values, frame[owner], frames)
 
     scored = np.flatnonzero((ids >= 0) & (ids < COUNT))
-    firsts = scored[np.unique(owner[scored] * COUNT + ids[scored], return_index=True)[1]]
-    points = np.full((len(listed), COUNT, 3), np.nan)
-    points[owner[firsts], ids[firsts]] = values[firsts, :3]
-    others = np.delete(np.arange(len(flat)), firsts)
+    cells, first = owner[scored] * COUNT + ids[scored], np.full(len(listed) * COUNT, len(flat))
+    np.minimum.at(first, cells, scored)
+    points = np.vstack([values[:, :3], _NO_BOX[:3]]).take(first, 0).reshape(-1, COUNT, 3)
+    others = np.delete(np.arange(len(flat)), first[first < len(flat)])
     slot = np.arange(len(others)) - np.searchsorted(owner[others], owner[others])
     spare = np.full((len(listed), slot.max(initial=-1) + 1, 4), np.nan)
     spare[owner[others], slot] = values[others]
@@ -223,6 +234,11 @@ def _slots_to_joints(
 
 def _plain_key(key: int | str) -> int | str:
     return int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 20 else key
+
+
+def _packed(values: Sequence[float], code: str = "d") -> Array:
+    """Several times quicker than `np.array`."""
+    return np.frombuffer(struct.pack(f"{len(values)}{code}", *values), code)
 
 
 def _matrix(rows: list[schema.Numbers], width: int) -> Array:

@@ -8,14 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpueval.datasets.predictions import as_tensor
+from gpueval.datasets.predictions import BOXES, Field, as_tensor, dict_columns
 from gpueval.errors import DataError, listing
 from gpueval.ops.pose_matching import bounds
 from gpueval.protocols.posetrack.joints import KNOWN, Skeleton
 from gpueval.protocols.posetrack.tables import NO_TRACK, Poses
 from gpueval.tables import Table
 
-_JOINT_SCORES = ("keypoints_scores", "keypoint_scores")
+_SYNONYMS = {"keypoint_scores": "keypoints_scores", "track_id": "track_ids"}
 
 
 @dataclass(frozen=True)
@@ -36,8 +36,9 @@ class Candidates(Table):
         broken = self.points.isinf().flatten(1).any(1) | ~(self.score.isfinite() & self.box.isfinite().all(1))
         if broken.any():
             raise DataError(
-                f"Frame {names[int(self.where(broken).frame[0])]}: keypoints, scores or boxes hold NaN or infinity. "
-                "Check the weights, and try without autocast or half precision. An absent joint is 0, 0, 0."
+                f"Frame {names[int(self.where(broken).frame[0])]}: keypoints, scores or boxes hold NaN or infinity, "
+                "or a track id is no whole number. Check the weights, and try without autocast or half precision. "
+                "An absent joint is 0, 0, 0."
             )
 
     def scored(self, skeleton: Skeleton) -> Poses:
@@ -54,42 +55,44 @@ def box_around(points: Tensor) -> Tensor:
     return bounds(points[..., :2]).nan_to_num(0.0, 0.0, 0.0)
 
 
-def from_pose_dict(output: Any, frame: int, name: str, skeleton: Skeleton, device: torch.device) -> Candidates:
-    """One frame's {keypoints, ...}, or its bare keypoints. No host read."""
-    fields = {"keypoints": output} if isinstance(output, Tensor | np.ndarray) else output
-    if not isinstance(fields, Mapping) or "keypoints" not in fields:
-        found = f"the keys {listing(fields)}" if isinstance(fields, Mapping) else f"a {type(fields).__name__}"
-        raise DataError(f"Frame {name}: expected a dict with keypoints, but got {found}.")
-    keypoints = as_tensor(fields["keypoints"], f"Frame {name}: keypoints").to(device).double()
-    if not keypoints.numel():
+def from_pose_dicts(
+    outputs: Sequence[Any], frames: Sequence[int], names: Sequence[str], skeleton: Skeleton, device: torch.device
+) -> Candidates:
+    """One {keypoints, ...}, or bare keypoints, for each of `frames`. No host read, and no launch for each frame."""
+    given = ((frame, _fields(output, f"Frame {names[frame]}")) for frame, output in zip(frames, outputs, strict=True))
+    peopled = {frame: fields for frame, fields in given if fields["keypoints"].numel()}
+    if not peopled:
         return Candidates.empty(device)
-    count, slots = len(keypoints) if keypoints.ndim else 0, len(skeleton.names)
-    if keypoints.shape[1:] not in ((slots, 2), (slots, 3)):
+    dicts, places, slots = list(peopled.values()), [f"Frame {names[frame]}" for frame in peopled], len(skeleton.names)
+    if (shape := dicts[0]["keypoints"].shape)[1:] not in ((slots, 2), (slots, 3)):
         raise DataError(
-            f"Frame {name}: keypoints must have the shape [N, {slots}, 2 or 3], not {list(keypoints.shape)}. "
+            f"{places[0]}: keypoints must have the shape [N, {slots}, 2 or 3], not {list(shape)}. "
             "For other joints, pass joints= (--joints)."
         )
+    keys = set().union(*dicts)
+    if shape[2] == 2 and "keypoints_scores" not in keys:
+        raise DataError(f"{places[0]}: AP ranks joints by their own scores. Add keypoints_scores or a third column.")
+    optional = Field("keypoints_scores", (slots,)), BOXES, Field("scores", (), 1), Field("track_ids", (), NO_TRACK)
+    fields = [Field("keypoints", (slots, shape[2])), *(field for field in optional if field.key in keys)]
+    frame, *values = dict_columns(dicts, fields, list(peopled), places, device)
+    columns = {field.key: column for field, column in zip(fields, values, strict=True)}
 
-    def column(keys: Sequence[str], *shape: int) -> Tensor | None:
-        key = next((key for key in keys if fields.get(key) is not None), None)
-        value = None if key is None else as_tensor(fields[key], f"Frame {name}: {key}").to(device)
-        if value is not None and value.shape != (count, *shape):
-            raise DataError(f"Frame {name}: {key} must have the shape {[count, *shape]}, not {list(value.shape)}.")
-        return value
+    points = keypoints = columns["keypoints"]
+    if "keypoints_scores" in columns:
+        points = torch.cat([keypoints[..., :2], columns["keypoints_scores"][..., None]], 2)
+    absent = ((keypoints if shape[2] == 3 else points) == 0).all(2, keepdim=True)
+    points = skeleton.known(mark_broken(points).masked_fill_(absent, torch.nan))
+    score, track = columns["scores"] if "scores" in keys else points.new_ones(len(frame)), columns.get("track_ids")
+    if track is not None:
+        score = score.masked_fill(track.frac() != 0, torch.nan)  # reported by `require_finite`
+    track = torch.full_like(frame, NO_TRACK) if track is None else track.long()
+    return Candidates(frame, track, points, score, columns["boxes"] if "boxes" in keys else box_around(points))
 
-    joint_scores, score = column(_JOINT_SCORES, slots), column(["scores"])
-    track, box = column(["track_ids", "track_id"]), column(["boxes"], 4)
-    if joint_scores is None and keypoints.shape[2] == 2:
-        raise DataError(f"Frame {name}: AP ranks joints by their own scores. Add keypoints_scores or a third column.")
-    third = keypoints[..., 2] if joint_scores is None else joint_scores.double()
-    points = mark_broken(torch.cat([keypoints[..., :2], third[..., None]], 2))
-    absent = ((keypoints if keypoints.shape[2] == 3 else points) == 0).all(2, keepdim=True)
-    points = skeleton.known(points.masked_fill_(absent, torch.nan))
-    frames = torch.full((count,), frame, device=device)
-    return Candidates(
-        frames,
-        torch.full_like(frames, NO_TRACK) if track is None else track.long(),
-        points,
-        points.new_ones(count) if score is None else score.double(),
-        box_around(points) if box is None else box.double(),
-    )
+
+def _fields(output: Any, place: str) -> dict[str, Any]:
+    fields = {"keypoints": output} if isinstance(output, Tensor | np.ndarray) else output
+    if not isinstance(fields, Mapping) or fields.get("keypoints") is None:
+        found = f"the keys {listing(fields)}" if isinstance(fields, Mapping) else f"a {type(fields).__name__}"
+        raise DataError(f"{place}: expected a dict with keypoints, but got {found}.")
+    fields = {_SYNONYMS.get(key, key): value for key, value in fields.items() if value is not None}
+    return fields | {"keypoints": as_tensor(fields["keypoints"], f"{place}: keypoints")}

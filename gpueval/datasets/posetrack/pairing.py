@@ -15,7 +15,8 @@ from gpueval.errors import DataError, listing
 
 def _name_key(name: str) -> str | None:
     """The file and its folder: what lies above differs from machine to machine."""
-    return "/".join(name.replace("\\", "/").split("/")[-2:]) or None
+    name = name.replace("\\", "/")
+    return name[name.rfind("/", 0, max(name.rfind("/"), 0)) + 1 :] or None
 
 
 class Pairing:

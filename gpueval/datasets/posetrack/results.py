@@ -54,10 +54,10 @@ def require_distinct_tracks(poses: Poses, given: Listing) -> None:
 
 def read_boxes(path: Path, pairing: Pairing) -> Detections:
     """The people of a COCO detection result list, sorted by frame."""
-    rows: list[schema.Box] = schema.parse_file(path, list[schema.Box])
+    rows: list[schema.Box] = schema.parse_file(path, list[schema.Box], "a list of {image_id, bbox, score}")
     given, places = Listing.of_keys(str(path), [row.image_id for row in rows])
     frame = torch.from_numpy(pairing.frames(given)[np.array(places, np.int64)])
-    values = torch.from_numpy(np.array([(*row.bbox, row.score, row.category_id) for row in rows]))
+    values = torch.from_numpy(np.array([(*row.bbox, row.score, row.category_id == 1) for row in rows]).reshape(-1, 6))
     if len(broken := (~values.isfinite().all(1) | (values[:, 2:4] < 0).any(1)).nonzero()):
         raise DataError(f"{path}, entry {int(broken[0]) + 1}: bbox must be a finite x, y, width, height.")
     corners = torch.cat([values[:, :2], values[:, :2] + values[:, 2:4]], 1)

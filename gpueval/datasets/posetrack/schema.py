@@ -1,14 +1,13 @@
 """The fields that are read of each kind of file, and the parsing of JSON and MATLAB files into them."""
 
-import codecs
 import io
-import re
 from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
 from msgspec import Struct
 
+from gpueval.datasets.coco_json import convert, decode, read_json
 from gpueval.errors import DataError
 from gpueval.files import read_bytes
 
@@ -89,41 +88,10 @@ class Box(Struct, gc=False):
     category_id: int = 1
 
 
-def parse_file(path: Path, kind: Any) -> Any:
-    data = read_bytes(path)
+def parse_file(path: Path, kind: Any, wanted: str) -> Any:
     if path.suffix.lower() == ".mat":
-        return parse_object(_matlab_tree(data, path), kind, str(path))
-    data = data.removeprefix(codecs.BOM_UTF8)
-    try:
-        return msgspec.json.decode(data, type=kind, strict=False)
-    except msgspec.ValidationError as error:
-        raise _misshapen(str(path), error) from None
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        byte = re.search(r"\(byte (\d+)\)", str(error))
-        line = data.count(b"\n", 0, int(byte[1]) if byte else len(data)) + 1
-        raise DataError(
-            f"{path}, line {line}: {error}. It must be one whole JSON value in UTF-8, without NaN or Infinity."
-        ) from None
-
-
-def parse_object(tree: Any, kind: Any, source: str) -> Any:
-    """For the content of a file that is already in memory."""
-    try:
-        return msgspec.convert(msgspec.to_builtins(tree, enc_hook=_as_list), kind, strict=False)
-    except (msgspec.ValidationError, TypeError) as error:
-        raise _misshapen(source, error) from None
-
-
-def _as_list(array: Any) -> Any:
-    if not hasattr(array, "tolist"):
-        raise TypeError(f"Expected numbers, got a {type(array).__name__}")
-    return array.tolist()
-
-
-def _misshapen(source: str, error: Exception) -> DataError:
-    unwrapped = "annolist" in str(error) and "Expected `array" in str(error)
-    fix = "The 2017 format wraps every number and struct in a list of one." if unwrapped else "Correct that value."
-    return DataError(f"{source} is not in a PoseTrack format: {error}. {fix}")
+        return convert(_matlab_tree(read_bytes(path), path), kind, str(path), wanted)
+    return decode(read_json(path), kind, path, wanted)
 
 
 def _matlab_tree(data: bytes, path: Path) -> dict[str, Any]:

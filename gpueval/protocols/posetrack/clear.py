@@ -7,7 +7,7 @@ import numpy as np
 
 from gpueval.protocols.posetrack.joints import COUNT
 from gpueval.protocols.posetrack.scene import CLOSE, Array, ratio
-from gpueval.protocols.posetrack.timeline import Timeline
+from gpueval.protocols.posetrack.timeline import Timeline, run_heads
 
 
 @dataclass(frozen=True)
@@ -55,8 +55,7 @@ def match_tracks(timeline: Timeline) -> tuple[Array, Array]:
     """
     slots = timeline.truth.identity[timeline.person] * COUNT + timeline.joint
     tracks = timeline.poses.identity[timeline.pose]
-    # A person's or a pose's joint, as one number.
-    truth_ends, pose_ends = (rows * COUNT + timeline.joint for rows in (timeline.person, timeline.pose))
+    truth_ends, pose_ends = timeline.ends
     truth_taken, pose_taken = (np.zeros(side.joints.size, bool) for side in (timeline.truth, timeline.poses))
     partners = np.full(timeline.truth.joints.size, -1)
 
@@ -64,7 +63,8 @@ def match_tracks(timeline: Timeline) -> tuple[Array, Array]:
     for pairs in _steps(timeline):
         lasting = pairs[partners[slots[pairs]] == tracks[pairs]]
         # A pose's pairs are in ground-truth order, so of two people who last had it the first keeps it.
-        lasting = lasting[np.unique(pose_ends[lasting], return_index=True)[1]]
+        lasting = lasting[pose_ends[lasting].argsort(kind="stable")]
+        lasting = lasting[run_heads(pose_ends[lasting])]
         truth_taken[truth_ends[lasting]] = pose_taken[pose_ends[lasting]] = True
         matched.append(lasting)
         free = pairs[~(truth_taken[truth_ends[pairs]] | pose_taken[pose_ends[pairs]])]
@@ -75,12 +75,12 @@ def match_tracks(timeline: Timeline) -> tuple[Array, Array]:
             matched.append(fresh)
 
     history = np.concatenate(matched)
-    history = history[slots[history].argsort(kind="stable")]
-    return history, (np.diff(slots[history], prepend=-1) == 0) & (np.diff(tracks[history], prepend=-1) != 0)
+    history = history[_order(slots[history])]
+    return history, ~run_heads(slots[history]) & run_heads(tracks[history])
 
 
 def count_clear(timeline: Timeline, matched: Array, switched: Array) -> ClearCounts:
-    cells = timeline.truth.frame[timeline.person[matched]] * COUNT + timeline.joint[matched]
+    cells = timeline.problem[matched]
     sums = (
         np.bincount(cells, weights, len(timeline.scored) * COUNT).reshape(-1, COUNT)
         for weights in (None, switched, timeline.distance[matched])
@@ -100,7 +100,12 @@ def _steps(timeline: Timeline) -> list[Array]:
     step_of_frame = earlier - earlier[np.searchsorted(timeline.sequence, timeline.sequence)]
     close = np.flatnonzero(timeline.distance <= CLOSE)
     steps = step_of_frame[timeline.truth.frame[timeline.person[close]]]
-    return np.split(close[steps.argsort(kind="stable")], np.bincount(steps).cumsum()[:-1])
+    return np.split(close[_order(steps)], np.bincount(steps).cumsum()[:-1])
+
+
+def _order(keys: Array) -> Array:
+    """A stable sort. NumPy has a radix sort for 16 bits and fewer."""
+    return keys.astype(np.min_scalar_type(keys.max(initial=0))).argsort(kind="stable")
 
 
 def _prohibitive(costs: Array, lines: int) -> float:

@@ -18,6 +18,7 @@ from gpueval.protocols.posetrack.tables import Poses, Truth
 
 CLOSE = 0.5  # in head sizes
 REACH = 0.5001  # where the kit's similarity falls to 0
+MOST_NEAR_PAIRS, _MORE_FOR_EACH_POSE = 5_000_000, 100  # real data has about 15 for each pose
 
 Array = NDArray[Any]
 
@@ -64,14 +65,21 @@ class Scene:
         offsets = group_offsets(people.frame, len(frames))
         ranges = offsets[poses.frame], offsets.diff()[poses.frame]
         places = poses.points[..., :2].contiguous(), people.points[..., :2].contiguous()
-        near = near_joints(*places, sizes, *ranges, constants(sizes, REACH), backend=backend)
+        most = MOST_NEAR_PAIRS + _MORE_FOR_EACH_POSE * len(poses)
+        near = near_joints(*places, sizes, *ranges, constants(sizes, REACH), most + 1, backend=backend)
+        if len(near[0]) > most:
+            raise DataError(
+                f"Over {most:,} pairs of a predicted and a labelled joint lie within half a head size, above all in "
+                f"frame {truth.names[int(poses.frame[near[0]].bincount().argmax())]}. Apply NMS or a score threshold "
+                "first, and check the head boxes."
+            )
         return cls(truth, people, poses, sizes, *near)
 
     def view(self, kit: bool, least_score: float | None = None) -> View:
         """By poseval's rules or the PoseTrack21 kit's, optionally without the predicted joints below a score."""
         frames = self.truth.frames.labelled if kit else self.truth.frames.peopled
         truth, poses = self._kept(self.people, frames, kit, None), self._kept(self.poses, frames, kit, least_score)
-        near = truth.joints[self.person, self.joint] & poses.joints[self.pose, self.joint]
+        near = truth.joints.take(self.person * COUNT + self.joint) & poses.joints.take(self.pose * COUNT + self.joint)
         headless = self._per_frame(self.people, truth.people & self.head_sizes.isnan()) * poses.per_frame > 0
         return View(frames, truth, poses, near, headless)
 
@@ -83,12 +91,12 @@ class Scene:
             )
 
     def _kept(self, side: Poses, frames: Tensor, kit: bool, least_score: float | None) -> Kept:
-        x, y, score = side.points.unbind(2)
+        x, y, score = (side.points if kit else _with_spare(side)).unbind(2)
         if kit:
             joints, anything = (x > 0) & (y > 0), (x > 0) | (y > 0)
         else:
-            joints = ~x.isnan()
-            anything, score = torch.cat([joints, ~side.spare[..., 0].isnan()], 1), _with_spare(side)[..., 2]
+            anything = ~x.isnan()
+            joints = anything[:, :COUNT]
         if least_score is not None:
             joints, anything = joints & (score[:, :COUNT] >= least_score), anything & (score >= least_score)
         # Only a frame with ignore regions drops its people who have no point left.
@@ -103,7 +111,9 @@ def to_host(*tensors: Tensor) -> list[Array]:
     """The tensors as arrays, in one copy and so for one wait on the device."""
     # Wide types go first, which keeps every array aligned.
     order = sorted(range(len(tensors)), key=lambda place: -tensors[place].element_size())
-    raw = [tensors[place].flatten().view(torch.uint8) for place in order]
+    # An empty or one-element tensor may have any stride, which a view as bytes refuses.
+    flat = (tensors[place].contiguous() for place in order)
+    raw = [tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8) for tensor in flat]
     parts = dict(zip(order, torch.cat(raw).cpu().split([len(part) for part in raw]), strict=True))
     return [parts[place].view(tensor.dtype).view(tensor.shape).numpy() for place, tensor in enumerate(tensors)]
 

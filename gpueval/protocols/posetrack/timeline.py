@@ -47,7 +47,8 @@ class Side:
 
     def count_joints(self, keys: Array, count: int) -> Array:
         """[count, 15]: how many rows of each key have each joint."""
-        return np.stack([np.bincount(keys[has], minlength=count) for has in self.joints.T], 1)
+        cells = keys[:, None] * COUNT + np.arange(COUNT)
+        return np.bincount(cells[self.joints], minlength=count * COUNT).reshape(count, COUNT)
 
 
 @dataclass(frozen=True)
@@ -77,8 +78,18 @@ class Timeline:
             headless, scored, near = islice(arrays, 3)
             scene.require_heads(headless)
             truth, poses = Side(sequence, *islice(arrays, 5)), Side(sequence, *islice(arrays, 5))
-            timelines.append(cls(sequence, scored, truth, poses, *(column[near] for column in pairs)))
+            timelines.append(cls(sequence, scored, truth, poses, *(column.compress(near) for column in pairs)))
         return timelines
+
+    @cached_property
+    def ends(self) -> tuple[Array, Array]:
+        """Each pair's joint of a person and of a pose, as one number each."""
+        return self.person * COUNT + self.joint, self.pose * COUNT + self.joint
+
+    @cached_property
+    def problem(self) -> Array:
+        """Each pair's frame and joint as one number."""
+        return np.asarray(self.truth.frame[self.person] * COUNT + self.joint)
 
     def match(self, pairs: Array, costs: Array, filler: Filler, whole_people: bool) -> Array:
         """The cheapest one-to-one choice among `pairs`, for each frame and joint.
@@ -87,52 +98,83 @@ class Timeline:
         problems go to scipy, as the matrix that the reference would build, since its layout breaks ties: a line for
         everyone who has the joint, or with `whole_people` for everyone, and `filler(costs, lines)` in other cells.
         """
-        chosen = []
-        for ends, other_ends in ((self.person, self.pose), (self.pose, self.person)):
-            joint, problem = self.joint[pairs], self._problem(pairs)
-            picks, clashes = _favourites(ends[pairs] * COUNT + joint, other_ends[pairs] * COUNT + joint, costs)
-            unsettled = np.isin(problem, problem[clashes])
-            chosen.append(pairs[picks[~unsettled[picks]]])
-            pairs, costs = pairs[unsettled], costs[unsettled]
-        if len(pairs):
-            problem = self._problem(pairs)
-            order = problem.argsort(kind="stable")
-            for own in np.split(order, np.flatnonzero(np.diff(problem[order])) + 1):
-                chosen.append(self._solve(pairs[own], costs[own], filler, whole_people))
+        chosen = [pairs[:0]]
+        for choosers, options in (self.ends, self.ends[::-1]):
+            if len(pairs):
+                picks, clashes = _favourites(choosers[pairs], options[pairs], costs)
+                if not len(clashes):
+                    return np.concatenate([*chosen, pairs[picks]])
+                problem = self.problem[pairs]
+                unsettled = _among(problem, problem[clashes])
+                chosen.append(pairs[picks[~unsettled[picks]]])
+                pairs, costs = pairs[unsettled], costs[unsettled]
+        for own in _groups(self.problem[pairs]):
+            chosen.append(self._solve(pairs[own], costs[own], filler, whole_people))
         return np.concatenate(chosen)
 
-    def _problem(self, pairs: Array) -> Array:
-        return np.asarray(self.truth.frame[self.person[pairs]] * COUNT + self.joint[pairs])
-
     def _solve(self, pairs: Array, costs: Array, filler: Filler, whole_people: bool) -> Array:
-        from scipy.optimize import linear_sum_assignment
-
-        ends = self.person[pairs], self.pose[pairs]
-        frame, joint = self.truth.frame[ends[0][0]], self.joint[pairs[0]]
+        frame, joint = divmod(self.problem[pairs[0]], COUNT)
         lines = []
         for side in (self.truth, self.poses):
             start, end = side.offsets[frame : frame + 2]
-            lines.append(
-                start + np.flatnonzero(side.people[start:end] if whole_people else side.joints[start:end, joint])
-            )
-        if len(lines[0]) * len(lines[1]) > _LARGEST_FULL_MATRIX:
-            lines = [np.unique(end) for end in ends]
-        row, column = (line.searchsorted(end) for line, end in zip(lines, ends, strict=True))
-        matrix = np.full([len(line) for line in lines], filler(costs, min(map(len, lines))))
-        matrix[row, column] = costs
-        partners = np.full(len(matrix), -1)
-        rows, columns = linear_sum_assignment(matrix)
-        partners[rows] = columns
-        return np.asarray(pairs[partners[row] == column])
+            present = side.people[start:end] if whole_people else side.joints[start:end, joint]
+            lines.append(start + np.flatnonzero(present))
+        ends = self.person[pairs], self.pose[pairs]
+        if len(lines[0]) * len(lines[1]) <= _LARGEST_FULL_MATRIX:
+            return np.asarray(pairs[_assign(lines, ends, costs, filler)])
+        # In a crowd, each cluster of joints that compete gets a matrix of its own.
+        chosen = []
+        for own in _groups(_clusters(ends[0] - lines[0][0], ends[1] - lines[1][0])):
+            some = [end[own] for end in ends]
+            chosen.append(pairs[own][_assign([np.unique(end) for end in some], some, costs[own], filler)])
+        return np.concatenate(chosen)
+
+
+def _assign(lines: Sequence[Array], ends: Sequence[Array], costs: Array, filler: Filler) -> Array:
+    """A mask of the chosen pairs. `lines` are the matrix's sorted rows and columns, and `ends` each pair's."""
+    from scipy.optimize import linear_sum_assignment
+
+    row, column = (line.searchsorted(end) for line, end in zip(lines, ends, strict=True))
+    matrix = np.full([len(line) for line in lines], filler(costs, min(map(len, lines))))
+    matrix[row, column] = costs
+    partners = np.full(len(matrix), -1)
+    rows, columns = linear_sum_assignment(matrix)
+    partners[rows] = columns
+    return np.asarray(partners[row] == column)
+
+
+def _clusters(rows: Array, columns: Array) -> Array:
+    """The connected component of each pair."""
+    from scipy.sparse import coo_array, csgraph
+
+    columns = columns + rows.max() + 1
+    graph = coo_array((np.ones(len(rows), bool), (rows, columns)), shape=(columns.max() + 1,) * 2)
+    return np.asarray(csgraph.connected_components(graph, directed=False)[1][rows])
+
+
+def _groups(keys: Array) -> list[Array]:
+    order = keys.argsort(kind="stable")
+    return np.split(order, np.flatnonzero(run_heads(keys[order]))[1:]) if len(keys) else []
+
+
+def _among(values: Array, few: Array) -> Array:
+    few = np.sort(few)
+    return np.asarray(few.take(few.searchsorted(values), mode="clip") == values)
+
+
+def run_heads(keys: Array) -> Array:
+    """A mask of the first of each run of equal keys. `np.diff` takes longer to set up than this takes."""
+    heads = np.ones(len(keys), bool)
+    np.not_equal(keys[1:], keys[:-1], out=heads[1:])
+    return heads
 
 
 def _favourites(choosers: Array, options: Array, costs: Array) -> tuple[Array, Array]:
     """Each chooser's cheapest pair, and the pairs that tie with a favourite or share its option."""
     order = choosers.argsort(kind="stable")
     choosers, costs = choosers[order], costs[order]
-    firsts = np.flatnonzero(np.diff(choosers, prepend=-1))
-    least = np.repeat(np.minimum.reduceat(costs, firsts), np.diff(firsts, append=len(order)))
-    best = costs <= least + _TIE
-    picks, pickers = order[best], choosers[best]
+    heads = run_heads(choosers)
+    best = costs <= np.minimum.reduceat(costs, heads.nonzero()[0])[heads.cumsum() - 1] + _TIE
+    picks = order[best]
     by_option = picks[options[picks].argsort(kind="stable")]
-    return picks, np.concatenate([picks[1:][np.diff(pickers) == 0], by_option[1:][np.diff(options[by_option]) == 0]])
+    return picks, np.concatenate([picks[~run_heads(choosers[best])], by_option[~run_heads(options[by_option])]])
