@@ -9,6 +9,7 @@ from torch import Tensor
 
 from gpueval.ops.backend import twin
 from gpueval.ops.boxes import areas, example_boxes
+from gpueval.ops.groups import narrowed
 from gpueval.ops.rotated import cached_parts, columns_at
 
 NEVER = 1 << 30  # later than any detection's rank
@@ -52,12 +53,17 @@ def take_turns(groups: Tensor, labels: Tensor, detections: Tensor, arrivals: Ten
     One number for each detection is all the state, because a new arrival leaves no label worse off and so takes
     no free detection away: once free, always free.
     """
-    since, until = (arrivals.new_empty(len(labels), arrivals.shape[1]) for _ in range(2))
     opens = labels.diff(prepend=labels[:1] - 1) > 0
     numbers = opens.cumsum(0)
-    turns, order = (numbers - numbers[torch.searchsorted(groups, groups)]).sort(stable=True)
-    free_since = arrivals.clone()
-    for rows in order.split(np.bincount(turns.cpu().numpy(), minlength=1).tolist()):
+    turns = numbers + 1 - (numbers * (groups != groups.roll(1))).cummax(0).values.clamp_(min=1)
+    # Most choices are their label's only one and have no rival. They get turn 0, and keep these first values.
+    suitors = arrivals.new_zeros(len(arrivals)).index_add_(0, detections, torch.ones_like(detections))
+    turns.masked_fill_(opens & opens.roll(-1) & (suitors.index_select(0, detections) == 1), 0)
+    since = arrivals.index_select(0, detections)
+    until, free_since = torch.full_like(since, NEVER), arrivals.clone()
+
+    sizes = np.bincount(turns.cpu().numpy(), minlength=1).tolist()
+    for rows in narrowed(turns, len(sizes)).argsort(stable=True).split(sizes)[1:]:
         wanted = detections.index_select(0, rows)
         free = free_since.index_select(0, wanted)
         # Each label lies wholly below the one before, so one running minimum serves them all.

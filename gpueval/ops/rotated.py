@@ -71,8 +71,8 @@ def as_solids(boxes: Tensor) -> Tensor:
     The columns are x, y, the reach along x and along y, half the length and width, cos, sin, z and height.
     Kernels then need no trigonometry, and round exactly as their twins do.
     """
-    boxes = boxes.detach().double()
-    columns = torch.where(boxes.isfinite().all(1), boxes.T, 0.0)
+    columns = boxes.detach().T.double().contiguous()
+    columns = torch.where(columns.abs().amax(0) < math.inf, columns, 0.0)
     if len(columns) == 5:
         x, y, length, width, angle = columns
         z, height = torch.zeros_like(x), torch.ones_like(x)
@@ -80,7 +80,7 @@ def as_solids(boxes: Tensor) -> Tensor:
         x, y, z, length, width, height, angle = columns
     along, across, cos, sin = length.clamp(min=0) / 2, width.clamp(min=0) / 2, angle.cos(), angle.sin()
     reach_x, reach_y = cos.abs() * along + sin.abs() * across, sin.abs() * along + cos.abs() * across
-    return torch.stack([x, y, reach_x, reach_y, along, across, cos, sin, z, height.clamp(min=0)], 1)
+    return torch.stack([x, y, reach_x, reach_y, along, across, cos, sin, z, height.clamp(min=0)]).T.contiguous()
 
 
 def cached_parts(pairs: Tensor) -> Iterator[slice]:

@@ -55,7 +55,7 @@ class KittiSuite(Suite[KittiDetections]):
         if self.part is not None:
             self.listed = layout.read_split(self.part, self.split)
         else:
-            self.listed = [layout.frame_id(frame) for frame in range(len(ground_truth))]
+            self.listed = [f"{frame:06}" for frame in range(len(ground_truth))]
         if given is not None and not 0 < len(given.counts) == len(self.listed):
             raise DataError(f"ground_truth has {len(given.counts)} frames. It needs one for each frame of the split.")
         self.ids = self.listed[:limit]

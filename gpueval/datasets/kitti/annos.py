@@ -28,11 +28,11 @@ def from_annos(annos: Any, role: str, required: Sequence[str]) -> Lines:
         raise DataError(f"{role} must be a list with one dict of arrays for each frame, not a {type(annos).__name__}.")
     names, counts, filled = [], [], []
     for index, anno in enumerate(annos):
-        if not is_anno(anno) or np.ndim(anno["name"]) != 1:
+        own = np.asarray(anno["name"], object) if is_anno(anno) else None
+        if own is None or own.ndim != 1:
             found = f"the keys {listing(anno)}" if isinstance(anno, Mapping) else f"a {type(anno).__name__}"
             raise DataError(f"{role}[{index}]: expected a dict whose name lists each object's type, but got {found}.")
-        own = anno["name"].tolist() if isinstance(anno["name"], np.ndarray) else anno["name"]
-        names += own
+        names += own.tolist()
         counts.append(len(own))
         if len(own):
             filled.append(index)

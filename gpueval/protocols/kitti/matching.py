@@ -65,13 +65,14 @@ def match(
     chooser, rank = contest * len(labels) + label, ranks[detection]
     groups = contest * len(labels) + torch.searchsorted(frames, frames)[label]
     keys, by_rank = (contest * len(ranks) + rank).sort(stable=True)
-    copy = torch.empty_like(keys).scatter_(0, by_rank, (keys.diff(prepend=keys[:1]) > 0).cumsum(0))
+    # A detection's copy goes by the number of its first pair, whose row of `arrivals` is then the copy's too.
+    firsts = (torch.arange(len(keys), device=keys.device) * (keys != keys.roll(1))).cummax(0).values
+    copy = torch.empty_like(keys).scatter_(0, by_rank, by_rank.index_select(0, firsts))
 
     def play(preference: Tensor, arrivals: Tensor) -> list[Tensor]:
-        by_copy = torch.empty_like(arrivals).index_copy_(0, copy, arrivals)
-        spans = take_turns(groups, chooser, copy[preference], by_copy, backend=backend)
+        spans = take_turns(groups, chooser, copy.index_select(0, preference), arrivals, backend=backend)
         place = torch.empty_like(preference).scatter_(0, preference, torch.arange(len(pair), device=pair.device))
-        return [span.index_select(0, place[by_rank]) for span in spans]
+        return [span.index_select(0, place.index_select(0, by_rank)) for span in spans]
 
     kind, small = kinds[contest // len(TESTS)], small.index_select(0, detection)
     counts = (detections.label[detection] == kind)[:, None] & ~small
