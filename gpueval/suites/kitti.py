@@ -163,6 +163,10 @@ class KittiSuite(Suite[KittiDetections]):
     def write(self, predictions: KittiDetections, folder: Path) -> None:
         write_results(folder / "data", predictions, self.ids)
 
+    def retire_files(self, predictions: KittiDetections, folder: Path) -> None:
+        if old := layout.retire_results(folder / "data", self.listed[self.frames :]):
+            self.warnings.append(f"An earlier run's files for the other frames now end in .old: {listing(old, 3)}.")
+
     def _require_part(self, task: str) -> Path:
         if self.part is None:
             raise OptionError(f"{task} needs the data set's folder. Pass root= beside ground_truth=.")

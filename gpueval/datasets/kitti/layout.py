@@ -78,6 +78,16 @@ def result_files(path: Path, ids: Sequence[str]) -> list[str]:
     return frame_files(folder, ids, ".txt", "Each frame of the split needs a file; an empty one means no detections.")
 
 
+def retire_results(folder: Path, ids: Sequence[str]) -> list[str]:
+    """Rename these frames' result files, so that they no longer count, and return the names of those found."""
+    present = file_names(folder)
+    old = [name for name in map("{}.txt".format, ids) if name in present]
+    with naming_failures("write to", folder):
+        for name in old:
+            (folder / name).replace(folder / f"{name}.old")
+    return old
+
+
 def _read_ids(path: Path) -> list[str]:
     ids = []
     for number, line in enumerate(read_lines(path), 1):
