@@ -21,6 +21,7 @@ from gpueval.protocols.posetrack.scene import Array, Scene, ratio
 from gpueval.protocols.posetrack.tables import Frames, People, Poses, Truth
 
 _WORST, _MOST_DRAWN = 6, 30
+_FAIR_AP = "AP of labelled joints"
 # Across the legs, across the arms, the sides of the trunk, and the head. The nose is often not labelled.
 _LIMBS = (*pairwise(range(6)), *pairwise(range(6, 12)), (2, 8), (3, 9), (8, 12), (9, 12), (12, 13), (12, 14))
 
@@ -97,9 +98,10 @@ class PoseTrackAnalysis(Analysis):
         """Each sequence's metrics are those that it would get alone."""
         count, scored = self.unit_count, self._joints.view.frames.cpu().numpy()
         frames = np.bincount(self._sequence_of[scored], minlength=count)
-        ap = np.where(frames > 0, self._joints.map_by_sequence(count).cpu().numpy(), np.nan)
+        official, fair = (ap.cpu().numpy() for ap in self._joints.map_by_sequence(count))
+        ap = {"mAP": np.where(frames > 0, official, np.nan).tolist(), _FAIR_AP: fair.tolist()}
         tracking = self._tracks.by_sequence(count) if self._tracks else {}
-        return {"sequence": self.sequences, "mAP": ap.tolist(), **tracking, "frames": frames.tolist()}
+        return {"sequence": self.sequences, **ap, **tracking, "frames": frames.tolist()}
 
     def _place(self, frame: int) -> list[Cell]:
         image = self.evidence.facts["names"][frame].replace("\\", "/").rpartition("/")[2]
@@ -112,24 +114,30 @@ class PoseTrackAnalysis(Analysis):
         joints, columns = self._joints, self._by_sequence
         labelled, found = (self._per_frame(joints.scene.people, m) for m in (joints.view.truth.joints, joints.found))
         switching = self._tracks.counts.switches.any(1) if self._tracks else np.zeros(len(found), bool)
-        worst, charts = np.argsort(columns["mAP"], kind="stable")[:_WORST].tolist(), []
-        for own in worst:
+
+        def worst(metric: str) -> list[int]:
+            values = np.array(columns.get(metric, []))
+            return [own for own in values.argsort(kind="stable").tolist() if not np.isnan(values[own])]
+
+        charts = []
+        for own in worst(_FAIR_AP)[:_WORST]:
             frames = np.flatnonzero(self._sequence_of == own)
             times = np.flatnonzero(labelled[frames])
             series = Series("", times + 1, ratio(found, labelled)[frames[times]])
             marks = (np.flatnonzero(switching[frames]) + 1).tolist()
-            charts.append(
-                Chart(f"{self.sequences[own]}, mAP {columns['mAP'][own]:.3f}", [series], len(times) == 1, marks)
-            )
+            heading = f"{self.sequences[own]}, AP {columns[_FAIR_AP][own]:.3f}"
+            charts.append(Chart(heading, [series], points=len(times) == 1, marks=marks))
 
-        def named(metric: str) -> str:
-            order = np.argsort(columns[metric], kind="stable")[:3]
-            return ", ".join(f"{self.sequences[own]} ({columns[metric][own]:.3f})" for own in order)
-
-        findings = [f"The worst sequences by {name} are {named(name)}." for name in ("mAP", "MOTA") if name in columns]
+        findings = [
+            f"The worst sequences by {metric} are "
+            + ", ".join(f"{self.sequences[own]} ({columns[metric][own]:.3f})" for own in order[:3])
+            + "."
+            for metric in (_FAIR_AP, "MOTA")
+            if len(order := worst(metric)) > 1
+        ]
         title = "Joints found over time" + ", with switches dotted" * bool(self._tracks)
         plot = Plot(title, "frame", "share found", charts, y_range=(0, 1))
-        return Section("Worst sequences", findings if self.unit_count > 1 else [], plots=[plot])
+        return Section("Worst sequences", findings, plots=[plot])
 
     def _worst_frames(self) -> Section:
         """Neighbouring frames look alike, so every sequence shows its worst before any shows a second."""
@@ -150,7 +158,7 @@ class PoseTrackAnalysis(Analysis):
                 *_skeletons(scene.people, frame, {"truth": joints.found, "missed": missed}),
                 *_skeletons(scene.poses, frame, {"right": right, "wrong": false}),
             ]
-            caption = "{}, {}".format(*self._place(frame)) + f": {wrong[frame]} false, {lost[frame]} not found"
+            caption = "{}, {}".format(*self._place(frame)) + f": {wrong[frame]} false, {lost[frame]} missed"
             pictures.append(Picture(caption, str(image), outlines))
         return Section("The worst frames", pictures=pictures)
 

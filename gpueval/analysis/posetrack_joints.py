@@ -55,10 +55,14 @@ class JointMatches:
 
         positives = resampled_counts(*self._labelled(self.view.truth.joints), COUNT, copies)
         ap = resampled_ap(outcomes[rows], joint[rows], units, positives, None, present)
-        return self._mean(ap, positives, resampled_counts(joint, sequence, COUNT, copies))
+        return self._by_the_rules(ap, positives, resampled_counts(joint, sequence, COUNT, copies)).nanmean(1)
 
-    def map_by_sequence(self, count: int) -> Tensor:
-        return self._map(self.outcomes, self.view.truth.joints, count)
+    def map_by_sequence(self, count: int) -> tuple[Tensor, Tensor]:
+        """The official mAP, which counts a joint that never occurs as 0, and the mean over the labelled joints."""
+        ap, positives, predicted = self._ap(self.outcomes, self.view.truth.joints, count)
+        return self._by_the_rules(ap, positives, predicted).nanmean(1), ap.masked_fill(positives == 0, np.nan).nanmean(
+            1
+        )
 
     def error_section(self) -> Section:
         false, missed = self._kinds
@@ -66,10 +70,18 @@ class JointMatches:
         # A joint that lies in the wrong place is put right where the person has it. Other false ones are dropped.
         has_place = self._of_poses(labelled)
         repaired = torch.full_like(self.outcomes, IGNORED).masked_fill_(has_place, TRUE_POSITIVE)
-        baseline = float(self._map(self.outcomes, labelled))
-        fixed = {kind: (torch.where(mask, repaired, self.outcomes), labelled) for kind, mask in false.items()}
-        fixed |= {kind: (self.outcomes, labelled & ~mask) for kind, mask in missed.items()}
-        prices = {kind: float(self._map(*tables)) - baseline for kind, tables in fixed.items()}
+        before = self._ap(self.outcomes, labelled)
+        official, is_labelled = self._by_the_rules(*before), before[1] > 0
+        baseline = float(official.nanmean())
+
+        def price(outcomes: Tensor, labelled: Tensor) -> float:
+            ap, positives, predicted = self._ap(outcomes, labelled)
+            # A joint that was only ever missed has no fault left.
+            ap = ap.masked_fill(positives + predicted == 0, 1)
+            return float(torch.where(is_labelled, ap, official).nanmean()) - baseline
+
+        prices = {kind: price(torch.where(mask, repaired, self.outcomes), labelled) for kind, mask in false.items()}
+        prices |= {kind: price(self.outcomes, labelled & ~mask) for kind, mask in missed.items()}
         counts = {kind: mask.sum(0).tolist() for kind, mask in (false | missed).items()}
         ranked = sorted(prices, key=lambda kind: (-np.nan_to_num(prices[kind]), -sum(counts[kind])))
 
@@ -174,15 +186,15 @@ class JointMatches:
         person, joint = mask.nonzero(as_tuple=True)
         return joint, self.scene.truth.frames.sequence[self.scene.people.frame[person]]
 
-    def _map(self, outcomes: Tensor, labelled: Tensor, sequences: int | None = None) -> Tensor:
-        """The mAP of each of so many sequences, or of all together."""
+    def _ap(self, outcomes: Tensor, labelled: Tensor, sequences: int | None = None) -> list[Tensor]:
+        """AP, labelled joints and predicted joints, [sequences, 15] each, or [1, 15] for all together."""
         ranked, joint, sequence, _ = self._ranked(outcomes)
         true_joint, true_sequence = self._labelled(labelled)
         stride, size = (0, COUNT) if sequences is None else (COUNT, sequences * COUNT)
         lists, order = (sequence * stride + joint).sort(stable=True)
         positives = (true_sequence * stride + true_joint).bincount(minlength=size)
         ap = resampled_ap(ranked[order], lists, torch.zeros_like(lists), positives[None], None, lists.new_ones(1, 1))
-        return self._mean(*(values.view(-1, COUNT) for values in (ap, positives, lists.bincount(minlength=size))))
+        return [values.view(-1, COUNT) for values in (ap, positives, lists.bincount(minlength=size))]
 
-    def _mean(self, ap: Tensor, positives: Tensor, predicted: Tensor) -> Tensor:
-        return ap.masked_fill((positives == 0) & (predicted > 0), self.ap_without_truth).nanmean(1)
+    def _by_the_rules(self, ap: Tensor, positives: Tensor, predicted: Tensor) -> Tensor:
+        return ap.masked_fill((positives == 0) & (predicted > 0), self.ap_without_truth)

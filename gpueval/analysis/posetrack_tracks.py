@@ -48,7 +48,9 @@ class TrackMatches:
         total = self.counts.total()
         errors = dict(zip(_ADVICE, (total.misses, total.false_positives, total.switches), strict=True))
         costs = {kind: defined_mean(ratio(count, total.objects)) for kind, count in errors.items()}
-        findings = ["MOTA counts no error."]
+        findings = [
+            "MOTA counts no error." if total.objects.any() else "MOTA is undefined, as it counts no labelled joint."
+        ]
         if costs[worst := max(costs, key=lambda kind: costs[kind])] > 0:
             findings = [
                 f"MOTA loses most to {worst}, above all at {JOINTS[errors[worst].argmax()]}: {_ADVICE[worst]}.",

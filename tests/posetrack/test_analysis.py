@@ -39,7 +39,7 @@ FAULTS = {  # the change, and how many joints it spoils in the 12 frames
     "misplaced": (with_points(lambda j, x, y, s: (j, x, y + 9 * (j == 11), s)), 24),
     "duplicate": (lambda poses, _: [*poses, figure(7, 41, 50, 1.0)], 15 * 12),
     "stray": (lambda poses, _: [*poses, figure(7, 300, 50, 1.0)], 15 * 12),
-    "joint missed": (with_points(lambda j, x, y, s: (j, x, y, s) if j or x > 50 else None), 12),
+    "joint missed": (with_points(lambda j, x, y, s: (j, x, y, s) if j > 1 or (j and x > 50) else None), 24 + 12),
     "person missed": (lambda poses, _: poses[:1], 15 * 12),
 }
 
@@ -59,6 +59,16 @@ def test_joints_that_are_not_labelled_are_told_from_misplaced_ones(make):
         del own["truth"][0]["points"][3]
     diagnosis = make(sequences).score().diagnose()
     assert column(diagnosis, "errors by joint", "unlabelled") == {"left_hip": 6} and "left_hip" in diagnosis.findings[0]
+
+
+def test_a_sequence_is_not_called_bad_for_joints_that_it_never_has(make):
+    sequences = planted(FAULTS["misplaced"][0], only=1)
+    for own in sequences[0]:
+        for person in own["truth"] + own["poses"]:
+            del person["points"][:6]
+    result = make(sequences).score()
+    assert result.to_pandas("sequence")["mAP"].tolist() == pytest.approx([9 / 15, 14 / 15])
+    assert "labelled joints are 000001_test (0.933), 000000_test (1.000)" in repr(result.diagnose())
 
 
 def test_a_shifted_joint_is_named_with_its_direction(make):
@@ -97,10 +107,12 @@ def test_the_worst_frame_is_drawn_on_its_image_with_its_faulty_limbs(make, tmp_p
     files.score(save=tmp_path)
     sections = {section["title"]: section for section in json.loads((tmp_path / "report.json").read_text())["sections"]}
     (picture,) = sections["The worst frames"]["pictures"]
-    assert picture["image"] == str(files.root / data.image_name(1, 4)) and "1 false, 1 not found" in picture["caption"]
+    assert picture["image"] == str(files.root / data.image_name(1, 4)) and "1 false, 1 missed" in picture["caption"]
     strokes = {outline["kind"]: outline["strokes"] for outline in picture["outlines"]}
     assert strokes["wrong"][1:] == [[[55, 38], [58, 59]]] and strokes["missed"][1:] == [[[55, 38], [58, 50]]]
-    assert sections["Worst sequences"]["findings"][0].startswith("The worst sequences by mAP are 000001_test")
+    assert sections["Worst sequences"]["findings"][0].startswith(
+        "The worst sequences by AP of labelled joints are 000001_test"
+    )
     assert "data:image/jpeg" in (tmp_path / "report.html").read_text()
 
 

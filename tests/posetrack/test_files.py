@@ -9,7 +9,6 @@ from gpueval.compat import poseval
 from tests.posetrack import data
 from tests.posetrack.conftest import same, warned
 from tests.posetrack.data import figure, frame
-from tests.processes import python
 
 
 def merged(files):
@@ -237,8 +236,8 @@ def test_the_stand_in_for_poseval_prints_its_tables_and_saves_its_files(make, tm
     a, b = figure(0, 50, 50), figure(1, 150, 50)
     files = make([[frame([a, b], [a])] * 3, [frame([a], [a])] * 3])
     flags = ["--groundTruth", files.annotations, "--predictions", files.write(), "--outputDir", tmp_path / "out"]
-    printed = python("-m", "gpueval.compat.poseval", *flags, "--evalPoseEstimation", "--evalPoseTracking", "-s").stdout
-    assert printed.splitlines()[2:] == [
+    assert poseval.main([*map(str, flags), "--evalPoseEstimation", "--evalPoseTracking", "-s"]) == 0
+    assert capsys.readouterr().out.splitlines()[2:] == [
         "Average Precision (AP) metric:",
         r"& Head & Shou & Elb  & Wri  & Hip  & Knee & Ankl & Total\\",
         r"& 66.7 & 66.7 & 66.7 & 66.7 & 66.7 & 66.7 & 66.7 & 66.7 \\",

@@ -26,7 +26,7 @@ SHORT = [[frame([PERSON], [PERSON], [[(0, 0), (9, 0), (0, 9)]])] * 2]
 def test_damaged_files_end_in_a_result_or_our_error(make, year, side):
     files = make(SHORT, year)
     results = files.write()
-    fuzz((files.annotations if side == "truth" else results) / "000000_test.json", lambda: files.score(results))
+    fuzz((files.annotations if side == "truth" else results) / "000000_test.json", lambda: files.score(results), 120)
 
 
 def test_damaged_matlab_files_flat_lists_and_boxes_too(make):
