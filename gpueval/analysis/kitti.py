@@ -100,7 +100,7 @@ class KittiAnalysis(Analysis):
     def _draw(self, frame: int, summary: str, rows: Tensor, objects: Tensor) -> list[Picture]:
         m, name, root = self._matches, self.evidence.facts["ids"][frame], self.evidence.facts["root"]
         others = m.others.take((m.others.frame == frame).nonzero().flatten()[:_MOST_OTHERS])
-        tables = others, m.detections.take(rows), m.labels.take(objects)
+        tables: list[KittiDetections | KittiLabels] = [others, m.detections.take(rows), m.labels.take(objects)]
         image, projection = None if root is None else str(Path(root, "image_2", f"{name}.png")), None
         if root is not None and self.overlap == "3d":
             with contextlib.suppress(DataError):  # a saved result outlives its data set
@@ -108,7 +108,7 @@ class KittiAnalysis(Analysis):
 
         views = [[on_image(table, projection) for table in tables]]
         if self.overlap != "bbox":
-            views.append(list(map(from_above, tables)))
+            views.append([from_above(table) for table in tables])
         front, *above = (
             [Outline("context", strokes) for strokes in context] + self._diagnosis.outlines(rows, objects, *scored)
             for context, *scored in views

@@ -1,7 +1,6 @@
 """What a 3D detector's diagnosis adds to that of any detector."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import pairwise, product
@@ -154,7 +153,7 @@ def _band(box_3d: Tensor) -> Tensor:
     return torch.bucketize(box_3d[:, 0].hypot(box_3d[:, 2]), box_3d.new_tensor(_EDGES[1:]), right=True)
 
 
-def _leanings(name: str, medians: Sequence[float], flips: float) -> list[str]:
+def _leanings(name: str, medians: NDArray[np.float64], flips: float) -> list[str]:
     leanings = [
         f"{abs(median):.2f} {unit} {high if median > 0 else low}"
         for (_, notable, unit, low, high), median in zip(_QUANTITIES, medians, strict=True)

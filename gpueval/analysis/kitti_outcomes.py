@@ -45,10 +45,10 @@ class KittiMatches(Matches):
     def resample(self, copies: Tensor) -> Tensor:
         """The first class's AP in each data set, which holds frame f `copies[r, f]` times."""
         own = (self.label == 0) & ((self.outcome != IGNORED) | self.recorded)
-        frame, *columns = (column[own] for column in (self.frame, self.score, self.outcome, self.recorded))
+        frame, score, outcome, recorded = (c[own] for c in (self.frame, self.score, self.outcome, self.recorded))
         labels = self.truth_frame[self.truth_label == 0].bincount(minlength=copies.shape[1])
         parts = copies.split(max(1, _CELLS_AT_ONCE // (len(frame) + 1)))
-        return torch.cat([_r40(*columns, part[:, frame], (part * labels).sum(1)) for part in parts])
+        return torch.cat([_r40(score, outcome, recorded, part[:, frame], (part * labels).sum(1)) for part in parts])
 
 
 def find_outcomes(
