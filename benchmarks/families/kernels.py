@@ -19,6 +19,7 @@ import torch
 
 from benchmarks.cases import Absent, case_folder
 from benchmarks.counting import counted, tensor_bytes, uncounted
+from benchmarks.families.posetrack import top_down_batch
 from benchmarks.families.ssd import head_outputs
 from benchmarks.harness import Bench, Work
 from gpueval import ops
@@ -41,6 +42,7 @@ _CASES = {
 
 def _workloads(device: torch.device) -> Iterator[tuple[str, Work]]:
     yield "SSD's Detect, batch 32", partial(ops.ssd_detect, *head_outputs(32, device))
+    yield "Pose crops and heatmaps, batch 8", top_down_batch(device)
     for name, area in _CASES.items():
         folder = case_folder(area) / name
         case = json.loads((folder / "case.json").read_text())

@@ -113,7 +113,7 @@ class PoseTrackAnalysis(Analysis):
     def _worst_sequences(self) -> Section:
         joints, columns = self._joints, self._by_sequence
         labelled, found = (self._per_frame(joints.scene.people, m) for m in (joints.view.truth.joints, joints.found))
-        switching = self._tracks.counts.switches.any(1) if self._tracks else np.zeros(len(found), bool)
+        switching = self._tracks.counts.switches.sum(1) if self._tracks else np.zeros_like(found)
 
         def worst(metric: str) -> list[int]:
             values = np.array(columns.get(metric, []))

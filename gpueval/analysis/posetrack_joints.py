@@ -124,7 +124,8 @@ class JointMatches:
             else f"No joint shows a steady shift of {_NOTABLE_SHIFT} head sizes or more."
         )
         reach = (-_MAP_REACH, _MAP_REACH)
-        counts = np.histogram2d(*offsets[shown].T[::-1], bins=41, range=[reach, reach])[0]
+        right, down = offsets[shown].T
+        counts = np.histogram2d(down, right, bins=41, range=[reach, reach])[0]
         plot = HeatMap("Joint error", "right / head size", "down / head size", counts, x_range=reach, y_range=reach)
         sheet = Sheet("shifts", ["joint", "median right", "median down", "median distance"], rows)
         return Section("Place of the joints", [finding], [sheet], [plot])

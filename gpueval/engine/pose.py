@@ -152,8 +152,8 @@ class PoseRun:
 
 
 def _require_linkable(frame: Tensor, names: Sequence[str]) -> None:
-    crowded = frame[_MOST_LINKED:][frame[_MOST_LINKED:] == frame[:-_MOST_LINKED]] if len(frame) > _MOST_LINKED else []
-    if len(crowded):
+    later = frame[_MOST_LINKED:]
+    if len(later) and len(crowded := later[later == frame[:-_MOST_LINKED]]):
         raise ModelError(
             f"Frame {names[int(crowded[0])]} has over {_MOST_LINKED:,} poses, the limit for linking them into tracks. "
             "Pass box_threshold= (--box-threshold)."

@@ -49,7 +49,7 @@ class TopDown:
             for place, frame in enumerate(frames)
             if len(grid := grids[frame.shape][place])
         ]
-        crops = torch.cat(strips, 1).unflatten(1, (len(windows), -1)).transpose(0, 1)
+        crops: Tensor = torch.cat(strips, 1).unflatten(1, (len(windows), -1)).transpose(0, 1)
         return crops / crops.new_full((), 255)
 
     def _grid(self, windows: Tensor, frame_shape: Sequence[int]) -> Tensor:
@@ -63,12 +63,12 @@ class TopDown:
 
     def prepare(self, crops: Tensor) -> list[Any]:
         """The model's input, and for the flip test that of the mirrored crops."""
+        if self.preprocess is None:
+            means, deviations = constants(crops, *_MEANS, *_DEVIATIONS).view(2, 3, 1, 1)
+            crops = (crops - means).div_(deviations)
+        crops = crops.contiguous().to(input_dtype(self.model))
         views = [crops, crops.flip(3)] if self.flip_test else [crops]
-        dtype = input_dtype(self.model)
-        if self.preprocess is not None:
-            return [self.preprocess(view.contiguous().to(dtype)) for view in views]
-        means, deviations = (constants(crops, *values)[:, None, None] for values in (_MEANS, _DEVIATIONS))
-        return [((view - means) / deviations).contiguous().to(dtype) for view in views]
+        return views if self.preprocess is None else list(map(self.preprocess, views))
 
     def forward(self, inputs: list[Any], people: int) -> list[Tensor]:
         # Copied at once, because a model that replays a CUDA graph overwrites its output in the next call.

@@ -149,12 +149,13 @@ def test_each_sequence_has_the_metrics_that_it_gets_alone(make, options):
         assert 1 - errors / row["labelled"] == result.metrics[f"MOTA/{row['joint']}"]
 
 
-def test_comparing(make, files):
+def test_comparing(make):
+    files = make(data.walkers([3] * 6))
     good = files.score(name="good")
     assert list(gpueval.compare(good, good, replicates=50).tables["ranking"][1].values())[2:] == [0, 0, 0]
     worse = files.score(files.rows()[::2], name="worse", joint_threshold=0.1)
     comparison = gpueval.compare(worse, good, replicates=50)
-    assert comparison.findings[0].startswith("good is better than worse") and "3 sequences" in comparison.findings[-1]
+    assert comparison.findings[0].startswith("good is better than worse") and "6 sequences" in comparison.findings[-1]
     assert list(comparison.tables) == ["ranking", "joint", "sequence"]
     assert gpueval.compare(*[files.score(limit=6)] * 2, replicates=1).findings[-1].endswith("2 sequences.")
     files.sequences[1][0]["truth"][0] = figure(0, 31, 50)

@@ -9,6 +9,7 @@ import torch
 from torchvision.models.detection import KeypointRCNN
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.ops import MultiScaleRoIAlign, box_iou
+from torchvision.transforms.functional import normalize
 
 import gpueval
 from gpueval.cli import main
@@ -152,6 +153,14 @@ def test_crops_equal_opencvs_warp(decoding):
     frames = [torch.from_numpy(own) for own in (image[:9], image[::-1].copy(), image)]
     crop = network.crop(frames, [1, 0, 1], windows.repeat(2, 1))[1].permute(1, 2, 0) * 255
     np.testing.assert_allclose(crop, expected, atol=3)  # OpenCV 4 rounds positions to 1/32 of a pixel
+
+
+def test_crops_are_normalised_as_for_imagenet_or_by_preprocess():
+    crops = torch.rand(2, 3, 4, 5, generator=torch.Generator().manual_seed(0))
+    usual = normalize(crops, [0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
+    for preprocess, expected in ((None, usual), (torch.Tensor.neg_, -crops)):
+        network = TopDown(None, Skeleton.named("coco"), (5, 4), "quarter", True, preprocess, None, "torch")
+        torch.testing.assert_close(network.prepare(crops.clone()), [expected, expected.flip(3)])
 
 
 def test_detections_are_thresholded_and_suppressed(files, target):

@@ -202,6 +202,9 @@ def test_bad_predictions_are_named(make, message):
 def test_bad_ground_truth_is_named(make, files):
     with pytest.raises(gpueval.GpuevalError, match=r"000000\.jpg: an ignore region has fewer than 3"):
         make([[frame([figure(0, 50, 50)], [], [[(0, 0), (1, 1)]])]]).score()
+    for head, regions in (([0, 0, "inf", 9], []), ([0, 0, 9, 9], [[(0, 0), (9, "nan"), (9, 9)]])):
+        with pytest.raises(gpueval.GpuevalError, match="infinity in an ignore region or a head box"):
+            make([[frame([figure(0, 50, 50) | {"head": head}], [], regions)]], 17).score()
     with pytest.raises(gpueval.GpuevalError, match="no labelled frame"):
         make([[frame([], [])]]).score()
     with pytest.raises(gpueval.GpuevalError, match="one file for each sequence"):

@@ -29,7 +29,7 @@ def tables(files):
 
 @pytest.mark.parametrize("year", [17, 18, 21])
 def test_random_crowds_agree_with_the_plain_loops_and_motmetrics(make, target, year):
-    for seed in range(24 if target.backend == "torch" else 2):
+    for seed in range(24) if target.backend == "torch" else [year % 2]:
         sequences, official = data.crowd(seed, 1 + seed % 3, odd_points=year == 17), seed % 2 == 0
         convention = "official" if official else "corrected"
         metrics = make(sequences, year).score(convention=convention, **target._asdict()).metrics

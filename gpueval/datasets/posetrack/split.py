@@ -124,6 +124,9 @@ def _checked(part: PoseFile) -> PoseFile:
             f"{frames.source} has frames of {len(homes)} folders, but ground truth has one file for each sequence. "
             "Point root= (--root) to the folder of those."
         )
+    corners = chain.from_iterable(axis for polygons in part.polygons for polygon in polygons for axis in polygon)
+    if not np.isfinite(np.fromiter(corners, np.float64)).all() or part.people.head.isinf().any():
+        raise DataError(f"{frames.source} has NaN or infinity in an ignore region or a head box. Correct it.")
     for frame, polygons in enumerate(part.polygons):
         if (part.peopled[frame] or part.labelled[frame]) and any(0 < len(x) < 3 for x, _ in polygons):
             raise DataError(
