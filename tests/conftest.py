@@ -1,3 +1,4 @@
+import contextlib
 import os
 from typing import NamedTuple
 
@@ -5,10 +6,7 @@ import pytest
 import torch
 
 from benchmarks.cases import Absent, case_folder
-
-# Triton fixes its mode when it is first imported.
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"
+from tests.pretend_gpu import pretended_gpu
 
 pytest.register_assert_rewrite("tests.proofs")
 
@@ -18,8 +16,27 @@ class Target(NamedTuple):
     backend: str
 
 
+def pytest_addoption(parser):
+    parser.addoption("--pretend-gpu", action="store_true", help="take the CUDA branches; see tests/pretend_gpu.py")
+
+
+def _has_gpu(config):
+    return config.getoption("--pretend-gpu") or torch.cuda.is_available()
+
+
+def pytest_configure(config):
+    if not _has_gpu(config):  # Triton fixes its mode when it is first imported
+        os.environ["TRITON_INTERPRET"] = "1"
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _pretended_gpu(request):
+    with pretended_gpu() if request.config.getoption("--pretend-gpu") else contextlib.nullcontext():
+        yield
+
+
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+    if item.get_closest_marker("gpu") and not _has_gpu(item.config):
         pytest.skip("needs a CUDA device")
     if item.get_closest_marker("interpreter"):
         pytest.importorskip("triton")
