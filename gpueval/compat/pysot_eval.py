@@ -68,7 +68,8 @@ def _rank(arguments: argparse.Namespace) -> int:
 
 def _trackers(path: Path, dataset: str, prefix: str) -> list[Path]:
     folder = next((entry for entry in entries(path) if entry.name.casefold() == dataset.casefold()), path)
-    trackers = [entry for entry in entries(folder) if entry.is_dir() and entry.name.startswith(prefix)]
+    inner = (entry for entry in entries(folder) if entry.is_dir() and entry.name.lower() not in _DATASETS)
+    trackers = [entry for entry in inner if entry.name.startswith(prefix)]
     if not trackers:
         raise DataError(
             f"There is no tracker's folder {path / dataset / prefix}*. Check --tracker_path and the prefix."

@@ -36,6 +36,7 @@ def run_tracker(
     seed: int = 0,
     tracker_config: Any = None,
     crops: str | None = None,
+    image_type: str | None = None,
 ) -> Tracks:
     """All ranks' rows, in the order of `runs`."""
     require_count("seed", seed, least=0)
@@ -47,7 +48,11 @@ def run_tracker(
             stack.enter_context(torch.inference_mode(False))
             model = _made_by(factory)
             stack.enter_context(borrowed(model, session.device))
-        tracker = _adapted(session, model, factory, runs[0].truth is not None, tracker_config, crops)
+        tracker = _batched(session, model, tracker_config, crops)
+        if (family := family_of(model)) is not None:
+            tracker = family(model, factory, runs[0].truth is not None, session.device, image_type)
+        elif image_type is not None:
+            raise OptionError("image_type is for a tracker of one target. A batched one always gets RGB tensors.")
 
         def begin(run: Run) -> None:
             # A run's random numbers depend neither on its rank nor on the runs before it.
@@ -91,16 +96,16 @@ def _made_by(factory: Any) -> Any:
     return tracker
 
 
-def _adapted(session: Session, model: Any, factory: Any, polygons: bool, config: Any, crops: str | None) -> Any:
-    family = family_of(model)
-    if family is None and not has_methods(model, "start", "step"):
+def _batched(session: Session, model: Any, config: Any, crops: str | None) -> Any:
+    """A tracker around a SiamRPN network. A whole tracker stays as it is."""
+    if family_of(model) is None and not has_methods(model, "start", "step"):
         settings = getattr(model, TRACKER_CONFIG, None) if config is None else read_config(config)
         if settings is None:
             raise ModelError("A SiamRPN network needs its anchors and settings. Pass tracker_config='config.yaml'.")
         return SiamRpnTracker(model, settings, crops or "device", session.device, session.backend)
     if config is not None or crops is not None:
         raise OptionError("tracker_config and crops are for a SiamRPN network, but this is a whole tracker.")
-    return model if family is None else family(model, factory, polygons, session.device)
+    return model
 
 
 @contextlib.contextmanager

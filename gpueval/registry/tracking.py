@@ -2,12 +2,13 @@ from gpueval.registry.entries import CONVENTION, Benchmark, Option, names
 
 
 def lengths(text: str) -> list[int]:
-    return [int(part) for part in text.split(",")]
+    return [int(part) for part in text.replace("-", ",").split(",")]
 
 
 _SEQUENCES = Option("sequences", "the sequences to score, separated by commas", names)
 _TRACKER = (
     Option("seed", "seeds each run of a tracker (default 0)", int),
+    Option("image_type", "what a tracker is given in place of its toolkit's usual: bgr, rgb or pil"),
     Option("tracker_config", "pysot's YAML file for a SiamRPN network"),
     Option("crops", "where SiamRPN's crops are made: device (default) or opencv"),
 )

@@ -9,7 +9,7 @@ import numpy as np
 from gpueval.datasets.images import read_rgb
 from gpueval.datasets.tracking import otb_results
 from gpueval.datasets.tracking.otb import read_otb
-from gpueval.datasets.tracking.otb_catalogue import TARGETS, hidden_rows
+from gpueval.datasets.tracking.otb_catalogue import TARGETS
 from gpueval.datasets.tracking.rows import BOXES, Rows
 from gpueval.datasets.tracking.videos import Video, split_tracks
 from gpueval.engine.lockstep import Run
@@ -19,12 +19,14 @@ from gpueval.files import PathLike
 from gpueval.models.labels import Classes
 from gpueval.protocols.evidence import Evidence
 from gpueval.protocols.otb import OtbProtocol
-from gpueval.protocols.otb_starts import SHIFTS, TRE_RUNS, shifted_box, start_candidates, temporal_starts
+from gpueval.protocols.otb_starts import SHIFTS, TRE_RUNS, shifted_box, temporal_starts
 from gpueval.protocols.scores import Scores
 from gpueval.protocols.tracking_tables import Tracks
+from gpueval.suites.otb_checks import box_form, candidates, misplaced
 from gpueval.suites.tracking import TrackingSuite, runs_in_memory
 
 _RUN_COUNTS = {"ope": 1, "tre": TRE_RUNS, "sre": len(SHIFTS)}
+_SEVERAL_RUNS = "Only the first of several runs was scored. For TRE's, pass protocol='tre'."
 
 
 class OtbSuite(TrackingSuite):
@@ -68,8 +70,20 @@ class OtbSuite(TrackingSuite):
     def _read_memory(self, video: Video, runs: Any) -> list[Rows]:
         return self._fitted(video, "The prediction", runs_in_memory(video, runs, BOXES))
 
+    def _check_runs(self, runs: list[list[Rows]]) -> None:
+        if self.experiment == "ope":
+            self.warnings += box_form(self.videos, runs)
+        elif names := misplaced(self.videos, runs, self.experiment):
+            fault = f"The runs of {listing(names)} are cut short, or do not start where the toolkit's do"
+            if self.experiment == "tre" and all(n in TARGETS and "otb2013" not in TARGETS[n].benchmarks for n in names):
+                self.warnings.append(f"{fault}. Published runs of targets added in 2015 start elsewhere too.")
+            else:
+                self.not_comparable(fault)
+
     def _fitted(self, video: Video, source: str, runs: list[Rows]) -> list[Rows]:
         if self.experiment == "ope":
+            if len(runs) > 1 and _SEVERAL_RUNS not in self.warnings:
+                self.warnings.append(_SEVERAL_RUNS)
             return otb_results.fit_runs(video, source, runs, "ope")
         for other, count in _RUN_COUNTS.items():
             if other != self.experiment and len(runs) == count:
@@ -79,10 +93,7 @@ class OtbSuite(TrackingSuite):
                 )
         if len(runs) != _RUN_COUNTS[self.experiment]:
             self.not_comparable(f"{video.name} has {len(runs)} runs and not {_RUN_COUNTS[self.experiment]}")
-        runs = otb_results.fit_runs(video, source, runs, self.experiment)
-        if (longest := max(map(len, runs))) < len(video) - next(iter(_candidates(video)), 0):
-            self.warnings.append(f"The runs of {video.name} cover only the last {longest} of its {len(video)} frames.")
-        return runs
+        return otb_results.fit_runs(video, source, runs, self.experiment)
 
     def run(self, model: Any, classes: Classes | None, shift_start: bool = False, **options: Any) -> Tracks:
         shift, runs = np.array([0.5, 0.5, 0, 0]) * bool(shift_start), []
@@ -94,11 +105,11 @@ class OtbSuite(TrackingSuite):
         return self._track(model, classes, runs, **options)
 
     def _starts(self, video: Video, first_image: Path) -> Iterator[tuple[int, Any]]:
-        boxes, candidates = video.truth.region[:, :4], _candidates(video)
+        boxes, allowed = video.truth.region[:, :4], candidates(video)
         if self.experiment == "ope":
             rows = [0] if np.isfinite(boxes[0]).all() and (boxes[0, 2:] > 0).all() else []
         else:
-            rows = temporal_starts(candidates, len(video)) if self.experiment == "tre" else candidates[:1]
+            rows = temporal_starts(allowed, len(video)) if self.experiment == "tre" else allowed[:1]
         if not rows:
             need = "that leaves 20 frames" if self.experiment == "tre" else "at its start"
             raise DataError(f"{video.name} has no valid box {need}. Check its ground truth, or leave it out.")
@@ -122,6 +133,5 @@ class OtbSuite(TrackingSuite):
     def write(self, predictions: Tracks, folder: Path) -> None:
         otb_results.write_results(folder, self.videos, split_tracks(self.videos, predictions), self.experiment)
 
-
-def _candidates(video: Video) -> list[int]:
-    return start_candidates(video.truth.region[:, :4], hidden_rows(video.name))
+    def retire_files(self, predictions: Tracks, folder: Path) -> None:
+        self._note_others(folder, otb_results.other_results(folder, self.videos))

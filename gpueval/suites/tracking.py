@@ -36,6 +36,10 @@ class TrackingSuite(Suite[Tracks]):
     @abstractmethod
     def _read_memory(self, video: Video, runs: Any) -> list[Rows]: ...
 
+    @abstractmethod
+    def _check_runs(self, runs: list[list[Rows]]) -> None:
+        """Warn of results that did not follow the protocol."""
+
     def read(self, predictions: Any, classes: Classes | None) -> Tracks:
         _refuse_classes(classes)
         if isinstance(predictions, str | os.PathLike):
@@ -52,6 +56,7 @@ class TrackingSuite(Suite[Tracks]):
                 f"Cannot score a {type(predictions).__name__}. "
                 "Pass a tracker's folder of results, or a mapping from each sequence's name to its rows."
             )
+        self._check_runs(runs)
         return as_tracks(self.videos, runs).to(self.session.device)
 
     def input_files(self) -> dict[str, list[Path]]:
@@ -70,6 +75,10 @@ class TrackingSuite(Suite[Tracks]):
         tables: dict[str, Targets | Columns] = {"targets": self.targets} | {name: {name: truth[name]} for name in truth}
         facts |= {"sequences": self.names, "root": str(self.videos[0].source.absolute())}
         return Evidence.of(family, tables, {"tracks": tracks}, settings, **facts)
+
+    def _note_others(self, folder: Path, others: Sequence[str]) -> None:
+        if others:
+            self.warnings.append(f"{folder} also holds another run's results for {listing(others, 3)}.")
 
     def _note_blanks(self, tracks: Tracks) -> None:
         if count := int(((tracks.kind >= BOX) & ~tracks.region[:, :BOX].isfinite().all(1)).sum()):

@@ -10,8 +10,8 @@ import torch
 
 from gpueval.datasets.tracking import vot_results
 from gpueval.datasets.tracking.rows import SHAPES_OR_MARKERS, Rows
-from gpueval.datasets.tracking.videos import Video, split_tracks
-from gpueval.datasets.tracking.vot import OFFICIAL_FRAMES, OFFICIAL_SEQUENCES, image_size, read_vot
+from gpueval.datasets.tracking.videos import Video, entries, split_tracks
+from gpueval.datasets.tracking.vot import OFFICIAL_FRAMES, OFFICIAL_SEQUENCES, image_size, read_vot, size_warnings
 from gpueval.engine.lockstep import Run
 from gpueval.engine.session import Session
 from gpueval.errors import OptionError, listing, require_count
@@ -63,6 +63,11 @@ class VotSuite(TrackingSuite):
         given = runs_in_memory(video, runs, SHAPES_OR_MARKERS)
         return [vot_results.checked_run(video, f"The prediction for {video.name}", run) for run in given]
 
+    def _check_runs(self, runs: list[list[Rows]]) -> None:
+        pairs = zip(self.names, runs, strict=True)
+        if odd := [name for name, own in pairs if not all(map(vot_results.follows_restarts, own))]:
+            self.not_comparable(f"In {listing(odd, 5)}, markers depart from VOT's 2, 0, 0, 0, 0, 1 after a failure")
+
     def run(self, model: Any, classes: Classes | None, repetitions: int | None = None, **options: Any) -> Tracks:
         require_count("repetitions", repetitions, least=1)
         if repetitions is None and getattr(model, "is_deterministic", None) is False:
@@ -70,6 +75,7 @@ class VotSuite(TrackingSuite):
         runs = []
         for video, first_frame in zip(self.videos, self.first_frames, strict=True):
             paths, truth = video.frames(), running_polygons(video.truth.kind, video.truth.region)
+            self.warnings += size_warnings(video, paths[0])
             boxes = start_boxes(truth)
             runs += [Run(video.name, number, first_frame, paths, boxes, truth) for number in range(repetitions or 1)]
         return self._track(model, classes, runs, **options)
@@ -99,6 +105,9 @@ class VotSuite(TrackingSuite):
     def retire_files(self, predictions: Tracks, folder: Path) -> None:
         if old := vot_results.retire_repetitions(folder, self.videos, self._repetitions(predictions)):
             self.warnings.append(f"An earlier run's further repetitions were renamed: {listing(old, 3)}.")
+        self._note_others(
+            folder, [entry.name for entry in entries(folder / "baseline") if entry.name not in self.names]
+        )
 
 
 def _interval(value: Any) -> tuple[int, int]:

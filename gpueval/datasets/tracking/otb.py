@@ -71,7 +71,8 @@ def _described(path: Path) -> dict[str, Callable[[], Video]]:
             listed = listed_images(path.parent, entry.img_names[len(rows) - len(truth) :], folders)
             return listed or next(filter(None, (_images(name, folder, len(truth)) for folder in folders)), [])
 
-        return Video(path, name, truth, find_frames, _attributes(name) if entry.attr is None else entry.attr)
+        attributes = _attributes(name) if entry.attr is None else entry.attr
+        return Video(path, name, truth, find_frames, attributes, first_image=FIRST_IMAGE.get(name, 1))
 
     content = read_json(path, dict[str, _Entry], "pysot's description of OTB")
     return {_official(name): partial(video, _official(name), entry) for name, entry in content.items()}
@@ -80,7 +81,8 @@ def _described(path: Path) -> dict[str, Callable[[], Video]]:
 def _in_folders(root: Path) -> dict[str, Callable[[], Video]]:
     def video(name: str, path: Path) -> Video:
         truth = without_unscored(name, require_rows(read_rows(path, BOXES), path))
-        return Video(root, name, truth, partial(_images, name, path.parent / "img", len(truth)), _attributes(name))
+        find_frames = partial(_images, name, path.parent / "img", len(truth))
+        return Video(root, name, truth, find_frames, _attributes(name), first_image=FIRST_IMAGE.get(name, 1))
 
     readers: dict[str, Callable[[], Video]] = {}
     for folder in entries(root):

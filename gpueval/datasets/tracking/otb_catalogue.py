@@ -154,7 +154,7 @@ _HIDDEN = {
     "Woman": "106-172 189-247 262-334 356-413 457-525 544-597",
 }
 
-FIRST_IMAGE = {"David": 300, "Tiger1": 6}  # where a target starts later than its folder's images
+FIRST_IMAGE = {"David": 300, "Tiger1": 6, "BlurCar1": 247, "BlurCar3": 3, "BlurCar4": 18}  # where it is not 1
 TIGER1_ROWS, TIGER1_UNSCORED = 354, 5
 ENDS_INVALID = ("Board", "Twinnings")  # some published results leave out their last row
 

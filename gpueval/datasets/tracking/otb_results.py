@@ -61,13 +61,15 @@ def _find_files(path: Path, videos: Sequence[Video], suffixes: Sequence[str]) ->
     pattern = re.escape(path.name).replace(r"\{\}", "(.+)", 1) if patterned else r"(.+)\.[^.]+"
     known = {name_key(name) for name in [*TARGETS, *(video.name for video in videos)]}
     found: defaultdict[tuple[str, str], list[Path]] = defaultdict(list)
+    trackers: dict[Path, str] = {}
     for file in entries(folder) or [folder]:
         if match := re.fullmatch(pattern, file.name):
             parts, suffix = match[1].split("_"), file.suffix.lower()
             # MATLAB's toolkit adds the tracker's name, which may hold underscores too.
             lengths = range(len(parts), 0, -1) if suffix == ".mat" else [len(parts)]
-            keys = (name_key("".join(parts[:length])) for length in lengths)
-            found[next(filter(known.__contains__, keys), ""), suffix].append(file)
+            if length := next((length for length in lengths if name_key("_".join(parts[:length])) in known), 0):
+                found[name_key("_".join(parts[:length])), suffix].append(file)
+                trackers[file] = "_".join(parts[length:]).casefold()
 
     matches = [next(filter(None, (found[name_key(v.name), suffix] for suffix in suffixes)), []) for v in videos]
     if missing := [video.name for video, files in zip(videos, matches, strict=True) if not files]:
@@ -83,6 +85,11 @@ def _find_files(path: Path, videos: Sequence[Video], suffixes: Sequence[str]) ->
                 f"{folder} has differing results for {video.name}: {listing(file.name for file in files)}. "
                 f"Keep one, or pass a pattern such as {folder / '{}_tracker.mat'}."
             )
+    if len(examples := {trackers[files[0]]: files[0].name for files in matches}) > 1:
+        raise DataError(
+            f"{folder} mixes the results of several trackers, as in {listing(examples.values(), 3)}. "
+            f"Pass a pattern such as {folder / '{}_tracker.mat'}."
+        )
     return [files[0] for files in matches]
 
 
@@ -137,6 +144,12 @@ def write_results(
                 rows = rows[np.arange(-TIGER1_UNSCORED, len(rows)).clip(min=0)]
                 seconds = np.pad(seconds, (TIGER1_UNSCORED, 0))
             _write_pass(folder / "got10k", _GOT10K_NAMES.get(video.name, video.name), rows, seconds)
+
+
+def other_results(folder: Path, videos: Sequence[Video]) -> list[str]:
+    """The result files there of official targets that are not among these."""
+    others = {name_key(name) for name in TARGETS} - {name_key(video.name) for video in videos}
+    return [file.name for file in entries(folder) if name_key(file.stem) in others and file.is_file()]
 
 
 def _write_pass(folder: Path, name: str, rows: Rows, seconds: Seconds) -> None:

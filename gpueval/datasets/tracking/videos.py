@@ -1,6 +1,7 @@
 """What OTB and VOT share: videos, their names, pysot's JSON, and the way to and from flat tables."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -33,6 +34,7 @@ class Video:
     attributes: Sequence[str] = ()
     tags: Mapping[str, Sequence[int]] = field(default_factory=dict)
     size: tuple[int, int] | None = None  # width, height
+    first_image: int = 1  # its number, which matters where there are more images than rows
 
     def __post_init__(self) -> None:
         if not self.name.strip(". ") or re.search(r"[/\\\0]", self.name):
@@ -47,20 +49,30 @@ class Video:
             beside = f" in {paths[0].parent}" if paths else ""
             raise DataError(
                 f"{self.name} has {len(self)} rows of ground truth, but {len(paths)} images{beside}. "
-                "Running a tracker needs the whole data set under root."
+                "Running a tracker needs them all, named by number as in img/0001.jpg or color/00000001.jpg."
             )
+        if len(paths) > len(self):
+            for number, path in enumerate(paths[: len(self)], self.first_image):
+                if path.stem.isdecimal() and int(path.stem) != number:
+                    raise DataError(
+                        f"{self.name} has {len(paths)} images for {len(self)} rows, and {path} stands where image "
+                        f"{number} should. Remove what does not belong, and copy what is missing."
+                    )
         return paths[: len(self)]
 
 
 def name_key(name: str) -> str:
     """The same for Jogging-1, jogging_1 and Jogging.1, and for Human4, whose only target is the second."""
-    key = re.sub(r"[-_. ]", "", name.casefold())
-    return "human42" if key == "human4" else key
+    key = re.sub(r"[-_. ]", "", re.sub(r"(?<=\d)[-_. ]+(?=\d)", "/", name.casefold()))  # 1_11 is not 11_1
+    return "human4/2" if key in ("human4", "human42") else key
 
 
 def choose(names: Iterable[str], wanted: Sequence[str] | None) -> list[str]:
     """The names that the `sequences` option picks, in the data set's order."""
     names = list(names)
+    uses = Counter(map(name_key, names))
+    if alike := [name for name in names if uses[name_key(name)] > 1]:
+        raise DataError(f"The sequences {listing(alike)} differ only in case or separators. Rename them.")
     if wanted is None:
         return names
     picks = [] if isinstance(wanted, str) or not isinstance(wanted, Iterable) else list(wanted)

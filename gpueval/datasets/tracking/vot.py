@@ -1,5 +1,6 @@
 """VOT's ground truth, from the official folders or pysot's JSON."""
 
+import re
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -69,6 +70,12 @@ def image_size(video: Video) -> tuple[int, int]:
     return width, height
 
 
+def size_warnings(video: Video, image: Path) -> list[str]:
+    if video.size is None or (size := read_rgb(image).shape[1::-1]) == video.size:
+        return []
+    return [f"{image} has the width and height {size}, but {video.name} is listed and scored with {video.size}."]
+
+
 def _checked(truth: Rows, source: object) -> Rows:
     broken = np.isfinite(require_rows(truth, source).region).sum(1) != truth.kind
     if broken.any():
@@ -110,9 +117,9 @@ def _in_folder(folder: Path) -> Video:
 
 def _read_tag(path: Path) -> list[int]:
     words = " ".join(read_lines(path)).split()
-    if strange := set(words) - {"0", "1"}:
+    if strange := [word for word in set(words) if not re.fullmatch(r"[01](\.0*)?([eE]\+?0+)?", word)]:
         raise DataError(f"{path} must hold 0 or 1 for each frame, not {min(strange)!r:.40}.")
-    return [word == "1" for word in words]
+    return [word[0] == "1" for word in words]
 
 
 def _read_size(path: Path) -> tuple[int, int] | None:

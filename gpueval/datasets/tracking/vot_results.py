@@ -4,13 +4,16 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
+
 from gpueval.datasets.tracking.rows import SHAPES_OR_MARKERS, Rows, read_rows
 from gpueval.datasets.tracking.videos import Seconds, Video, entries, name_key, times_text
 from gpueval.errors import DataError, listing
 from gpueval.files import naming_failures, write_file
-from gpueval.protocols.tracking_tables import STARTED
+from gpueval.protocols.tracking_tables import BOX, FAILED, SKIPPED, STARTED
 
 _RUN_FILE = re.compile(r"(.+)_(\d{3,})\.txt", re.IGNORECASE)
+_AFTER_FAILURE = (FAILED, *[SKIPPED] * 4, STARTED)
 _RESTARTS = "VOT restarts a tracker after each failure, and marks that with the rows 1, 2 and 0"
 
 
@@ -53,6 +56,13 @@ def checked_run(video: Video, source: str, run: Rows) -> Rows:
             "Run the tracker again with restarts, as gpueval.evaluate does."
         )
     return run
+
+
+def follows_restarts(run: Rows) -> bool:
+    expected = np.full(len(run) + len(_AFTER_FAILURE), BOX)
+    expected[0] = STARTED
+    expected[np.flatnonzero(run.kind == FAILED)[:, None] + np.arange(len(_AFTER_FAILURE))] = _AFTER_FAILURE
+    return np.array_equal(run.kind.clip(max=BOX), expected[: len(run)])
 
 
 def _run_files(folder: Path) -> list[tuple[int, Path]]:

@@ -8,25 +8,39 @@ import torch
 from torch import Tensor
 
 from gpueval.datasets.images import Image
-from gpueval.errors import ModelError
+from gpueval.errors import ModelError, require_choice
 
 
 def has_methods(model: Any, *names: str) -> bool:
     return not isinstance(model, type) and all(callable(getattr(model, name, None)) for name in names)
 
 
+def _as_bgr(image: Image) -> Any:
+    import cv2
+
+    return cv2.cvtColor(image, cv2.COLOR_RGB2BGR)
+
+
+def _as_pil(image: Image) -> Any:
+    import PIL.Image
+
+    return PIL.Image.fromarray(image)
+
+
+_IMAGE_TYPES: dict[str, Callable[[Image], Any]] = {"bgr": _as_bgr, "rgb": np.asarray, "pil": _as_pil}
+
+
 class SingleTracker:
     """One run at a time, on the host. Each subclass speaks one toolkit's interface."""
 
-    def __init__(self, tracker: Any, factory: Callable[[], Any] | None, polygons: bool, device: torch.device) -> None:
+    usual_image = "bgr"
+
+    def __init__(
+        self, tracker: Any, factory: Callable[[], Any] | None, polygons: bool, device: torch.device, image: str | None
+    ) -> None:
         self.tracker, self.factory, self.polygons, self.device = tracker, factory, polygons, device
-
-    @staticmethod
-    def prepare(image: Image) -> Any:
-        """The tracker's kind of image, made in the loader. BGR unless a subclass says otherwise."""
-        import cv2
-
-        return cv2.cvtColor(image, cv2.COLOR_RGB2BGR)
+        require_choice("image_type", image or self.usual_image, _IMAGE_TYPES)
+        self.prepare = _IMAGE_TYPES[image or self.usual_image]  # runs in the loader
 
     def renew(self) -> None:
         if self.factory is not None:
@@ -67,11 +81,7 @@ class _Pysot(SingleTracker):
 
 
 class _Got10k(SingleTracker):
-    @staticmethod
-    def prepare(image: Image) -> Any:
-        import PIL.Image
-
-        return PIL.Image.fromarray(image)
+    usual_image = "pil"
 
     def _start(self, image: Any, box: list[float]) -> None:
         self.tracker.init(image, np.array(box))
@@ -81,9 +91,7 @@ class _Got10k(SingleTracker):
 
 
 class _Pytracking(SingleTracker):
-    @staticmethod
-    def prepare(image: Image) -> Any:
-        return image
+    usual_image = "rgb"
 
     def _start(self, image: Any, box: list[float]) -> None:
         self.previous = self.tracker.initialize(image, {"init_bbox": box}) or {}
