@@ -13,7 +13,7 @@ import torch
 from gpueval.engine.devices import autocast_dtype, choose_device, require_precision
 from gpueval.engine.fingerprint import fingerprint
 from gpueval.engine.journal import Journal
-from gpueval.engine.provenance import provenance
+from gpueval.engine.provenance import provenance, spelled_options
 from gpueval.engine.ranks import Ranks
 from gpueval.engine.session import Session
 from gpueval.engine.timing import Stopwatch
@@ -25,7 +25,7 @@ from gpueval.models.state import borrowed, devices_of, input_dtype, module_of, u
 from gpueval.ops.backend import resolve_backend
 from gpueval.registry import find_benchmark, require_known
 from gpueval.registry.entries import Benchmark, Option
-from gpueval.report.result import Result, forget_saved
+from gpueval.report.result import Result, forget_saved, require_own_files
 from gpueval.suites.base import Suite
 from gpueval.version import __version__
 
@@ -173,12 +173,15 @@ def _open(
     require_count("limit", limit, least=1)
     if isinstance(save, bool):
         raise OptionError(f"save must be a folder, not {save}.")
+    chosen = _chosen(options, entry.options)
     with session.stopwatch.on_host("reading"):
-        suite = entry.load_suite()(entry.name, session, root, split, limit, **_chosen(options, entry.options))
+        suite = entry.load_suite()(entry.name, session, root, split, limit, **chosen)
+    suite.details["options"] = spelled_options(chosen)
     if save is None:
         return suite, None
     folder = Path(save).expanduser()
     session.ranks.on_first(lambda: require_writable(folder))
+    session.ranks.on_first(lambda: require_own_files(folder))
     return suite, folder
 
 
@@ -211,7 +214,8 @@ def _conclude(entry: Benchmark, suite: Suite[Any], predictions: Any, folder: Pat
     session = suite.session
     with session.stopwatch.on_device("scoring"):
         scores = suite.score(predictions)
-    made = provenance(session.device, session.backend) | {"_steps": session.stopwatch.steps()}
+    made = provenance(session.device, session.backend)
+    made["_steps"] = session.stopwatch.steps()
     reports = session.ranks.exchange((session.stopwatch.totals(), made))
     troubles = {kind: text for own in session.ranks.exchange(session.troubles) for kind, text in own.items()}
     stages = dict.fromkeys(stage for timings, _ in reports for stage in timings)

@@ -38,7 +38,9 @@ def _parser() -> argparse.ArgumentParser:
         return own
 
     run = command("run", _run, "run a model over a benchmark and score it")
-    run.add_argument("--model", required=True, help="ssd300, torchvision:NAME, hf:NAME or package.module:factory")
+    run.add_argument(
+        "--model", required=True, help="ssd300, siamrpn, torchvision:NAME, hf:NAME or package.module:factory"
+    )
     run.add_argument("--checkpoint", metavar="FILE", help="the model's weights")
     run.add_argument("--config", metavar="FILE", help="settings for building the model")
     run.add_argument("--classes", type=names, help="the model's class names from label 0 on, separated by commas")
@@ -55,7 +57,7 @@ def _parser() -> argparse.ArgumentParser:
 
     compare = command("compare", _compare, "rank saved results, with error bars on their differences")
     compare.add_argument("results", nargs="+", metavar="DIR", help="folders written by --save")
-    compare.add_argument("--names", type=names, help="a name for each, separated by commas (default: the folders')")
+    compare.add_argument("--names", type=names, help="a name for each, separated by commas")
     compare.add_argument("--replicates", type=int, metavar="N", help="bootstrap draws (default: 1000)")
     compare.add_argument("--seed", type=int, metavar="N")
     compare.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
@@ -115,15 +117,22 @@ def _run(model: str, checkpoint: str | None = None, config: str | None = None, *
 def _score(results: str, **arguments: Any) -> None:
     from gpueval.api import score
 
+    if "json" in arguments:
+        inputs = {Path(path).expanduser().resolve() for path in (results, arguments.get("root", results))}
+        if arguments["json"].resolve() in inputs:
+            raise OptionError(f"--json would replace the input {arguments['json']}. Name another file.")
     _present(score, results, **arguments)
 
 
 def _compare(results: list[str], save: str | None = None, **arguments: Any) -> None:
     from gpueval.report.comparison import compare
+    from gpueval.report.result import load_result
 
     folders = (path.parent if path.name == "result.json" else path for path in map(Path, results))
-    arguments.setdefault("names", [folder.absolute().name for folder in folders])
-    comparison = compare(*results, **arguments)
+    loaded = list(map(load_result, results))
+    if len({result.name for result in loaded}) < len(loaded):
+        arguments.setdefault("names", [folder.absolute().name for folder in folders])
+    comparison = compare(*loaded, **arguments)
     print(comparison)
     if save is not None:
         comparison.save(save)

@@ -32,7 +32,7 @@ def check_data_set(benchmark: str, root: str | None = None, split: str | None = 
         f"{entry.name} {suite.split}: the ground truth of {suite.frames:,} frames is sound, so results can be scored."
     )
     for text in suite.warnings:
-        print(f"warning: {text}")
+        print(f"a result would warn: {text}")
     if suite.comparable:
         print("The counts are those of the official split.")
     try:

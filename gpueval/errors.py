@@ -38,6 +38,10 @@ def listing(items: Iterable[object], most: int = 20) -> str:
     return f"{shown} and {len(names) - most} more" if len(names) > most else shown
 
 
+def counted(count: int, plural: str) -> str:
+    return f"{count:,} {plural.removesuffix('s') if count == 1 else plural}"
+
+
 def require_choice(option: str, value: object, choices: Iterable[str]) -> None:
     valid = list(choices)
     if value not in valid:

@@ -3,10 +3,11 @@
 import inspect
 import operator
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from importlib import import_module
 from importlib.util import find_spec
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ import torch
 from torch import Tensor
 
 from gpueval.engine.devices import choose_device
-from gpueval.engine.provenance import provenance
+from gpueval.engine.provenance import provenance, spelled_options
 from gpueval.engine.ranks import Ranks
 from gpueval.engine.timing import Stopwatch
 from gpueval.errors import DataError, GpuevalWarning, OptionError, listing, require_choice
@@ -43,6 +44,7 @@ class Evaluator:
         backend: "auto", "triton" or "torch".
         classes: the names of the labels, as a list by label or a mapping.
         distributed: `compute` joins all ranks' images. Pass False where only one rank calls it.
+        name: what plots, reports and comparisons call the results.
         **options: the benchmark's own scoring options.
     """
 
@@ -54,15 +56,17 @@ class Evaluator:
         backend: str = "auto",
         classes: Classes | None = None,
         distributed: bool = True,
+        name: str = "model",
         **options: Any,
     ) -> None:
         entry = find_benchmark(benchmark)
         rules = _rules_of(entry)
         own = list(inspect.signature(rules).parameters)[2:]
-        require_known(options, [*own, "device", "backend", "classes", "distributed"], entry)
+        require_known(options, [*own, "device", "backend", "classes", "distributed", "name"], entry)
         require_choice("backend", backend, BACKENDS)
         self._rules: TrainingRules = rules(entry.name, classes, **{k: v for k, v in options.items() if v is not None})
         self._benchmark, self._backend, self._distributed = entry.name, backend, distributed
+        self._name, self._options = str(name), spelled_options(options)
         self._requested = None if device is None else choose_device(device)
         self.reset()
 
@@ -71,6 +75,7 @@ class Evaluator:
         self._device = self._requested
         self._batches: list[tuple[Table, ...]] = []
         self._ids: list[_ImageId | Tensor] = []
+        self._claimed_ids: list[_ImageId | Tensor] = []  # the predictions' own
 
     def update(self, predictions: Sequence[Mapping[str, Any]], targets: Sequence[Mapping[str, Any]]) -> None:
         """Add a batch: one dict of each kind for each image. It is copied and detached, with no host read."""
@@ -84,11 +89,15 @@ class Evaluator:
         device = self._device or _device_of(predictions[0])
         frames = range(len(self._ids), len(self._ids) + len(targets))
         tables = self._rules.tabulate(Batch(predictions, targets, frames, device))
-        ids = [_image_id(target.get("image_id"), index) for index, target in enumerate(targets)]
+        ids, claimed = (
+            [_image_id(one.get("image_id"), f"{name}[{index}]") for index, one in enumerate(dicts)]
+            for name, dicts in (("targets", targets), ("predictions", predictions))
+        )
         # Only now, so that a refused batch leaves no trace.
         self._device = device
         self._batches.append(tables)
         self._ids += ids
+        self._claimed_ids += claimed
 
     def compute(self) -> Result:
         """Score the images so far, and keep them. Under DDP every rank must call this, and gets the same numbers."""
@@ -97,7 +106,9 @@ class Evaluator:
         with torch.cuda.device(device if device.type == "cuda" else -1):
             ranks = Ranks.join(device) if self._distributed else Ranks()
             with stopwatch.on_host("gathering"):
-                names, frames, notes = _number_images(ranks.exchange(_on_host(self._ids)))
+                ids, claimed = zip(*ranks.exchange((_on_host(self._ids), _on_host(self._claimed_ids))), strict=True)
+                _require_pairs(chain(*ids), chain(*claimed))
+                names, frames, notes = _number_images(ids)
                 tables = self._gather(ranks, torch.tensor(frames[ranks.rank], dtype=torch.int64, device=device))
             with stopwatch.on_device("scoring"):
                 scores = self._rules.score(tables, names, self._backend)
@@ -111,7 +122,8 @@ class Evaluator:
             convention=self._rules.convention,
             frames=len(names),
             comparable=False,  # nothing says that the loader gave an official split
-            details=dict(self._rules.details),
+            details=self._rules.details | {"options": self._options},
+            name=self._name,
             _layouts=scores.layouts,
             _evidence=self._rules.evidence,
             **provenance(device, self._backend),
@@ -147,7 +159,7 @@ def _device_of(prediction: Any) -> torch.device:
     return next((value.device for value in values if isinstance(value, Tensor) and value.is_cuda), torch.device("cpu"))
 
 
-def _image_id(value: Any, index: int) -> _ImageId | Tensor:
+def _image_id(value: Any, place: str) -> _ImageId | Tensor:
     if isinstance(value, Tensor):
         if value.numel() == 1 and not value.is_floating_point():
             return value.to(torch.int64, copy=True).view(())
@@ -155,13 +167,21 @@ def _image_id(value: Any, index: int) -> _ImageId | Tensor:
         return value
     elif np.size(value) == 1 and hasattr(number := np.ravel(value)[0], "__index__"):
         return operator.index(number)
-    raise DataError(f"targets[{index}]: image_id must be one integer or a string, not {value!r:.100}.")
+    raise DataError(f"{place}: image_id must be one integer or a string, not {value!r:.100}.")
 
 
 def _on_host(ids: Sequence[_ImageId | Tensor]) -> list[_ImageId]:
     tensors = [value for value in ids if isinstance(value, Tensor)]
     numbers = iter(torch.stack([tensor.to(tensors[0].device) for tensor in tensors]).tolist() if tensors else ())
     return [next(numbers) if isinstance(value, Tensor) else value for value in ids]
+
+
+def _require_pairs(ids: Iterable[_ImageId], claimed: Iterable[_ImageId]) -> None:
+    for own, other in zip(ids, claimed, strict=True):
+        if None not in (own, other) and own != other:
+            raise DataError(
+                f"The prediction for image {other!r} came with the target of {own!r}. Give both in one order."
+            )
 
 
 def _number_images(ids: Sequence[Sequence[_ImageId]]) -> tuple[list[Any], list[list[int]], list[str]]:

@@ -23,7 +23,7 @@ from gpueval.protocols.coco_settings import KEYPOINTS, MASKS, CocoSettings
 from gpueval.protocols.coco_summary import RECALL_LEVELS
 from gpueval.protocols.coco_tables import CocoDetections, CocoObjects, ListedOverlaps, to_corners
 
-_DIAGNOSED_AT = 0.5
+_USUAL_THRESHOLD = 0.5
 _MOST_CHARTS = 80
 # Chains of COCO's 17 keypoints: the head, the arms by way of the shoulders, the legs by way of the hips, the flanks.
 _SKELETON = ((3, 1, 0, 2, 4), (9, 7, 5, 6, 8, 10), (15, 13, 11, 12, 14, 16), (5, 11), (6, 12))
@@ -91,7 +91,9 @@ class CocoAnalysis(Analysis):
 
     def diagnose(self) -> list[Section]:
         rows, objects = self.detections, self.objects
-        protocol = replace(self._protocol, settings=replace(self.settings, iou_thresholds=(_DIAGNOSED_AT,)))
+        thresholds = self.settings.iou_thresholds
+        threshold = _USUAL_THRESHOLD if _USUAL_THRESHOLD in thresholds else thresholds[0]
+        protocol = replace(self._protocol, settings=replace(self.settings, iou_thresholds=(threshold,)))
         (own,) = protocol.match(rows, objects, "auto")
         outcomes, partners = own.outcomes(size=0, threshold=0)
         found = torch.zeros_like(objects.crowd).index_fill_(0, partners[outcomes == TRUE_POSITIVE], True)
@@ -103,10 +105,10 @@ class CocoAnalysis(Analysis):
         matches = Matches(
             *(rows.frame, rows.label, rows.score, outcomes, truth.frame, truth.label, found[counted]),
             overlap=protocol.overlaps(rows, truth, "auto"),
-            threshold=rows.score.new_full((len(self.categories),), _DIAGNOSED_AT),
+            threshold=rows.score.new_full((len(self.categories),), threshold),
             levels=rows.score.new_tensor(RECALL_LEVELS),
         )
-        diagnosis = DetectorDiagnosis(matches, self.categories, f"AP at {self._overlap_name} {_DIAGNOSED_AT}")
+        diagnosis = DetectorDiagnosis(matches, self.categories, f"AP at {self._overlap_name} {threshold:g}")
 
         def draw(frame: int, summary: str, shown: Tensor, targets: Tensor) -> list[Picture]:
             strokes = self._strokes(rows.take(shown)), self._strokes(truth.take(targets))
@@ -114,6 +116,11 @@ class CocoAnalysis(Analysis):
             return [Picture(caption, self._image(frame), diagnosis.outlines(shown, targets, *strokes))]
 
         sections = [diagnosis.error_kinds()]
+        if (gap := diagnosis.errors.baseline - self.metrics["AP"]) >= 0.0005:
+            loss = (
+                f"Stricter {self._overlap_name} thresholds take {gap:.3f} off AP: the hits do not fit closely enough."
+            )
+            sections.append(Section("Closeness of the hits", [loss]))
         if self.settings.kind != KEYPOINTS:
             sections.append(diagnosis.box_bias(to_corners(rows.box), to_corners(truth.box)))
         if len(self.categories) > 1:

@@ -37,7 +37,7 @@ class DetectorDiagnosis:
     def error_kinds(self) -> Section:
         prices = {kind: self.errors.price(kind) for kind in kinds.KINDS}
         ranked = sorted(prices, key=lambda kind: -prices[kind])
-        findings = ["No kind of error costs any AP."]
+        findings = [f"No kind of error costs any {self.metric}."]
         if prices[worst := ranked[0]] > 0:
             findings = [
                 f"The costliest error is '{worst}': {_ADVICE[worst]}. Fixing it alone would raise {self.metric} "
@@ -86,7 +86,10 @@ class DetectorDiagnosis:
             for a, b in pairs
             if notable[a, b]
         ]
-        shown = sorted(np.argsort(-(between.sum(0) + between.sum(1)), kind="stable")[:_MOST_CONFUSED].tolist())
+        involved = between.sum(0) + between.sum(1)
+        shown = sorted(np.argsort(-involved, kind="stable")[:_MOST_CONFUSED].tolist())
+        if classes > _MOST_CONFUSED and involved.any():
+            shown = [label for label in shown if involved[label]]
         title = "Confusion matrix" + (f" of the {len(shown)} most confused classes" if len(shown) < classes else "")
         labels, cells = [names[label] for label in shown], counts[np.ix_([*shown, classes], [*shown, classes])]
         matrix = HeatMap(title, "detected as", "ground truth", cells, [*labels, "(missed)"], [*labels, "(background)"])

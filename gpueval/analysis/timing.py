@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from gpueval.analysis.content import Cell, Section, Sheet
 
 _REMEDIES = {
-    "reading": "put the files on a local disk, or pass predictions in memory",
+    "reading": "keep the data set and the results on a local disk",
     "loading": "raise num_workers, or put the frames on a local disk",
     "preprocessing": "raise batch_size, or make preprocess cheaper",
-    "model": "raise batch_size, try autocast=True, or use more GPUs with torchrun",
+    "model": "use more ranks with torchrun or, if it takes batches, raise batch_size or try autocast=True",
     "postprocessing": "raise batch_size, and see that `gpueval doctor` reports the triton backend",
     "gathering": "the ranks finished far apart or the network is slow; use GPUs of one kind",
-    "scoring": "use device='cuda', or drop the lowest scores",
+    "scoring": "use device='cuda'",
 }
 
 

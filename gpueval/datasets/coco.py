@@ -12,13 +12,15 @@ from torch import Tensor
 
 from gpueval.datasets import coco_json, coco_masks
 from gpueval.datasets.coco_json import Box, Id, Numbering, Record, Segmentation, floats, show
+from gpueval.datasets.images import read_rgb
 from gpueval.datasets.roots import data_folders
-from gpueval.errors import DataError, OptionError, listing
+from gpueval.errors import DataError, OptionError, counted, listing
 from gpueval.files import PathLike
 from gpueval.protocols.coco_settings import BOXES, KEYPOINTS, MASKS, CocoSettings
 from gpueval.protocols.coco_tables import CocoObjects, box_area, numbered
 
 USUAL_SPLIT = "val2017"
+_MOST_OVERHANGING = 0.25
 _WANTED = "COCO annotations: an object with images, categories and annotations"
 
 
@@ -95,6 +97,7 @@ class Truth:
     objects: CocoObjects
     masks: list[coco_masks.Mask] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    areas_guessed: bool = False
 
 
 def find_annotations(root: PathLike | None, split: str | None, kind: str) -> tuple[Path, str]:
@@ -112,6 +115,7 @@ def find_annotations(root: PathLike | None, split: str | None, kind: str) -> tup
     others = [path for folder in folders for pattern in patterns for path in sorted(folder.glob(pattern))]
     if found := exact or (others if split is None and len(others) == 1 else []):
         return found[0], _split_of(found[0], stem)
+    others += [path for place in places for path in sorted(place.glob("*/_annotations.coco.json"))]
     there = f" Splits there: {listing(_split_of(path, stem) for path in others)}." if others else ""
     raise DataError(
         f"Cannot find {names[0]}. Tried: {listing(folders)}.{there} "
@@ -130,7 +134,7 @@ def image_folders(annotations: Path | None, split: str) -> list[Path]:
 
 
 def image_paths(index: Index, frames: int, folders: Sequence[Path]) -> list[Path]:
-    names = [image.file_name or "" for image in index.images[:frames]]
+    names = [(image.file_name or "").replace("\\", "/") for image in index.images[:frames]]
     if not all(names):
         raise DataError(f"{index.source}: image {show(index.image_ids[names.index('')])} has no file_name.")
     if not folders:
@@ -139,8 +143,21 @@ def image_paths(index: Index, frames: int, folders: Sequence[Path]) -> list[Path
     if folder is None:
         raise DataError(f"Cannot find the image {names[0]}. Tried: {listing(folders)}. Pass images= (--images).")
     if missing := [name for name in names if not (folder / name).is_file()]:
-        raise DataError(f"{folder} lacks {len(missing):,} images: {listing(missing, 5)}. Copy them again.")
+        raise DataError(f"{folder} lacks {counted(len(missing), 'images')}: {listing(missing, 5)}. Copy them again.")
     return [folder / name for name in names]
+
+
+def resized_images(index: Index, paths: Sequence[Path]) -> list[str]:
+    """The warning about files of another size than the annotations give, from a sample of them."""
+    step = len(paths) // 8 + 1
+    for image, path in zip(index.images[::step], paths[::step], strict=False):
+        height, width, _ = read_rgb(path).shape
+        if image.width and image.height and (image.width, image.height) != (width, height):
+            return [
+                f"{path} is {width} x {height} pixels, but annotated as {image.width:g} x {image.height:g}. "
+                "Predictions are in the file's pixels, so a resized or rotated copy scores too low."
+            ]
+    return []
 
 
 def in_memory(root: Any) -> Mapping[str, Any] | None:
@@ -154,10 +171,11 @@ def in_memory(root: Any) -> Mapping[str, Any] | None:
 
 def read_truth(source: Path | Mapping[str, Any], settings: CocoSettings) -> Truth:
     shape = _SHAPES[settings.kind]
+    wanted = _WANTED + ", as in person_keypoints_val2017.json" * (settings.kind == KEYPOINTS)
     if isinstance(source, Path):
-        name, content = str(source), coco_json.decode(coco_json.read_json(source), shape, source, _WANTED)
+        name, content = str(source), coco_json.decode(coco_json.read_json(source), shape, source, wanted)
     else:
-        name, content = "The annotations", coco_json.convert(source, shape, "The annotations", _WANTED)
+        name, content = "The annotations", coco_json.convert(source, shape, "The annotations", wanted)
     images, categories = _by_id(content.images), _by_id(content.categories)
     if not images or not categories:
         raise DataError(f"{name}: no {'categories' if images else 'images'} are listed. Expected {_WANTED}.")
@@ -206,7 +224,7 @@ def _tabulate(
         if bare := sum(not record.segmentation for record in records):
             if bare == len(records):
                 raise DataError(f"{index.source}: no annotation has a segmentation. For boxes the benchmark is coco.")
-            notes.append(f"{bare:,} annotations have no segmentation, so no mask can find them.")
+            notes.append(f"No mask can find the {counted(bare, 'annotations')} with no segmentation.")
     else:
         box = floats(records, "bbox", 4)
         own_area = box_area(box)
@@ -218,5 +236,18 @@ def _tabulate(
             notes.append("Some annotations have no area, so OKS uses their boxes', which is larger and more lenient.")
     if (broken := ~(box.isfinite().all(1) & shape.unsqueeze(1).flatten(1).isfinite().all(1))).any():
         raise DataError(f"{place(int(broken.nonzero()[0]))} holds NaN or infinity. Correct or remove it.")
-    area = torch.where(area.isnan(), own_area, area)
-    return Truth(index, CocoObjects(frame, label, box, area, shape, crowd, ignored), masks, notes)
+    if len(area) and not area.any():
+        notes.append("Every annotation has the area 0, so sizes and OKS mean nothing. Correct the field, or remove it.")
+    objects = CocoObjects(frame, label, box, torch.where(area.isnan(), own_area, area), shape, crowd, ignored)
+    return Truth(index, objects, masks, notes + _overhanging(index, objects), bool(area.isnan().any()))
+
+
+def _overhanging(index: Index, objects: CocoObjects) -> list[str]:
+    sizes = torch.stack([floats(index.images, side) for side in ("width", "height")], 1)[objects.frame]
+    past = ((objects.box[:, :2] + objects.box[:, 2:] > sizes * 1.05) & (sizes > 0)).any(1)
+    if (count := int(past.sum())) <= _MOST_OVERHANGING * len(past):
+        return []
+    return [
+        f"{count:,} of {len(past):,} annotated boxes reach past their image. They may be corners (x1, y1, x2, y2), "
+        "where COCO has x, y, width, height."
+    ]

@@ -86,7 +86,7 @@ class ResultReader:
         self.index, self.kind, self.joints = index, settings.kind, len(settings.sigmas)
         self.frames, self.labels = Numbering(index.image_ids), Numbering(index.category_ids)
         self.source, self.masks = "The results", list[Mask]()
-        self.wanted = f"a list of results, each with image_id, category_id, score and {_KEYS[self.kind]}"
+        self.wanted = f"one list of results, each with image_id, category_id, score and {_KEYS[self.kind]}"
         self.listed, wrapped = _FORMS[self.kind]
         self.whole = self.listed | wrapped
 
@@ -109,6 +109,10 @@ class ResultReader:
 
     def _from_objects(self, given: Any) -> CocoDetections:
         content = getattr(given, "dataset", given)
+        if not isinstance(content, list | tuple | Mapping):
+            raise DataError(
+                f"Cannot score the type {type(given).__name__}. Expected a file, an array, or {self.wanted}."
+            )
         if self.kind == BOXES and isinstance(content, list):
             with contextlib.suppress(msgspec.ValidationError):
                 return self._from_pieces(msgspec.convert, _in_pieces(content))

@@ -2,6 +2,8 @@
 
 import platform
 import sys
+import textwrap
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -19,3 +21,9 @@ def provenance(device: torch.device, backend: str) -> dict[str, Any]:
     versions = {"gpueval": __version__, "python": platform.python_version()}
     versions |= {name: str(getattr(module, "__version__", "unknown")) for name, module in loaded.items()}
     return {"device": describe_device(device), "backend": resolve_backend(backend, device), "versions": versions}
+
+
+def spelled_options(options: Mapping[str, Any]) -> str:
+    """The scoring options that a user set, short enough to print under the table."""
+    given = {name: value for name, value in options.items() if value is not None and name != "download"}
+    return ", ".join(f"{name}={textwrap.shorten(str(value), 60, placeholder=' ...')}" for name, value in given.items())

@@ -4,13 +4,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from gpueval.errors import listing
+import torch
+
+from gpueval.errors import counted, listing
 from gpueval.protocols.coco import CocoProtocol
-from gpueval.protocols.coco_settings import BOXES
+from gpueval.protocols.coco_settings import BOXES, MASKS
 from gpueval.protocols.coco_tables import CocoDetections, CocoObjects, box_area, from_corners, to_corners
 
 _SUSPECT_BELOW = 0.2  # a model with a higher AP is spared the trials, unless all its boxes could be corners
 _SAMPLE_FRAMES, _SAMPLE_ROWS = 200, 1000
+_MOST_SILENT = 0.3
 _LEAST_GAIN, _LEAST_FACTOR = 0.03, 1.3  # what a repair must add to AP, and multiply it by
 
 _INDICES = (
@@ -19,6 +22,7 @@ _INDICES = (
 )
 _SHIFTED = "The predicted labels look shifted by one (too {}) from the ground truth's"
 _AS_CORNERS = "The boxes look like corners (x1, y1, x2, y2), but must be xywh (x, y, width, height)"
+_CENTRED = "The boxes look like cxcywh (centre and size), but must start at their top left corner"
 _AS_SIZES = "The boxes look like xywh (x, y, width, height), but must be corners (x1, y1, x2, y2)"
 
 
@@ -42,6 +46,8 @@ def find_slips(
     objects = objects.where(objects.frame < _SAMPLE_FRAMES)
     if not len(detections) or not len(objects):
         return []
+    if protocol.settings.kind == MASKS and not detections.box.any():
+        return ["The masks are empty. A pixel must be above 0.5 to count, so check for NaN."]
     if bool((detections.box.abs() < 1.5).all() & (objects.box.abs() > 3).any()):
         return ["The coordinates look normalised to 0..1, but must be in pixels."]
 
@@ -52,6 +58,9 @@ def find_slips(
     if boxed:
         box = (to_corners if gave_corners else from_corners)(detections.box)
         repairs[_AS_SIZES if gave_corners else _AS_CORNERS] = replace(detections, box=box, area=box_area(box))
+        point, size = (to_corners(detections.box) if gave_corners else detections.box).split(2, 1)
+        centred = torch.cat([point - size / 2, size], 1)
+        repairs[_CENTRED] = replace(detections, box=centred, area=box_area(centred))
     if not repairs:
         return []
     before = sample_ap(detections)
@@ -81,4 +90,21 @@ def unknown_categories(counts: Sequence[int], ids: Sequence[Any], known: int) ->
         return []
     fitting = [first for first in (0, 1) if used <= set(range(first, first + known))]
     hint = f" {_INDICES.format(' or '.join(map(str, fitting)))}." if fitting else ""
-    return [f"Dropped {sum(counts[known:]):,} detections of unknown category ids: {listing(unknown)}.{hint}"]
+    if not set(map(str, ids[:known])).isdisjoint(map(str, ids[known:])):
+        hint = " An id that is a string differs from the number."
+    return [f"Dropped {counted(sum(counts[known:]), 'detections')} of unknown category ids: {listing(unknown)}.{hint}"]
+
+
+def sparse_coverage(detections: CocoDetections, objects: CocoObjects, listed: int, scored: int) -> list[str]:
+    """The warning about results that are silent on many of the first `scored` images that have objects."""
+    detected, labelled = (
+        torch.zeros(listed, dtype=torch.bool, device=table.device).index_fill_(0, table.frame, True)[:scored].cpu()
+        for table in (detections, objects)
+    )
+    silent, total = int((labelled & ~detected).sum()), int(labelled.sum())
+    if total < 10 or not _MOST_SILENT * total < silent < total:
+        return []
+    return [
+        f"{silent:,} of the {total:,} images with objects have no detection at all. "
+        "The results may be those of one rank, or of a run with a limit."
+    ]

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from gpueval.analysis.base import Analysis
 from gpueval.analysis.content import Cell, Sheet
 from gpueval.engine.devices import choose_device
-from gpueval.errors import DataError, OptionError, listing, require_choice, require_count
+from gpueval.errors import DataError, OptionError, counted, listing, require_choice, require_count
 from gpueval.files import PathLike, write_file
 from gpueval.report import sheets
 from gpueval.report.diagnosis import records
@@ -21,6 +21,7 @@ from gpueval.report.result import Result, by_name, load_result
 
 _CONFIDENCE = 0.95
 _REPLICATES_AT_ONCE = 250
+_LEAST_UNITS = 5  # with fewer, one model wins on all of them by chance too often
 _FORMATS = {".md": sheets.as_markdown, ".csv": sheets.as_csv, ".tex": sheets.as_latex}
 
 
@@ -86,7 +87,7 @@ def compare(
     values = {name: result.metrics[metric] for name, result in named.items()}
     order = sorted(named, key=lambda name: -np.nan_to_num(values[name], nan=-np.inf))
     analyses = {name: named[name]._analysis(choose_device(device)) for name in order}
-    best, unit = order[0], analyses[order[0]].unit
+    best, unit, units = order[0], analyses[order[0]].unit, analyses[order[0]].unit_count
     samples = bootstrap(list(analyses.values()), replicates, seed)
 
     rows: list[list[Cell]] = [[best, values[best], 0.0, 0.0, 0.0]]
@@ -97,12 +98,15 @@ def compare(
         low, high = np.quantile(defined, tails).tolist() if len(defined) else (np.nan, np.nan)
         rows.append([name, values[name], values[name] - values[best], low, high])
         verdict = f"{best} is better than {name}" if high < 0 else f"{best} and {name} cannot be told apart"
-        findings.append(f"{verdict}: the gap in {metric} is {abs(values[name] - values[best]):.4f}.")
+        if units < _LEAST_UNITS:
+            verdict = f"There are too few {unit} to tell {best} and {name} apart"
+        gap = abs(values[name] - values[best])
+        findings.append(
+            f"{name} has no {metric}." if np.isnan(gap) else f"{verdict}: the gap in {metric} is {gap:.4f}."
+        )
         if len(defined) < replicates:
             findings.append(f"{metric} is undefined in {replicates - len(defined):,} draws, which were left out.")
-    findings.append(
-        f"The 95 % intervals come from {replicates:,} paired draws of {analyses[best].unit_count:,} {unit}."
-    )
+    findings.append(f"The 95 % intervals come from {replicates:,} paired draws of {counted(units, unit)}.")
     ranking = Sheet("ranking", ["result", metric, "difference", "95 % low", "95 % high"], rows)
     return Comparison(findings, [ranking, *_differences(analyses)])
 

@@ -28,13 +28,10 @@ summary { cursor: pointer }
 """
 
 
-def write_report(
-    folder: Path, name: str, page: Page, overview: Sequence[Section], diagnosis: Sequence[Section]
-) -> None:
-    sections = [*overview, *diagnosis]
+def write_report(folder: Path, name: str, page: Page, sections: Sequence[Section]) -> None:
     metric, value = next(iter(page.metrics.items()))
     title = escape(f"{name}: {metric} {value:.4f}")
-    lead = "".join(f"<li>{escape(section.findings[0])}</li>" for section in diagnosis if section.findings)
+    lead = "".join(f"<li>{escape(section.findings[0])}</li>" for section in sections if section.findings)
     write_file(
         folder / REPORT,
         f'<!doctype html>\n<html lang="en"><head><meta charset="utf-8"><title>{title}</title>'

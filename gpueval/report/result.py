@@ -13,8 +13,8 @@ import torch
 from gpueval.analysis.base import Analysis, analyse
 from gpueval.analysis.content import Section
 from gpueval.analysis.timing import time_section
-from gpueval.errors import DataError, OptionError, require_choice
-from gpueval.files import PathLike, read_bytes, read_lines, staged, write_file
+from gpueval.errors import DataError, OptionError, counted, require_choice
+from gpueval.files import PathLike, naming_failures, read_bytes, read_lines, staged, write_file
 from gpueval.protocols.evidence import Evidence
 from gpueval.protocols.scores import Curve, Layout
 from gpueval.report import sheets, storage
@@ -24,6 +24,13 @@ from gpueval.report.tables import Page, as_html, as_text
 
 _FORMAT_VERSION = 1
 _FILE_NAME, _EVIDENCE_NAME = "result.json", "evidence.npz"
+# What `save` writes, each with something by which it is told from a user's own file of that name.
+_MARKS = {
+    _FILE_NAME: b'"format_version"',
+    _EVIDENCE_NAME: b"about.npy",
+    REPORT: b"gpueval",
+    REPORT_FACTS: b'"sections"',
+}
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -52,7 +59,10 @@ class Result:
         """The benchmark's usual plots as matplotlib figures by title, with any other results on the same axes."""
         from gpueval.report.figures import draw_all, overlay
 
-        plots = {name: result._analysis().plots() for name, result in by_name([self, *others], names).items()}
+        named = by_name([self, *others], names)
+        if foreign := [result.benchmark for result in others if result.benchmark != self.benchmark]:
+            raise DataError(f"Results on {self.benchmark} and on {foreign[0]} cannot share a plot.")
+        plots = {name: result._analysis().plots() for name, result in named.items()}
         return draw_all(overlay(plots) if others or names else plots[self.name])
 
     def to_pandas(self, by: str | None = None) -> Any:
@@ -69,6 +79,7 @@ class Result:
     def save(self, folder: PathLike) -> Path:
         """Write `result.json`, `evidence.npz`, `report.html` and `report.json`, and return the first one's path."""
         folder = Path(folder).expanduser()
+        require_own_files(folder)
         archive = None if self._evidence is None else storage.pack(self._evidence)
         with staged(folder) as scratch:
             write_file(scratch / _FILE_NAME, encode(self, hashlib.sha256(archive).hexdigest() if archive else None))
@@ -77,8 +88,10 @@ class Result:
             forget_saved(folder)
         if archive:  # last, so that the numbers are safe before anything is drawn
             analysis = self._analysis()
-            overview = [Section("Plots", plots=[*analysis.plots()]), Section("In detail", sheets=analysis.breakdowns())]
-            write_report(folder, self.name, self._page(), overview, self._diagnosis(analysis))
+            first, *others = analysis.plots()
+            overview = Section("Plots", plots=[first, *(plot for plot in others if len(plot.charts) == 1)])
+            detail = Section("In detail", [], analysis.breakdowns(), [plot for plot in others if len(plot.charts) > 1])
+            write_report(folder, self.name, self._page(), [overview, *self._diagnosis(analysis), detail])
         return folder / _FILE_NAME
 
     def _diagnosis(self, analysis: Analysis) -> list[Section]:
@@ -102,17 +115,27 @@ class Result:
         return sheets.for_notebook(as_html(self._page()))
 
     def _page(self) -> Page:
-        title = f"{self.benchmark} {self.split}, {self.frames:,} frames, {self.convention} rules"
+        title = f"{self.benchmark} {self.split}, {counted(self.frames, 'frames')}, {self.convention} rules"
         stages = ", ".join(f"{stage} {seconds:.2f}" for stage, seconds in self.timings.items() if stage != "total")
         footer = [f"{self.device}, {self.backend} backend, {self.timings['total']:.2f} s ({stages})"]
+        if options := self.details.get("options"):
+            footer.append(f"Options: {options}")
         if not self.comparable:
             footer.append("Not comparable with published numbers.")
         return Page(title, self._layouts, self.metrics, footer + [f"Warning: {text}" for text in self.warnings])
 
 
+def require_own_files(folder: Path) -> None:
+    for name, mark in _MARKS.items():
+        with naming_failures("write to", folder):
+            foreign = (folder / name).is_file() and mark not in read_bytes(folder / name)
+        if foreign:
+            raise DataError(f"Saving would replace {folder / name}, which gpueval did not write. Save elsewhere.")
+
+
 def forget_saved(folder: Path) -> None:
     """Remove an earlier result, which would misdescribe the files about to replace its own."""
-    for name in (_FILE_NAME, _EVIDENCE_NAME, REPORT, REPORT_FACTS):
+    for name in _MARKS:
         (folder / name).unlink(missing_ok=True)
 
 

@@ -14,7 +14,7 @@ from gpueval.datasets.coco_json import Numbering, show
 from gpueval.datasets.coco_masks import mask_iou, pack
 from gpueval.datasets.coco_outputs import Outputs
 from gpueval.datasets.coco_results import ResultReader, Results, unknown_images, write_results
-from gpueval.datasets.predictions import require_finite
+from gpueval.datasets.predictions import by_own_ids, require_finite
 from gpueval.datasets.roots import data_folders
 from gpueval.engine.coco import find_shapes
 from gpueval.engine.detection import DetectionRun
@@ -25,7 +25,7 @@ from gpueval.limits import require_frame_sizes
 from gpueval.models.huggingface import own_classes
 from gpueval.models.labels import Classes, LabelMap
 from gpueval.protocols.coco import CocoProtocol
-from gpueval.protocols.coco_checks import find_slips, unknown_categories
+from gpueval.protocols.coco_checks import find_slips, sparse_coverage, unknown_categories
 from gpueval.protocols.coco_settings import BOXES, KEYPOINTS, MASKS, CocoSettings
 from gpueval.protocols.coco_summary import summary_text
 from gpueval.protocols.coco_tables import from_corners, scored_boxes
@@ -84,6 +84,8 @@ class CocoSuite(Suite[Results]):
             self.settings.kind == KEYPOINTS and self.index.names == ["person"]
         )
         self.comparable = official and usual
+        if official and self.truth.areas_guessed:
+            self.not_comparable("Some annotations have no area, by which COCO sorts objects into sizes")
         if self.frames < len(self.index.images):
             self.not_comparable(f"Scored a subset, {self.frames:,} of {len(self.index.images):,} frames")
         elif official and self.frames not in _OFFICIAL_FRAMES.values():
@@ -92,7 +94,7 @@ class CocoSuite(Suite[Results]):
             self.not_comparable(f"Scored a subset or another set of {self.frames:,} frames, where {split} has {size:,}")
 
     def read(self, predictions: Any, classes: Classes | None) -> Results:
-        if (by_frame := self._model_dicts(predictions)) is not None:
+        if (by_frame := self._model_dicts(by_own_ids(predictions))) is not None:
             table = self.outputs.tabulate(list(by_frame.values()), list(by_frame))
             if classes is not None:
                 return self._from_model(table, LabelMap(classes, self.index.names))
@@ -100,9 +102,11 @@ class CocoSuite(Suite[Results]):
             return self._assembled(replace(table, label=labels.of_numbers(table.label)), list(labels))
         if classes is not None:
             raise OptionError(
-                "classes names a model's labels, but COCO results have category ids. Did you mean categories?"
+                "classes names a model's labels, but COCO results have category ids. "
+                "Put the annotations' ids in the results. To score only some classes, pass categories=."
             )
         results = ResultReader(self.index, self.settings).read(predictions)
+        self.warnings += sparse_coverage(results.rows, self.truth.objects, len(self.index.images), self.frames)
         return self._finite(replace(results, rows=results.rows.to(self.session.device)))
 
     def _model_dicts(self, given: Any) -> dict[int, Any] | None:
@@ -127,6 +131,7 @@ class CocoSuite(Suite[Results]):
     def run(self, model: Any, classes: Classes | None, images: PathLike | None = None, **options: Any) -> Results:
         self.folders = self.folders if images is None else data_folders(images)
         paths = coco.image_paths(self.index, self.frames, self.folders)
+        self.warnings += coco.resized_images(self.index, paths)
         ids, categories = self.index.category_ids, self.index.names
         classes = own_classes(model) if classes is None else classes
         if classes is None:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gpueval.datasets.coco_outputs import binary_masks, keypoints_field
 from gpueval.datasets.predictions import BOXES, LABELS, SCORES, Field, require_finite, send
-from gpueval.errors import DataError
+from gpueval.errors import DataError, listing
 from gpueval.limits import require_frame_sizes
 from gpueval.models.labels import Classes, LabelMap, names_by_label
 from gpueval.protocols.coco import CocoProtocol
@@ -29,7 +29,7 @@ from gpueval.protocols.coco_tables import (
 )
 from gpueval.protocols.scores import Scores
 from gpueval.suites.coco import distinct_names
-from gpueval.suites.training import TARGETS, Batch, TrainingRules, require_finite_targets
+from gpueval.suites.training import TARGETS, Batch, TrainingRules, inverted_targets, require_finite_targets
 from gpueval.suites.voc import category_names
 from gpueval.tables import Table
 
@@ -71,7 +71,7 @@ class Rules(TrainingRules):
             frame, corners, score, label = batch.predicted(BOXES, SCORES, LABELS)
             detections = scored_boxes(frame, label, score, from_corners(corners))
             frame, corners, *flags = batch.annotated(BOXES, *_FLAGS)
-            shape = frame
+            shape = torch.zeros_like(frame)
         box = from_corners(corners)
         objects = _objects(frame, box, box_area(box), shape, *flags)
         if self.settings.kind == KEYPOINTS:
@@ -94,6 +94,12 @@ class Rules(TrainingRules):
         else:
             detections, objects, ids, known = _by_own_labels(detections, objects, names)
             categories, notes = distinct_names([self.names.get(n) or str(n) for n in ids[:known]], ids[:known]), []
+            if self.names and (unnamed := [label for label in ids[:known] if label not in self.names]):
+                notes.append(
+                    f"classes has no name for the labels {listing(unnamed, 5)}, so the other names may be shifted. "
+                    "A list counts from 0; for category ids pass a mapping."
+                )
+        notes += inverted_targets(objects.box[:, 2:])
         protocol = CocoProtocol(self.settings, categories, len(names), masks)
         scored = detections if len(ids) == len(categories) else detections.where(detections.label < len(categories))
         scores = protocol.score(scored, objects, backend)

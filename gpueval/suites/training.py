@@ -62,3 +62,13 @@ def require_finite_targets(frame: Tensor, names: Sequence[object], **columns: Te
                 f"Frame {names[int(frame[row])]}{TARGETS}: {key} hold NaN or infinity ({column[row].tolist()}). "
                 "Check the data set and its transforms."
             )
+
+
+def inverted_targets(sizes: Tensor) -> list[str]:
+    """The warning about target boxes whose widths and heights [N, 2] are negative."""
+    if not (count := int((sizes < 0).any(1).sum())):
+        return []
+    return [
+        f"{count:,} of {len(sizes):,} target boxes end before they start. "
+        "They must be corners (x1, y1, x2, y2), not xywh (x, y, width, height)."
+    ]

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from gpueval.datasets import voc, voc_results
-from gpueval.datasets.predictions import from_all_boxes, from_dicts, require_finite
+from gpueval.datasets.predictions import by_own_ids, from_all_boxes, from_dicts, require_finite
 from gpueval.engine.detection import DetectionRun
 from gpueval.engine.session import Session
 from gpueval.errors import DataError, OptionError, listing
@@ -73,7 +73,7 @@ class VocSuite(Suite[Detections]):
 
     def read(self, predictions: Any, classes: Classes | None) -> Detections:
         device = self.session.device
-        if isinstance(predictions, Mapping):
+        if isinstance(predictions := by_own_ids(predictions), Mapping):
             predictions = self._in_list_order(predictions)
         if not isinstance(predictions, str | os.PathLike | Sequence | np.ndarray):
             raise DataError(

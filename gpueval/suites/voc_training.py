@@ -11,7 +11,7 @@ from gpueval.models.labels import Classes, LabelMap
 from gpueval.protocols.scores import Scores
 from gpueval.protocols.voc import VocProtocol
 from gpueval.protocols.voc_checks import find_slips
-from gpueval.suites.training import TARGETS, Batch, TrainingRules, require_finite_targets
+from gpueval.suites.training import TARGETS, Batch, TrainingRules, inverted_targets, require_finite_targets
 from gpueval.suites.voc import category_names
 from gpueval.tables import Detections, Objects
 
@@ -42,6 +42,7 @@ class Rules(TrainingRules):
         require_finite(detections, names)
         require_finite_targets(objects.frame, names, boxes=objects.box)
         detections = self.labels.apply(replace(detections, box=self.protocol.from_continuous(detections.box)), names)
+        notes = self.labels.warnings() + inverted_targets(objects.box[:, 2:] - objects.box[:, :2])
         # Annotations are in the devkit's pixels under every convention.
         objects = replace(objects, box=replace(self.protocol, convention="devkit").from_continuous(objects.box))
         objects = self.labels.apply(objects, names, TARGETS)
@@ -49,4 +50,4 @@ class Rules(TrainingRules):
         scores = self.protocol.score(detections, objects, backend)
         self.evidence = self.protocol.evidence(detections, objects, list(map(str, names)), None)
         slips = find_slips(self.protocol, scores, detections, objects, backend)
-        return replace(scores, warnings=self.labels.warnings() + slips + scores.warnings)
+        return replace(scores, warnings=notes + slips + scores.warnings)

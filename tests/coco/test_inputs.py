@@ -150,8 +150,8 @@ def test_a_bad_result_is_named(benchmark, fields, message, tmp_path):
     [
         (lambda t, r: {"predictions": changed(r, score=lambda s: math.inf)}, r"Frame \d+: scores hold NaN or inf"),
         (lambda t, r: {"predictions": np.zeros((2, 6))}, r"shape \[2, 6\]"),
-        (lambda t, r: {"predictions": 5}, "Expected a list of results"),
-        (lambda t, r: {"predictions": {}}, "Expected a list of results"),
+        (lambda t, r: {"predictions": 5}, "one list of results"),
+        (lambda t, r: {"predictions": {}}, "one list of results"),
         (lambda t, r: {"predictions": [{"scores": []}]}, "cover 1 images"),
         (lambda t, r: {"predictions": t["annotations"]}, "missing required field `score`"),
         (lambda t, r: {"root": r}, "root must be a path"),
@@ -160,7 +160,7 @@ def test_a_bad_result_is_named(benchmark, fields, message, tmp_path):
         (lambda t, r: {"iou_thresholds": [50, 75]}, "at most 1"),
         (lambda t, r: {"max_detections": 0.5}, "whole number"),
         (lambda t, r: {"categories": ["cow"]}, "Choose from: cat, dog"),
-        (lambda t, r: {"classes": ["cat"]}, "Did you mean categories"),
+        (lambda t, r: {"classes": ["cat"]}, "pass categories="),
     ],
 )
 def test_a_bad_argument_says_what_is_valid(arguments, message):

@@ -47,7 +47,7 @@ def test_the_json_report_holds_the_same_facts_and_needs_no_data_set(tmp_path):
     report = json.loads((tmp_path / "again" / "report.json").read_text(encoding="utf-8"))
     assert [finding for section in report["sections"] for finding in section["findings"]] == expected.findings
     assert (
-        report["metrics"] == result.metrics and report["sections"][2]["sheets"]["errors"] == expected.tables["errors"]
+        report["metrics"] == result.metrics and report["sections"][1]["sheets"]["errors"] == expected.tables["errors"]
     )
 
 
