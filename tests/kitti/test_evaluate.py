@@ -204,7 +204,7 @@ def test_a_model_on_the_real_frames(cases, tmp_path):
         """The labelled boxes, each scored by the points near it."""
         found = []
         for cloud, image, name in zip(points, images, frame_id, strict=True):
-            own, boxes = golden[name], torch.tensor(golden[name]["lidar"])
+            own, boxes = golden[name], torch.tensor(golden[name]["lidar"], device=cloud.device)
             assert len(cloud) == own["points"] and list(image.shape) == [3, *own["image_hw"]]
             labels = [1 + list(data.SIZES).index(kind) for kind in own["name"]]
             found.append(

@@ -107,7 +107,7 @@ class AnchorHead:
             raise ModelError(f"The outputs {shapes} do not fit {images} frames of {count:,} anchors. Pass anchors=.")
         # The toolkits' named outputs have their channels last already; a bare convolution's come first.
         parts = [part.permute(0, 2, 3, 1) if part.ndim == 4 and not named else part for part in parts]
-        logits, deltas, *rest = (part.reshape(images, count, -1) for part in parts)
+        logits, deltas, *rest = (part.to(self.anchors.device).reshape(images, count, -1) for part in parts)
         if deltas.shape[2] not in (7, 8):
             raise ModelError(
                 f"The second output has {deltas.shape[2]} numbers for each of {count:,} anchors, and not 7 or 8. "
