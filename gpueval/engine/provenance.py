@@ -13,6 +13,7 @@ from gpueval.ops.backend import resolve_backend
 from gpueval.version import __version__
 
 _LIBRARIES = ("torch", "triton", "torchvision", "transformers", "numpy", "cv2")
+_NOT_SETTINGS = ("download", "ground_truth")  # spelling out a split's arrays would take 50 times as long as scoring
 
 
 def provenance(device: torch.device, backend: str) -> dict[str, Any]:
@@ -25,5 +26,5 @@ def provenance(device: torch.device, backend: str) -> dict[str, Any]:
 
 def spelled_options(options: Mapping[str, Any]) -> str:
     """The scoring options that a user set, short enough to print under the table."""
-    given = {name: value for name, value in options.items() if value is not None and name != "download"}
+    given = {name: value for name, value in options.items() if value is not None and name not in _NOT_SETTINGS}
     return ", ".join(f"{name}={textwrap.shorten(str(value), 60, placeholder=' ...')}" for name, value in given.items())
