@@ -19,7 +19,7 @@ from gpueval.protocols.kitti.protocol import KittiProtocol
 from gpueval.protocols.kitti.rules import USUAL_CATEGORIES
 from gpueval.protocols.kitti.tables import NO_ANGLE, KittiLabels, no_box_3d
 from gpueval.protocols.scores import Scores
-from gpueval.suites.training import TARGETS, Batch, TrainingRules, require_finite_targets
+from gpueval.suites.training import TARGETS, Batch, TrainingRules, inverted_targets, require_finite_targets
 
 _UNKNOWN = -1  # as in KITTI's files; it passes every difficulty
 _FLAGS = (Field("truncated", default=_UNKNOWN), Field("occluded", default=_UNKNOWN))
@@ -67,6 +67,7 @@ class Rules(TrainingRules):
         scores = self.protocol.score(detections, labels, names, backend)
         self.evidence = self.protocol.evidence(detections, labels, scores, list(map(str, names)), None)
         notes = [f"Dropped the classes that KITTI lacks: {listing(dropped, 100)}."] if dropped else []
+        notes += inverted_targets(labels.box[:, 2:] - labels.box[:, :2])
         if len(labels) and ((labels.truncated == _UNKNOWN).all() | (labels.occluded == _UNKNOWN).all()):
             notes.append("The targets lack truncated or occluded, so the difficulties take in more than KITTI's do.")
         return replace(scores, warnings=notes + scores.warnings)

@@ -148,6 +148,7 @@ def test_3d_results_without_2d_boxes_are_projected_or_explained(street, value):
 def test_predictions_in_memory(street):
     truth, found = data.annos(street.scene)
     assert street.score(found).metrics == street.expected
+    assert "ground_truth" not in repr(street.score(found, ground_truth=truth))
     assert street.score(dict(reversed(list(enumerate(found))))).metrics == street.expected
     assert street.score(found, root=None, ground_truth=truth, limit=2).metrics == street.score(limit=2).metrics
     assert street.score(street.model([torch.full((1, 4), frame) for frame in range(5)])).metrics == street.expected

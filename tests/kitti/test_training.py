@@ -57,5 +57,10 @@ def test_3d_predictions_against_2d_targets_and_broken_targets(street):
     targets = [data.as_dict(labels, boxes="box", **FLAGS) for labels, _ in street.scene]
     result = compute(predictions, targets)
     assert result.metrics == street.only("bbox") and any("ground truth has no 3D" in text for text in result.warnings)
+    xywh = [
+        target | {"boxes": target["boxes"] - target["boxes"].roll(2, 1) * torch.tensor([0, 0, 1, 1])}
+        for target in targets
+    ]
+    assert any("not xywh" in text for text in compute(predictions, xywh).warnings)
     with pytest.raises(GpuevalError, match=r"Frame 0 \(targets\): camera_boxes hold NaN"):
         compute(predictions, [target | {"camera_boxes": torch.full((9, 7), math.nan)} for target in targets])
