@@ -1,3 +1,4 @@
+import gc
 import json
 import shutil
 
@@ -197,6 +198,7 @@ def test_bad_predictions_are_named(make, message):
     predictions = FAULTS[message](files)
     with pytest.raises(gpueval.GpuevalError, match=message):
         files.score(predictions)
+    assert gc.isenabled()  # it pauses while a file is read
 
 
 def test_bad_ground_truth_is_named(make, files):

@@ -58,6 +58,7 @@ class PoseFile:
     notes: list[str] = field(default_factory=list)  # about the file as predictions
 
 
+@schema.collector_paused()
 def read_pose_file(path: Path, skeleton: Skeleton | None = None) -> PoseFile:
     """`skeleton` overrides the joint names of a file that has slots."""
     return _tabulate(schema.parse_file(path, _CONTENT, _WANTED), str(path), skeleton)
@@ -129,9 +130,8 @@ def _from_annolist(entries: list[schema.Entry], source: str) -> PoseFile:
     spare = np.full((len(listed), slot.max(initial=-1) + 1, 4), np.nan)
     spare[owner[others], slot] = values[others]
 
-    rects = [row[1] for row in listed]
-    tracks = [rect.track_id[0] if rect.track_id else NO_TRACK for rect in rects]
-    heads = _boxes([rect.x1 + rect.y1 + rect.x2 + rect.y2 for rect in rects])
+    tracks = [rect.track_id[0] if rect.track_id else NO_TRACK for _, rect, _ in listed]
+    heads = _boxes([rect.x1 + rect.y1 + rect.x2 + rect.y2 for _, rect, _ in listed])
     notes = ["Points with an id outside 0..14 are not scored."] if len(scored) < len(flat) else []
     return PoseFile(
         frames,

@@ -1,6 +1,9 @@
 """The fields that are read of each kind of file, and the parsing of JSON and MATLAB files into them."""
 
+import contextlib
+import gc
 import io
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -86,6 +89,18 @@ class Box(Struct, gc=False):
     bbox: tuple[float, float, float, float]
     score: float = 1.0
     category_id: int = 1
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """The 2017 format gives a tuple for every number, which sets off collections that can free nothing."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def parse_file(path: Path, kind: Any, wanted: str) -> Any:
