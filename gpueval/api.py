@@ -180,6 +180,7 @@ def _open(
     if save is None:
         return suite, None
     folder = Path(save).expanduser()
+    session.ranks.on_first(lambda: suite.check_destination(folder))
     session.ranks.on_first(lambda: require_writable(folder))
     session.ranks.on_first(lambda: require_own_files(folder))
     return suite, folder

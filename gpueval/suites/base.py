@@ -43,6 +43,10 @@ class Suite(ABC, Generic[Predictions]):
     def write(self, predictions: Predictions, folder: Path) -> None:
         """Write the benchmark's own result files, which `read` takes back to the same scores."""
 
+    def check_destination(self, folder: Path) -> None:
+        """Raise if writing there would harm the data set."""
+        return
+
     def retire_files(self, predictions: Predictions, folder: Path) -> None:
         """Set aside an earlier run's files that `read` would take together with those just written."""
         return

@@ -141,12 +141,11 @@ class PoseTrackSuite(Suite[Poses]):
             folder=str(self.data.folder),
         )
 
+    def check_destination(self, folder: Path) -> None:
+        if (labels := self.data.folder).resolve() in (folder.resolve(), (folder / "tracking").resolve()):
+            raise OptionError(f"The results would overwrite the ground truth in {labels}. Save them elsewhere.")
+
     def write(self, predictions: Poses, folder: Path) -> None:
-        # `folder` is a scratch folder, whose files then move into its parent.
-        if self.data.folder.resolve() in (folder.parent.resolve(), (folder.parent / "tracking").resolve()):
-            raise OptionError(
-                f"The results would overwrite the ground truth in {self.data.folder}. Save them elsewhere."
-            )
         settings = self.data, self.pairing.needed, self.year == "17"
         results.write_results(folder, predictions, *settings)
         if (least := self.protocol.joint_threshold) is not None:

@@ -227,7 +227,7 @@ def test_missing_images_stop_the_run_before_it_starts_and_labels_are_never_overw
     model, labels = data.Replay(files.sequences), (files.annotations / "000000_test.json").read_text()
     with pytest.raises(gpueval.GpuevalError, match="overwrite the ground truth"):
         files.evaluate(model, save=files.annotations)
-    assert (files.annotations / "000000_test.json").read_text() == labels
+    assert (files.annotations / "000000_test.json").read_text() == labels and not model.seen
     (files.root / data.image_name(2, 3)).unlink()
     with pytest.raises(gpueval.GpuevalError, match=r"000002_test/000003\.jpg"):
         files.evaluate(None)
