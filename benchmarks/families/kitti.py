@@ -1,6 +1,6 @@
-"""PointPillars' 37,192 real detections on the 3,769 frames of KITTI val. gpueval always computes all 108 metrics.
+"""PointPillars' 37,192 real detections on the 3,769 frames of KITTI val.
 The peer is the numba evaluator in mmdet3d's wheel, already compiled, and both start from the same annotation lists.
-Without a GPU it can only do bbox and aos, a third of the metrics, so that ratio understates the gain.
+Without a GPU its rotated overlaps cannot run, so there it borrows `gpueval.ops.rotated_iou`.
 `rotated_iou` takes seeded float32 boxes of a car's size, strewn over KITTI's range or packed into a ninth of it.
 """
 
@@ -25,7 +25,7 @@ from gpueval.protocols.kitti.protocol import KittiProtocol
 from gpueval.protocols.kitti.rules import DIFFICULTIES, MIN_OVERLAPS, USUAL_CATEGORIES
 
 _FRAMES = 3769
-_SHARED = list(product(USUAL_CATEGORIES, DIFFICULTIES))
+_SHARED = list(product(USUAL_CATEGORIES, {"bbox": "2D", "bev": "BEV", "3d": "3D"}.items(), DIFFICULTIES))
 
 
 def _case() -> Path:
@@ -40,30 +40,27 @@ def _annos() -> tuple[Any, Any]:
 def _from_lists(bench: Bench) -> list[float]:
     truth, found = _annos()
     metrics = gpueval.score(found, "kitti", ground_truth=truth, device=bench.device).metrics
-    return [metrics[f"{name}/bbox@{MIN_OVERLAPS[name][0]:.2f}/{level}/R40"] for name, level in _SHARED]
+    return [metrics[f"{name}/{kind}@{MIN_OVERLAPS[name][0]:.2f}/{level}/R40"] for name, (kind, _), level in _SHARED]
 
 
 def scoring(bench: Bench) -> None:
-    kitti_eval, (truth, found) = pasted_evaluator(), _annos()
+    kitti_eval, (truth, found) = pasted_evaluator(bench.on_gpu), _annos()
 
     def theirs(frames: int = _FRAMES) -> list[float]:
-        kinds = ["bbox", "bev", "3d"] if bench.on_gpu else ["bbox"]
-        values = kitti_eval(truth[:frames], found[:frames], list(USUAL_CATEGORIES), kinds)[1]
-        return [values[f"KITTI/{name}_2D_AP40_{level}_strict"] / 100 for name, level in _SHARED]
+        values = kitti_eval(truth[:frames], found[:frames], list(USUAL_CATEGORIES), ["bbox", "bev", "3d"])[1]
+        return [values[f"KITTI/{name}_{kind}_AP40_{level}_strict"] / 100 for name, (_, kind), level in _SHARED]
 
     theirs(frames=200)  # compiles it
-    peer = "mmdet3d's evaluator" + ("" if bench.on_gpu else ", bbox and aos only")
+    agree, aim = (1e-3, 200) if bench.on_gpu else (1e-9, 20)  # its own overlaps are float32
     ours = partial(_from_lists, bench)
-    bench.race("KITTI val in memory, 108 metrics", ours, {peer: theirs}, agree=1e-9, aim=200 if bench.on_gpu else 20)
+    bench.race("KITTI val in memory, 108 metrics", ours, {"mmdet3d's evaluator": theirs}, agree, aim)
 
 
-def files(bench: Bench) -> None:
+def bootstrap(bench: Bench) -> None:
     score = partial(gpueval.score, _case() / "results", "kitti", root=_case() / "data", device=bench.device)
     result = score()
     compare = partial(gpueval.compare, result, result, device=bench.device)
-    works = {"files": score, "lists": partial(_from_lists, bench), "compare": compare}
-    from_files, in_memory, comparing = bench.time(works).values()
-    bench.cost("KITTI val from 7,538 files", from_files, "in memory", in_memory)
+    from_files, comparing = bench.time({"files": score, "compare": compare}).values()
     bench.cost("`compare`, two results, 1,000 replicates", comparing, "one scoring from files", from_files, aim=30)
 
 
@@ -89,10 +86,10 @@ def rotated(bench: Bench) -> None:
         else:
             bench.skipped.append(f"torchvision, {layout}: {torchvision.__version__} has no rotated box_iou")
         aim = 2 if peers else None
-        if shapely is not None:
+        if shapely is not None and layout == "strewn":
             peers["shapely"] = partial(shapely_iou, shapely, *boxes.numpy())
         work = f"`rotated_iou`, {count:,} x {count:,}, {layout}"
         bench.race(work, partial(ops.rotated_iou, a, b), peers, agree=1e-3, aim=aim)
 
 
-MEASUREMENTS = (scoring, files, scaling, rotated)
+MEASUREMENTS = (scoring, bootstrap, scaling, rotated)
