@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from gpueval.engine.devices import autocast_dtype, choose_device, require_precision
-from gpueval.engine.fingerprint import fingerprint
+from gpueval.engine.fingerprint import describe_setting, fingerprint
 from gpueval.engine.journal import Journal
 from gpueval.engine.provenance import provenance, spelled_options
 from gpueval.engine.ranks import Ranks
@@ -192,13 +192,12 @@ def _identity(
     """All that a run's predictions depend on. The batch size, the device and the rank count are not among it."""
     truth = fingerprint([value for value in vars(suite).values() if value is not suite.session])
     place = Path(root).expanduser().resolve() if isinstance(root, str | os.PathLike) else ""
-    plain = (str, int, float, list, tuple, dict, os.PathLike)
     return {
         "version of gpueval": __version__,
         "model": fingerprint(model),
         "data set": f"{entry.name} {suite.split} {place} {truth}",
     } | {
-        f"{key} setting": str(value) if isinstance(value, plain) else fingerprint(value)
+        f"{key} setting": describe_setting(value)
         for key, value in settings.items()
         if value is not None and key != "download"
     }

@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
-from gpueval.datasets import coco_json, coco_masks
+from gpueval.datasets import coco_json, coco_masks, typed_json
 from gpueval.datasets.coco_json import Box, Id, Numbering, Record, Segmentation, floats, show
 from gpueval.datasets.images import read_rgb
 from gpueval.datasets.roots import data_folders
@@ -173,9 +173,9 @@ def read_truth(source: Path | Mapping[str, Any], settings: CocoSettings) -> Trut
     shape = _SHAPES[settings.kind]
     wanted = _WANTED + ", as in person_keypoints_val2017.json" * (settings.kind == KEYPOINTS)
     if isinstance(source, Path):
-        name, content = str(source), coco_json.decode(coco_json.read_json(source), shape, source, wanted)
+        name, content = str(source), typed_json.decode(typed_json.read_json(source), shape, source, wanted)
     else:
-        name, content = "The annotations", coco_json.convert(source, shape, "The annotations", wanted)
+        name, content = "The annotations", typed_json.convert(source, shape, "The annotations", wanted)
     images, categories = _by_id(content.images), _by_id(content.categories)
     if not images or not categories:
         raise DataError(f"{name}: no {'categories' if images else 'images'} are listed. Expected {_WANTED}.")

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpueval.datasets import coco_json, coco_masks
+from gpueval.datasets import coco_json, coco_masks, typed_json
 from gpueval.datasets.coco import Index
 from gpueval.datasets.coco_json import Box, Id, Numbering, PlainBox, Record, Segmentation, floats, plain_rows, show
 from gpueval.datasets.coco_masks import Mask
@@ -101,11 +101,11 @@ class ResultReader:
 
     def _from_file(self, path: Path) -> CocoDetections:
         path = path / file_name(self.kind) if path.is_dir() else path
-        self.source, text = str(path), coco_json.read_json(path)
+        self.source, text = str(path), typed_json.read_json(path)
         # The quick way serves a well-formed list. The other takes the rarer forms, and says where a fault is.
         with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
             return self._from_pieces(msgspec.json.decode, _cut(text))
-        return self._from_records(_in_pieces(coco_json.decode(text, self.whole, path, self.wanted)))
+        return self._from_records(_in_pieces(typed_json.decode(text, self.whole, path, self.wanted)))
 
     def _from_objects(self, given: Any) -> CocoDetections:
         content = getattr(given, "dataset", given)
@@ -116,7 +116,7 @@ class ResultReader:
         if self.kind == BOXES and isinstance(content, list):
             with contextlib.suppress(msgspec.ValidationError):
                 return self._from_pieces(msgspec.convert, _in_pieces(content))
-        pieces = _in_pieces(coco_json.convert(content, self.whole, self.source, self.wanted))
+        pieces = _in_pieces(typed_json.convert(content, self.whole, self.source, self.wanted))
         # loadRes has given each result the area that it is judged by, and a box whether it had one or not.
         return self._from_records(pieces, trust_area=content is not given)
 

@@ -1,14 +1,20 @@
 """Digests that tell one model or data set from another across processes."""
 
+import contextlib
 import hashlib
+import os
 from collections.abc import Iterator, Mapping
 from functools import partial
+from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+
+from gpueval.errors import DataError
+from gpueval.files import read_bytes
 
 _DEPTH = 4  # of attributes and closures, which can lead anywhere
 
@@ -22,6 +28,16 @@ def fingerprint(value: Any) -> str:
     for part in _parts(value, _DEPTH, {}):
         digest.update(part)
     return digest.hexdigest()[:16]
+
+
+def describe_setting(value: Any) -> str:
+    """A plain value stands for itself, and a file's name for its content."""
+    if isinstance(value, str | os.PathLike):
+        with contextlib.suppress(DataError):
+            return hashlib.sha256(read_bytes(Path(value).expanduser())).hexdigest()
+    return (
+        str(value) if isinstance(value, str | int | float | list | tuple | dict | os.PathLike) else fingerprint(value)
+    )
 
 
 def _parts(value: Any, depth: int, seen: dict[int, Any]) -> Iterator[bytes]:

@@ -3,7 +3,6 @@
 import contextlib
 import io
 import json
-import shutil
 import time
 import uuid
 import zipfile
@@ -31,7 +30,7 @@ class Journal:
         self._pass = 0  # a run may go over its units more than once
         self._started = self._written = time.monotonic()
         if not resume:
-            shutil.rmtree(self._folder, ignore_errors=True)
+            self._clear()
             ranks.exchange(None)
 
     def recover(self, empty: AnyTable) -> tuple[set[int], list[AnyTable]]:
@@ -63,10 +62,17 @@ class Journal:
         self._written = time.monotonic()
 
     def discard(self) -> None:
-        shutil.rmtree(self._folder, ignore_errors=True)
+        self._clear()
         if not self._had_parent:
             with contextlib.suppress(OSError):
                 self._folder.parent.rmdir()
+
+    def _clear(self) -> None:
+        """Only our own parts, whole or cut off: the user may have a folder of this name."""
+        with contextlib.suppress(OSError):
+            for path in self._folder.glob(f"*-{'[0-9a-f]' * 32}.npz*"):
+                path.unlink(missing_ok=True)
+            self._folder.rmdir()
 
     def _read(self, path: Path) -> dict[str, Any] | None:
         try:

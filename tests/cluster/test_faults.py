@@ -9,6 +9,7 @@ import torch
 
 import gpueval
 from gpueval import GpuevalError
+from gpueval.engine.fingerprint import describe_setting
 from tests.processes import python, torchrun, two_nodes
 from tests.voc import data
 
@@ -88,6 +89,20 @@ def test_a_damaged_part_is_run_again(scene, interrupted):
 
 def test_without_resume_old_work_is_not_used(scene, interrupted):
     assert scene.evaluate(data.FrameDetector([], scene.frames), save=interrupted).metrics["mAP"] == 0
+
+
+def test_a_users_own_unfinished_folder_is_kept(scene, interrupted):
+    (interrupted / "unfinished" / "1-notes.npz").write_text("mine")
+    scene.evaluate(save=interrupted)
+    assert [path.name for path in (interrupted / "unfinished").iterdir()] == ["1-notes.npz"]
+
+
+def test_a_file_among_the_settings_is_known_by_its_content(tmp_path):
+    names = [tmp_path / name for name in "abc"]
+    for path, text in zip(names, "xxy", strict=True):
+        path.write_text(text)
+    first, same, other = map(describe_setting, names)
+    assert first == same != other and describe_setting("devkit") == "devkit"
 
 
 @pytest.mark.parametrize("fits", [2, 0])

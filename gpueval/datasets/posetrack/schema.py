@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Struct
 
-from gpueval.datasets.coco_json import convert, decode, read_json
+from gpueval.datasets.typed_json import convert, decode, read_json
 from gpueval.errors import DataError
 from gpueval.files import read_bytes
 
