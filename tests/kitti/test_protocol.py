@@ -75,6 +75,7 @@ def test_chunks_and_the_order_of_frames_change_nothing(monkeypatch):
     tables, protocol = data.tables(data.crowded_scene(1, 9)), KittiProtocol(CLASSES)
     whole = protocol.score(*tables, range(9), "torch").metrics
     monkeypatch.setattr(groups, "PAIRS_PER_CHUNK", 7)
+    monkeypatch.setattr("gpueval.protocols.kitti.matching._CPU_LABELS", 5)
     shuffled = (own.take((own.frame % 3).argsort(stable=True)) for own in tables)
     assert protocol.score(*shuffled, range(9), "torch").metrics == whole
 

@@ -1,6 +1,6 @@
 """Both of KITTI's matching passes, for all frames, classes, overlaps, difficulties and score thresholds at once."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -17,6 +17,9 @@ from gpueval.protocols.kitti.tables import DONT_CARE, TYPES, KittiDetections, Ki
 
 # Such a pair takes up to 2 kB while it is matched. Real frames have tens of them.
 _OVERLAPS_PER_FRAME = 500_000
+
+# The boxes of this many labels and of their detections stay in a CPU's cache.
+_CPU_LABELS = 1 << 15
 
 
 @dataclass(frozen=True)
@@ -103,15 +106,8 @@ def _candidates(
 
     Last comes each detection's largest share in one DontCare region.
     """
-    frames, order = detections.frame.sort(stable=True)
-    starts, ends = (torch.searchsorted(frames, labels.frame, right=right) for right in (False, True))
-    solids = [as_solids(upright(table.box_3d)) for table in (labels, detections)]
-    is_region, cover = labels.label == DONT_CARE, torch.zeros_like(detections.score)
-    found = []
-    for label, place in chunked_pairs(starts, ends - starts):
-        detection, region = order.index_select(0, place), is_region.index_select(0, label)
-        image = image_overlaps(labels.box, detections.box, label, detection, is_region, backend=backend)
-        ground, volume = paired_solid_iou(*solids, label, detection, backend=backend)
+    cover, found = torch.zeros_like(detections.score), []
+    for label, detection, region, image, ground, volume in _overlaps(detections, labels, backend):
         cover.scatter_reduce_(0, detection, image * region, "amax")
         kept = ((torch.maximum(image, ground) > least) & ~region).nonzero().squeeze(1)  # volume never exceeds ground
         found.append((label[kept], detection[kept], torch.stack([image[kept], ground[kept], volume[kept]])))
@@ -119,6 +115,24 @@ def _candidates(
             _require_no_pile(labels.frame[torch.cat([rows for rows, _, _ in found])], ids)
     label, detection, overlaps = (torch.cat(column, -1) for column in zip(*found, strict=True))
     return label, detection, overlaps, cover
+
+
+def _overlaps(detections: KittiDetections, labels: KittiLabels, backend: str) -> Iterator[tuple[Tensor, ...]]:
+    """Every pair within a frame, in chunks: its label and detection, whether that is a region, and three overlaps."""
+    frames, order = detections.frame.sort(stable=True)
+    starts, ends = (torch.searchsorted(frames, labels.frame, right=right) for right in (False, True))
+    blocks = [(slice(0, len(labels)), 0, len(order))]
+    if labels.device.type == "cpu" and len(labels) > _CPU_LABELS:
+        parts = (slice(first, first + _CPU_LABELS) for first in range(0, len(labels), _CPU_LABELS))
+        blocks = [(part, int(starts[part][0]), int(ends[part][-1])) for part in parts]
+    for part, low, high in blocks:
+        rows, is_region = order[low:high], labels.label[part] == DONT_CARE
+        boxes = labels.box[part], detections.box.index_select(0, rows)
+        solids = [as_solids(upright(own)) for own in (labels.box_3d[part], detections.box_3d.index_select(0, rows))]
+        for label, place in chunked_pairs(starts[part] - low, ends[part] - starts[part]):
+            image = image_overlaps(*boxes, label, place, is_region, backend=backend)
+            in_space = paired_solid_iou(*solids, label, place, backend=backend)
+            yield label + part.start, rows.index_select(0, place), is_region.index_select(0, label), image, *in_space
 
 
 def _require_no_pile(frames: Tensor, ids: Sequence[object]) -> None:
