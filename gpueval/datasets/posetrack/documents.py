@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from gpueval.datasets.coco_json import convert
 from gpueval.datasets.posetrack import schema
+from gpueval.datasets.typed_json import convert
 from gpueval.errors import DataError, OptionError, listing
 from gpueval.protocols.posetrack.joints import COUNT, JOINTS, Skeleton
 from gpueval.protocols.posetrack.tables import NO_SCORE, NO_TRACK, People
