@@ -92,6 +92,7 @@ def evaluate(
         with session.ranks.together():
             suite, folder = _open(entry, session, root, split, limit, save, options)
             if folder is not None:
+                session.ranks.on_first(lambda: suite.check_destination(folder))
                 settings = options | {"classes": classes, "autocast": str(session.autocast), "limit": limit}
                 session.journal = Journal(folder, _identity(entry, model, suite, root, settings), session.ranks, resume)
             with borrowed(model, session.device):
@@ -180,7 +181,6 @@ def _open(
     if save is None:
         return suite, None
     folder = Path(save).expanduser()
-    session.ranks.on_first(lambda: suite.check_destination(folder))
     session.ranks.on_first(lambda: require_writable(folder))
     session.ranks.on_first(lambda: require_own_files(folder))
     return suite, folder

@@ -52,8 +52,9 @@ class TrackMatches:
             "MOTA counts no error." if total.objects.any() else "MOTA is undefined, as it counts no labelled joint."
         ]
         if costs[worst := max(costs, key=lambda kind: costs[kind])] > 0:
+            joint = JOINTS[np.nanargmax(ratio(errors[worst], total.objects))]
             findings = [
-                f"MOTA loses most to {worst}, above all at {JOINTS[errors[worst].argmax()]}: {_ADVICE[worst]}.",
+                f"MOTA loses most to {worst}, above all at {joint}: {_ADVICE[worst]}.",
                 "It loses {:.3f} to misses, {:.3f} to false positives and {:.3f} to switches.".format(*costs.values()),
             ]
         least = self.protocol.joint_threshold

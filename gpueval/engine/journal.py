@@ -82,6 +82,7 @@ class Journal:
         except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
             return None  # damaged, as by a power cut: its units are simply run again
         if differing := [key for key in self._identity | identity if identity.get(key) != self._identity.get(key)]:
+            differing = [key for key in differing if key != "data set"] or differing  # it follows some settings
             raise OptionError(
                 f"Cannot resume: the work in {self._folder} was done with another {listing(differing)}. "
                 "Use another folder, or leave resume off to start afresh."

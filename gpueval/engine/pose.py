@@ -43,6 +43,10 @@ class Finish:
     linker: Linker
 
     def __call__(self, people: Candidates, frames: list[int], names: Sequence[str], backend: str) -> Candidates:
+        if len(inverted := people.frame[(people.box[:, 2:] < people.box[:, :2]).any(1)]):
+            raise ModelError(
+                f"Frame {names[int(inverted[0])]}: a box ends before it starts. Boxes are x1, y1, x2, y2, not xywh."
+            )
         if self.box_threshold is not None:
             people = people.where(people.score >= self.box_threshold)
         if self.oks_threshold is not None:

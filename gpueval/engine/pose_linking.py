@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from gpueval.datasets.posetrack.outputs import Candidates
-from gpueval.errors import require_choice
+from gpueval.errors import OptionError, require_choice
 from gpueval.ops.boxes import aligned_iou
 from gpueval.ops.groups import chunked_pairs, group_offsets
 from gpueval.ops.pose_nms import oks_shapes, paired_oks
@@ -32,6 +32,8 @@ class Linker:
         require_choice("link_similarity", self.similarity, ("iou", "oks"))
         require_choice("link_matching", self.matching, ("hungarian", "greedy"))
         require_number("link_threshold", self.threshold)
+        if self.threshold >= 1:
+            raise OptionError(f"link_threshold must be below 1, which no similarity exceeds, not {self.threshold}.")
 
     def tracks(self, people: Candidates, frames: Tensor, backend: str) -> Tensor:
         """Ids from 0 for one sequence's people, who are sorted by frame. `frames` lists the frames that were run."""

@@ -1,6 +1,6 @@
 """Top-down pose networks: crops of people go in, and heatmaps come out."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -72,7 +72,8 @@ class TopDown:
 
     def forward(self, inputs: list[Any], people: int) -> list[Tensor]:
         # Copied at once, because a model that replays a CUDA graph overwrites its output in the next call.
-        return [self._heatmaps(self.model(own), people).to(torch.float32, copy=True) for own in inputs]
+        outputs = (self.model(**own) if isinstance(own, Mapping) else self.model(own) for own in inputs)
+        return [self._heatmaps(output, people).to(torch.float32, copy=True) for output in outputs]
 
     def locate(self, heatmaps: list[Tensor], windows: Tensor) -> Tensor:
         """[N, slots, 3] rows of x, y and score, in the frame's pixels."""

@@ -44,7 +44,7 @@ class Suite(ABC, Generic[Predictions]):
         """Write the benchmark's own result files, which `read` takes back to the same scores."""
 
     def check_destination(self, folder: Path) -> None:
-        """Raise if writing there would harm the data set."""
+        """Raise if `write` would replace a file that may be more than an earlier result."""
         return
 
     def retire_files(self, predictions: Predictions, folder: Path) -> None:

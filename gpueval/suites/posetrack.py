@@ -17,7 +17,7 @@ from gpueval.datasets.posetrack.pairing import Pairing
 from gpueval.datasets.posetrack.split import choose_sequences, find_annotations, image_paths, read_split, sequence_files
 from gpueval.engine.session import Session
 from gpueval.errors import DataError, OptionError
-from gpueval.files import PathLike
+from gpueval.files import PathLike, naming_failures
 from gpueval.limits import require_frame_sizes
 from gpueval.models.labels import Classes
 from gpueval.protocols.evidence import Evidence
@@ -144,6 +144,19 @@ class PoseTrackSuite(Suite[Poses]):
     def check_destination(self, folder: Path) -> None:
         if (labels := self.data.folder).resolve() in (folder.resolve(), (folder / "tracking").resolve()):
             raise OptionError(f"The results would overwrite the ground truth in {labels}. Save them elsewhere.")
+        for path in self._files_in(folder) + self._files_in(folder / "tracking"):
+            if not results.is_ours(path):
+                raise DataError(f"Saving would replace {path}, which gpueval did not write. Save elsewhere.")
+
+    def retire_files(self, predictions: Poses, folder: Path) -> None:
+        if self.protocol.joint_threshold is None and (old := self._files_in(folder / "tracking")):
+            with naming_failures("rename files in", old[0].parent):
+                for path in old:
+                    path.replace(path.with_suffix(".old"))
+            self.warnings.append(f"An earlier run's files in {old[0].parent} now end in .old.")
+
+    def _files_in(self, folder: Path) -> list[Path]:
+        return [path for name in self.data.sequences if (path := folder / f"{name}.json").is_file()]
 
     def write(self, predictions: Poses, folder: Path) -> None:
         settings = self.data, self.pairing.needed, self.year == "17"

@@ -1,5 +1,6 @@
 """One file of any year as its frames and a table of its people."""
 
+import contextlib
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -156,7 +157,7 @@ def _from_annotations(
     if images:
         frames, frame = _within_images(frames, frame, images)
     notes: list[str] = []
-    points = _slots_to_joints(rows, frame, frames, skeleton or _own_skeleton(document, source), notes)
+    points = _slots_to_joints(rows, frame, frames, _skeleton(document, source, skeleton, notes), notes)
     heads, boxes = _boxes([row.bbox_head for row in rows]), _boxes([row.bbox for row in rows])
     for box in (heads, boxes):
         box[:, 2:] += box[:, :2]
@@ -190,6 +191,16 @@ def _within_images(mentioned: Listing, frame: Array, images: list[schema.Image])
         raise DataError(f"{source} has annotations of frames that its `images` lacks: {listing(unknown, 5)}. Add them.")
     names = [image.file_name or name for image, name in zip(images, listed.names, strict=True)]
     return replace(listed, names=names, complete=True), np.array([place[key] for key in keys], np.int64)[frame]
+
+
+def _skeleton(document: schema.Document, source: str, given: Skeleton | None, notes: list[str]) -> Skeleton | None:
+    # A saved file is in PoseTrack18's order, whatever the model's that `joints=` named.
+    if given is None or document.generator == "gpueval":
+        return _own_skeleton(document, source)
+    with contextlib.suppress(DataError):
+        if _own_skeleton(document, source) not in (None, given):
+            notes.append("joints= overrides the other order that the results' own `categories` give.")
+    return given
 
 
 def _own_skeleton(document: schema.Document, source: str) -> Skeleton | None:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from gpueval.datasets.posetrack.documents import Listing
 from gpueval.datasets.posetrack.split import Split
-from gpueval.errors import DataError, listing
+from gpueval.errors import DataError, counted, listing
 
 
 def _name_key(name: str) -> str | None:
@@ -29,6 +29,7 @@ class Pairing:
         self.scored = ((frames.peopled | (frames.labelled & by_flag)) & (frames.frame < end)).numpy()
         self.needed = range(self.sequence_of[end - 1] + 1)
         self._positional: list[str] = []
+        self._contradicting: list[str] = []
         self._unknown: list[str] = []
         self._missing: list[int] = []
 
@@ -78,9 +79,15 @@ class Pairing:
                 "Frames were paired by position, as their names and ids are not the ground truth's, in "
                 f"{listing(self._positional, 3)}."
             )
+        if self._contradicting:
+            notes.append(
+                f"Image names and ids point to different frames in {listing(self._contradicting, 3)}. Whichever "
+                "match more frames were followed, and names on a tie. Check the numbering and the file's name."
+            )
         if self._unknown:
             notes.append(
-                f"Left out {len(self._unknown):,} frames that the ground truth lacks: {listing(self._unknown, 3)}."
+                f"Left out {counted(len(self._unknown), 'frames')} that the ground truth lacks: "
+                f"{listing(self._unknown, 3)}."
             )
         if self._missing:
             names = listing((self.split.truth.names[frame] for frame in self._missing), 3)
@@ -91,6 +98,10 @@ class Pairing:
     def _name_keys(self) -> list[str | None]:
         return [_name_key(name) for name in self.split.names]
 
+    @cached_property
+    def _frames_by_id(self) -> dict[Any, int]:
+        return _places(self.split.ids, range(len(self.scored)))
+
     def _by_key(self, given: Listing, scope: range, one_sequence: bool) -> NDArray[np.int64]:
         """By name; or by id where that finds more, or where names are of no help."""
         keys, own = [_name_key(name) for name in given.names], self._name_keys[scope.start : scope.stop]
@@ -100,6 +111,9 @@ class Pairing:
             _look_up(keys, own, scope),
             _look_up(given.ids, self.split.ids[scope.start : scope.stop], scope),
         )
+        anywhere = np.array([self._frames_by_id.get(key, -1) for key in given.ids], np.int64)
+        if ((by_name >= 0) & (anywhere >= 0) & (by_name != anywhere)).any():
+            self._contradicting.append(given.source)
         if (by_name >= 0).sum() >= (by_id >= 0).sum() and (by_name >= 0).any():
             return by_name
         # Ids that are renumbered, such as from 0 in place of 1, match in part by chance.
@@ -130,7 +144,11 @@ class Pairing:
 
 
 def _look_up(keys: Sequence[Hashable], own: Sequence[Any], scope: range) -> NDArray[np.int64]:
+    frames = _places(own, scope)
+    return np.array([frames.get(key, -1) for key in keys], np.int64)
+
+
+def _places(own: Sequence[Any], scope: range) -> dict[Any, int]:
     """A key that several frames share finds none of them."""
     uses = Counter(own)
-    frames = {key: frame for key, frame in zip(own, scope, strict=True) if key is not None and uses[key] == 1}
-    return np.array([frames.get(key, -1) for key in keys], np.int64)
+    return {key: frame for key, frame in zip(own, scope, strict=True) if key is not None and uses[key] == 1}

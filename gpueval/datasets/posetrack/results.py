@@ -14,10 +14,12 @@ from gpueval.datasets.posetrack.documents import Listing, PoseFile, join, read_p
 from gpueval.datasets.posetrack.pairing import Pairing
 from gpueval.datasets.posetrack.split import Split, sequence_files
 from gpueval.errors import DataError
-from gpueval.files import write_file
+from gpueval.files import read_bytes, write_file
 from gpueval.protocols.posetrack.joints import JOINTS, ORDERS, Skeleton
 from gpueval.protocols.posetrack.tables import NO_TRACK, Poses
 from gpueval.tables import Detections
+
+_MARK = {"generator": "gpueval"}
 
 
 def read_results(path: Path, pairing: Pairing, skeleton: Skeleton | None) -> tuple[Poses, list[str]]:
@@ -82,7 +84,11 @@ def write_results(folder: Path, poses: Poses, split: Split, sequences: Iterable[
         content = (_annolist if as_annolist else _annotations)(
             split, frames, frame[rows].tolist(), tracks, points[rows]
         )
-        write_file(folder / f"{split.sequences[sequence]}.json", msgspec.json.encode(content))
+        write_file(folder / f"{split.sequences[sequence]}.json", msgspec.json.encode(_MARK | content))
+
+
+def is_ours(path: Path) -> bool:
+    return read_bytes(path).startswith(msgspec.json.encode(_MARK)[:-1])
 
 
 def _annolist(split: Split, frames: range, frame: list[int], tracks: list[int | None], points: Any) -> dict[str, Any]:

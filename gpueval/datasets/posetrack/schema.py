@@ -80,6 +80,7 @@ class Document(Struct, gc=False):
     images: list[Image] | None = None
     annotations: list[Annotation] | None = None
     categories: tuple[Category, ...] = ()
+    generator: Any = None  # "gpueval" in the files that it wrote
 
 
 class Box(Struct, gc=False):

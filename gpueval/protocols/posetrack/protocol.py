@@ -28,7 +28,8 @@ class Convention:
 
 
 CONVENTIONS = {"official": Convention(True, True, True), "corrected": Convention(False, False, False)}
-_CORRECT = "convention='corrected' (--convention) counts every frame truly."
+_CORRECT = "convention='corrected' (--convention) counts every frame truly, each sequence's last included."
+_OUTLYING = 3  # a joint this far below the mean takes 0.2 off it
 
 
 @dataclass(frozen=True)
@@ -126,6 +127,12 @@ class PoseTrackProtocol:
             )
         for name, values in metrics.items():
             scores.metrics.update(_spread(name, values))
+        mota = metrics["MOTA"]
+        if (mota < scores.metrics["MOTA"] - _OUTLYING).any():
+            scores.warnings.append(
+                f"MOTA is a mean over the joints, and {JOINTS[np.nanargmin(mota)]} alone scores {np.nanmin(mota):.1f}: "
+                "it is predicted far more often than it is labelled."
+            )
         true = defined_mean(counts.map(lambda count: count[frames].sum(0)).metrics()["MOTA"])
         if empty.any() and true != scores.metrics["MOTA"]:
             scores.warnings.append(
