@@ -33,8 +33,15 @@ lint: .venv/dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/dev
-	$(BIN)/python -m benchmarks
+# An environment of its own: vot-toolkit brings another build of OpenCV. Of mmdet3d only one folder is imported.
+bench: .venv-bench/ready
+	.venv-bench/bin/python -m benchmarks $(ARGS)
+
+.venv-bench/ready: pyproject.toml
+	$(PYTHON) -m venv .venv-bench
+	.venv-bench/bin/python -m pip install --quiet -e '.[bench]'
+	.venv-bench/bin/python -m pip install --quiet --no-deps mmdet3d==1.4.0
+	touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -17,12 +17,10 @@ from unittest import mock
 
 import torch
 
+from benchmarks.batches import batches
 from benchmarks.cases import Absent, case_folder
 from benchmarks.counting import counted, tensor_bytes, uncounted
-from benchmarks.families.posetrack import top_down_batch
-from benchmarks.families.ssd import head_outputs
 from benchmarks.harness import Bench, Work
-from gpueval import ops
 from gpueval.engine.session import Session
 from gpueval.engine.timing import Stopwatch
 from gpueval.ops.backend import Operation, all_operations
@@ -41,8 +39,7 @@ _CASES = {
 
 
 def _workloads(device: torch.device) -> Iterator[tuple[str, Work]]:
-    yield "SSD's Detect, batch 32", partial(ops.ssd_detect, *head_outputs(32, device))
-    yield "Pose crops and heatmaps, batch 8", top_down_batch(device)
+    yield from batches(device)
     for name, area in _CASES.items():
         folder = case_folder(area) / name
         case = json.loads((folder / "case.json").read_text())

@@ -12,12 +12,10 @@ import torch
 
 import gpueval
 from benchmarks.cases import case_folder
-from benchmarks.harness import Bench, Work
+from benchmarks.harness import Bench
 from gpueval.datasets.posetrack.pairing import Pairing
 from gpueval.datasets.posetrack.results import read_results
 from gpueval.datasets.posetrack.split import read_split, sequence_files
-from gpueval.models.pose import TopDown
-from gpueval.protocols.posetrack.joints import Skeleton
 from gpueval.protocols.posetrack.protocol import PoseTrackProtocol
 from gpueval.protocols.posetrack.tables import Poses, Truth
 from gpueval.tables import AnyTable
@@ -36,17 +34,6 @@ def _tables(device: torch.device) -> tuple[Poses, Truth]:
     split = read_split(root, sequence_files(root))
     poses, _ = read_results(results, Pairing(split, len(split.names), by_flag=False), None)
     return poses.to(device), split.truth.to(device)
-
-
-def top_down_batch(device: torch.device) -> Work:
-    """All that surrounds a heatmap network's forward passes, for 8 frames of 5 people with the flip test."""
-    generator = torch.Generator().manual_seed(0)
-    frames = torch.zeros(8, 720, 1280, 3, dtype=torch.uint8, device=device).unbind()
-    corners = torch.rand(40, 2, generator=generator, dtype=torch.float64).to(device) * 500
-    heatmaps = torch.rand(40, 17, 64, 48, generator=generator).to(device)
-    network = TopDown(lambda _: heatmaps, Skeleton.named("coco"), (192, 256), "quarter", True, None, None, "auto")
-    windows = network.windows(torch.cat([corners, corners + 200], 1))
-    return lambda: network.locate(network.forward(network.prepare(network.crop(frames, [5] * 8, windows)), 40), windows)
 
 
 def scoring(bench: Bench) -> None:

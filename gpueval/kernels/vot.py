@@ -8,7 +8,7 @@ from torch import Tensor
 from gpueval.kernels.launch import kernel, launch, program_rows
 
 _ABSENT = tl.constexpr(1 << 30)
-_PAIRS = 8
+_PAIRS = 2
 
 
 @triton.jit

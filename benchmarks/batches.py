@@ -1,0 +1,56 @@
+"""All that gpueval does around the forward pass of one batch, with seeded stand-ins for the networks' outputs."""
+
+from collections.abc import Iterator
+from types import SimpleNamespace
+
+import torch
+
+from benchmarks.families.ssd import head_outputs
+from benchmarks.harness import Work
+from gpueval.models.detectors import Detector
+from gpueval.models.kitti.heads import AnchorHead
+from gpueval.models.pose import TopDown
+from gpueval.models.ssd_adapter import SsdDetector
+from gpueval.models.tracking.pysot_config import read_config
+from gpueval.models.tracking.siamrpn import SiamRpnTracker
+from gpueval.protocols.posetrack.joints import Skeleton
+
+
+def batches(device: torch.device) -> Iterator[tuple[str, Work]]:
+    generator = torch.Generator().manual_seed(0)
+
+    def noise(*shape: int) -> torch.Tensor:
+        return torch.rand(shape, generator=generator).to(device)
+
+    def frames(count: int, height: int, width: int) -> list[torch.Tensor]:
+        return list(torch.zeros(count, height, width, 3, dtype=torch.uint8, device=device))
+
+    def detecting(detector: Detector, pixels: list[torch.Tensor], output: object) -> Work:
+        numbers, sizes = range(len(pixels)), [(375, 500)] * len(pixels)
+        return lambda: (detector.preprocess(pixels), detector.tabulate(output, sizes, numbers, numbers, device))
+
+    ssd = SsdDetector(None, None, None, "auto")
+    yield "SSD300, 32 images", detecting(ssd, frames(32, 300, 300), head_outputs(32, device))
+    dicts = [{"boxes": noise(100, 4), "scores": noise(100), "labels": noise(100).long()}] * 8
+    yield "A torchvision detector, 8 images", detecting(Detector(None), frames(8, 375, 500), dicts)
+
+    head = AnchorHead("openpcdet", None, device, "auto")
+    raw = [noise(2, len(head.anchors), width) - 0.5 for width in (3, 7, 2)]
+    raw[0] = raw[0] * 200 - 102  # about 1,000 boxes pass the score threshold
+    yield "PointPillars' anchor head, 2 frames", lambda: head.detect(raw, 2)
+
+    maps = {"cls": noise(32, 10, 25, 25), "loc": noise(32, 20, 25, 25) / 10}
+    network = SimpleNamespace(template=lambda crops: None, track=lambda crops: maps)
+    tracker = SiamRpnTracker(network, read_config({"TRACK": {}}), "device", device, "auto")
+    slots, video = range(32), frames(32, 360, 640)
+    tracker.start(slots, video, noise(32, 4).double() * 100 + 30)
+    tracker.step(slots, video)
+    yield "A SiamRPN step, 32 slots", lambda: tracker.step(slots, video)
+
+    heatmaps, corners, stills = noise(40, 17, 64, 48), noise(40, 2).double() * 500, frames(8, 720, 1280)
+    pose = TopDown(lambda _: heatmaps, Skeleton.named("coco"), (192, 256), "quarter", True, None, None, "auto")
+    windows = pose.windows(torch.cat([corners, corners + 200], 1))
+    yield (
+        "Top-down poses, 8 frames of 5 people, flip test",
+        lambda: pose.locate(pose.forward(pose.prepare(pose.crop(stills, [5] * 8, windows)), 40), windows),
+    )
