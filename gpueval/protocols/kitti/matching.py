@@ -56,7 +56,7 @@ def match(
 
     frames, order = labels.frame.sort(stable=True)
     labels = labels.take(order)
-    label, detection, overlaps, cover = _candidates(detections, labels, limits.min(), ids, backend)
+    label, detection, overlaps, cover = _candidates(detections, labels, ids, backend)
     overlaps = torch.stack([overlaps[OVERLAPS.index(name)] for name, _ in TESTS])
     label_type, detection_type = labels.label[label], detections.label[detection]
     eligible = (label_type == kinds[:, None]) | (label_type == neighbours[:, None])
@@ -100,16 +100,19 @@ def match(
 
 
 def _candidates(
-    detections: KittiDetections, labels: KittiLabels, least: Tensor, ids: Sequence[object], backend: str
+    detections: KittiDetections, labels: KittiLabels, ids: Sequence[object], backend: str
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The label, detection and overlaps [3, pairs] of pairs with one above `least`, in row order.
+    """The label, detection and overlaps [3, pairs] of pairs that some test could match, in row order.
 
     Last comes each detection's largest share in one DontCare region.
     """
     cover, found = torch.zeros_like(detections.score), []
+    strict, loose = labels.box.new_tensor([MIN_OVERLAPS.get(name, (1.0, 1.0)) for name in TYPES])[labels.label].T
     for label, detection, region, image, ground, volume in _overlaps(detections, labels, backend):
         cover.scatter_reduce_(0, detection, image * region, "amax")
-        kept = ((torch.maximum(image, ground) > least) & ~region).nonzero().squeeze(1)  # volume never exceeds ground
+        # The volumes' overlap never exceeds the grounds', and a class shares its limits with its neighbour.
+        enough = (image > strict.index_select(0, label)) | (ground > loose.index_select(0, label))
+        kept = enough.nonzero().squeeze(1)
         found.append((label[kept], detection[kept], torch.stack([image[kept], ground[kept], volume[kept]])))
         if sum(len(rows) for rows, _, _ in found) > _OVERLAPS_PER_FRAME:
             _require_no_pile(labels.frame[torch.cat([rows for rows, _, _ in found])], ids)
