@@ -122,7 +122,7 @@ class TrackingAnalysis(Analysis):
         """How well the boxes fit, given the share of frames above each of the 21 overlap thresholds."""
         held = np.flatnonzero((self.overlap > 0) & ~self.rows["first"])
         if not len(held):
-            return [Section("Fit", ["No box after a run's first overlaps its target."])]
+            return [Section("Success curve", ["No box after a run's first overlaps its target."])]
         step = int(np.argmin(np.diff(success)))
         steepest = (
             f"The success curve falls most steeply between IoU {step * 0.05:.2f} and {(step + 1) * 0.05:.2f}, "
@@ -134,7 +134,7 @@ class TrackingAnalysis(Analysis):
             errors = np.concatenate([(centre - true_centre) / true_size, size / true_size - 1], 1)
         errors = errors[np.isfinite(errors).all(1)]
         bias = [bias_section("Place and size, while on the target", errors)] if len(errors) else []
-        return [Section("Fit", [steepest]), *bias]
+        return [Section("Success curve", [steepest]), *bias]
 
     def worst_section(self, badness: Sequence[Any], summaries: Sequence[str], events: Rows) -> Section:
         """Shows the run of each bad sequence that has the most events."""

@@ -53,7 +53,7 @@ class VotAnalysis(TrackingAnalysis):
 
         # As in the challenge's papers: the chance of getting through 100 frames.
         point = Series("", [math.exp(-self.metrics["robustness"])], [self.metrics["accuracy"]], self.metrics["eao"])
-        chart = Chart("the legend shows EAO", [point], points=True)
+        chart = Chart("EAO", [point], points=True)
         return [
             expected("Expected overlap", {"EAO is the mean between the dotted lines": "eao"}),
             Plot("Accuracy and robustness", "chance of no failure in 100 frames", "accuracy", [chart], (0, 1), (0, 1)),

@@ -14,7 +14,7 @@ REPORT, REPORT_FACTS = "report.html", "report.json"
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _PAGE_STYLE = """
-body { font: 15px/1.5 system-ui, sans-serif; color: #1c2330; background: #fff; max-width: 1120px; margin: 2em auto;
+body { font: 15px/1.5 system-ui, sans-serif; color: #1c2330; background: #fff; max-width: 1150px; margin: 2em auto;
   padding: 0 1em }
 h1 { font-size: 1.6em; overflow-wrap: anywhere }
 h2 { font-size: 1.2em; margin-top: 2em; border-bottom: 1px solid #d5dae1 }

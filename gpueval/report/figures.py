@@ -65,7 +65,7 @@ def _grid(plot: Plot) -> Figure:
     count = max(len(plot.charts), 1)
     across = count if count <= 3 else 3 if count in (5, 6, 9) else 4 if count <= 12 else 5
     down = math.ceil(count / across)
-    width, height = {1: (5.0, 4.0), 2: (4.4, 3.6), 3: (3.4, 2.9), 4: (2.7, 2.4), 5: (2.2, 1.9)}[across]
+    width, height = {1: (4.8, 3.9), 2: (4.4, 3.6), 3: (3.4, 2.9), 4: (2.7, 2.4), 5: (2.2, 1.9)}[across]
     size = (width * across + 0.7, height * down + 0.8)
     figure = Figure(size)
     # Fixed margins: a layout engine would take seconds over 80 classes.

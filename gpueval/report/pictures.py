@@ -36,12 +36,7 @@ def gallery(pictures: Sequence[Picture]) -> str:
 def _figure(picture: Picture) -> str:
     ground, (left, top, width, height) = _ground(picture)
     lines = "".join(_lines(outline) for outline in picture.outlines)
-    labels = "".join(
-        f'<text x="{max(outline.strokes[0][0][0], left):.1f}" y="{max(outline.strokes[0][0][1], top):.1f}" '
-        f'dx=".2em" dy="1em" fill="{_LOOKS[outline.kind][0]}">{escape(outline.label)}</text>'
-        for outline in picture.outlines
-        if outline.label and outline.strokes
-    )
+    labels = "".join(_label(outline, left, top, top + height) for outline in picture.outlines)
     size = max(min(width, height * 1.6), height) / 34
     style = f'font-size="{size:.3g}" stroke="#000" stroke-width="{size / 5:.3g}" paint-order="stroke"'
     return (
@@ -81,3 +76,13 @@ def _lines(outline: Outline) -> str:
         f'<path d="{path}" fill="none" stroke="{colour}" stroke-dasharray="{dashes}" stroke-width="1.8" '
         'stroke-linecap="round" vector-effect="non-scaling-stroke"/>'
     )
+
+
+def _label(outline: Outline, left: float, top: float, bottom: float) -> str:
+    """A miss is named at its foot, since the false detection that is often beside it is named at its head."""
+    if not (outline.label and outline.strokes):
+        return ""
+    xs, ys = zip(*outline.strokes[0], strict=True)
+    y, shift = (min(max(ys), bottom), "-.3em") if outline.kind == "missed" else (max(min(ys), top), "1em")
+    place = f'x="{max(min(xs), left):.1f}" y="{y:.1f}" dx=".2em" dy="{shift}"'
+    return f'<text {place} fill="{_LOOKS[outline.kind][0]}">{escape(outline.label)}</text>'
