@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import queue
 import threading
+import time
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,6 +37,9 @@ def _side_group() -> Any:
 
 def _release_side_group() -> None:
     """Ends its threads. One that frees a tensor while Python shuts down would abort the process."""
+    # They need the GIL to free their last tensors, and torch 2.7 holds it while it waits for them.
+    for _ in range(20):
+        time.sleep(0.01)
     if dist.group.WORLD in _side_groups:
         dist.destroy_process_group(_side_groups[dist.group.WORLD])
     _side_groups.clear()
