@@ -1,5 +1,6 @@
 """The KITTI evaluator that OpenPCDet and SA-SSD carry."""
 
+import os
 import re
 import warnings
 from collections.abc import Iterable, MutableMapping, Sequence
@@ -11,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from gpueval.datasets.kitti.annos import LABEL_KEYS, as_annos, from_annos
-from gpueval.datasets.kitti.layout import file_names, frame_files, frame_id
+from gpueval.datasets.kitti.layout import file_names, frame_files, frame_id, read_ids
 from gpueval.datasets.kitti.text import read_objects
 from gpueval.engine.devices import choose_device
 from gpueval.errors import DataError, GpuevalWarning, OptionError, require_choice
@@ -58,6 +59,8 @@ def get_official_eval_result(
     labels, detections = truth.as_labels(), found.as_detections()
     slots, survey = protocol.measure(detections.to(device), labels.to(device), range(len(gt_annos)), backend)
     notes = found.warnings(as_results=True) + survey.warnings(protocol.categories)
+    if len(labels) and ((labels.truncated == -1) | (labels.occluded == -1)).all():
+        notes.append("gt_annos has no truncation or occlusion, as results have none. Check the order of the lists.")
     for note in notes + slot_warnings(slots, protocol.categories, survey.reported):
         warnings.warn(note, GpuevalWarning, stacklevel=2)
 
@@ -76,15 +79,20 @@ def get_official_eval_result(
 
 
 def get_label_annos(
-    label_folder: PathLike, image_ids: int | Iterable[int | str] | None = None
+    label_folder: PathLike, image_ids: int | PathLike | Iterable[int | str] | None = None
 ) -> list[dict[str, NDArray[Any]]]:
     """A folder's label or result files as annotation dicts, whose `dimensions` are l, h, w.
 
-    `image_ids` lists the frames, or counts them from 0. By default every file is read, in the order of the ids.
+    `image_ids` lists the frames, counts them from 0, or is the path of a split's list. By default every file is
+    read, in the order of the ids.
     """
     folder = Path(label_folder).expanduser()
     if image_ids is None:
         image_ids = sorted(name[:-4] for name in file_names(folder) if re.fullmatch(r"\d{6}\.txt", name))
+        if not image_ids:
+            raise DataError(f"{folder} holds no file such as 000000.txt. Saved results are in its folder `data`.")
+    elif isinstance(image_ids, str | os.PathLike):
+        image_ids = read_ids(Path(image_ids).expanduser())
     ids = list(map(frame_id, image_ids if isinstance(image_ids, Iterable) else range(image_ids)))
     return as_annos(read_objects(frame_files(folder, ids, ".txt", "An empty file means no objects.")))
 

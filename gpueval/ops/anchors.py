@@ -79,6 +79,8 @@ def decode_3d(
         anchors[..., 6] = 0
 
     bottom, rule = _CONVENTIONS[convention]
+    if bins is not None and not (isinstance(bins, list | tuple) and len(bins) == 2):
+        raise OptionError(f"bins must be the direction bins' (offset, limit), not {bins!r:.100}.")
     rule = rule if bins is None else bins
     if directions is None:
         picks, period, turning = deltas.new_zeros(0), 0.0, "none"

@@ -11,7 +11,7 @@ _MODEL_OPTIONS = (
     Option("voxelize", "package.module:function from a point cloud to its voxels", function),
     Option("full_cloud", "keep the points outside the camera's view", bool),
     Option("head", "decode raw anchor outputs as openpcdet, mmdet3d, second or sa-ssd does"),
-    Option("anchors", "the anchors of that head", None),
+    Option("anchors", "package.module:tensor with the anchors of that head", function),
 )
 
 ENTRIES = (

@@ -18,7 +18,7 @@ from gpueval.engine.detection import DetectionRun
 from gpueval.engine.kitti import SpatialRun
 from gpueval.engine.session import Session
 from gpueval.errors import DataError, OptionError, listing, require_choice
-from gpueval.files import PathLike
+from gpueval.files import PathLike, write_file
 from gpueval.models.kitti import outputs
 from gpueval.models.kitti.heads import AnchorHead
 from gpueval.models.kitti.inputs import Caller
@@ -61,7 +61,7 @@ class KittiSuite(Suite[KittiDetections]):
         self.ids = self.listed[:limit]
         self.frames = len(self.ids)
 
-        if given is None and self.part is not None and self.split != "test":
+        if given is None and self.part is not None and not layout.is_test(self.split):
             given = read_objects(layout.frame_files(self.part / "label_2", self.ids, ".txt", "Check root and split."))
         self.labels: KittiLabels | None = None
         if given is not None:
@@ -122,7 +122,9 @@ class KittiSuite(Suite[KittiDetections]):
         if inputs is None and ("processor" in hooks or preprocess == "ssd"):
             inputs = ["images"]
         caller = Caller(model, inputs, preprocess, voxelize is not None)
-        if caller.fields == ["images"] and not caller.toolkit and head is None:
+        # A plain function of images may be a monocular 3D detector, so it goes the other way, which serves both.
+        only_2d = hooks or caller.is_2d or not (part / "calib").is_dir()
+        if caller.fields == ["images"] and only_2d and not (caller.toolkit or head or voxelize or anchors is not None):
             run = DetectionRun(session, sensors.image_files(part, self.ids), self.ids, outputs.KNOWN_NAMES, classes)
             flat, labels = run.detect(model, **hooks)
             return self._from_model(KittiDetections.from_image(outputs.as_types(flat)), labels.dropped)
@@ -160,7 +162,11 @@ class KittiSuite(Suite[KittiDetections]):
         root = None if self.part is None else str(self.part)
         return self.protocol.evidence(predictions, self.labels, self.scores, self.ids, root)
 
+    def check_destination(self, folder: Path) -> None:
+        layout.require_own_results(folder, self.split)
+
     def write(self, predictions: KittiDetections, folder: Path) -> None:
+        write_file(folder / layout.SPLIT_NOTE, self.split)
         write_results(folder / "data", predictions, self.ids)
 
     def retire_files(self, predictions: KittiDetections, folder: Path) -> None:
@@ -185,13 +191,15 @@ class KittiSuite(Suite[KittiDetections]):
         self.details["dropped_classes"] = dropped
         if dropped:
             self.warnings.append(f"Dropped the model's classes that KITTI lacks: {listing(dropped, 100)}.")
-        return detections
+        return self._with_image_boxes(detections)
 
     def _from_lines(self, lines: Lines, classes: Classes | None) -> KittiDetections:
         if classes is not None:
             raise OptionError("classes names a model's labels, but these results name their types. Try categories.")
         self.warnings += lines.warnings(as_results=True)
-        detections = lines.as_detections().to(self.session.device)
+        return self._with_image_boxes(lines.as_detections().to(self.session.device))
+
+    def _with_image_boxes(self, detections: KittiDetections) -> KittiDetections:
         # A few boxes may have been clipped to nothing, and the devkit ignores those.
         bare = lacks_image_box(detections)
         if self.part is None or not (self.part / "calib").is_dir() or bare.sum() <= len(bare) / 2:

@@ -63,7 +63,10 @@ class Rules(TrainingRules):
         columns = {"boxes": labels.box, "camera_boxes": labels.box_3d, "alpha": labels.alpha}
         require_finite_targets(labels.frame, names, **columns, truncated=labels.truncated, occluded=labels.occluded)
         detections, dropped = outputs.relabel(rows, self.classes, names)
-        labels = outputs.as_types(self.labels.apply(labels, names, TARGETS))
+        own = self.labels
+        if self.classes is not None:
+            own = LabelMap(outputs.as_counted(self.classes, rows), outputs.KNOWN_NAMES)
+        labels = outputs.as_types(own.apply(labels, names, TARGETS))
         scores = self.protocol.score(detections, labels, names, backend)
         self.evidence = self.protocol.evidence(detections, labels, scores, list(map(str, names)), None)
         notes = [f"Dropped the classes that KITTI lacks: {listing(dropped, 100)}."] if dropped else []

@@ -15,6 +15,7 @@ from gpueval.errors import DataError, listing
 from gpueval.protocols.kitti.tables import NO_ANGLE, NO_PLACE
 
 LABEL_KEYS = ("bbox", "truncated", "occluded")
+_SOLID_KEYS = ("dimensions", "location", "rotation_y")
 _PLACEHOLDERS = [-1, -1, NO_ANGLE, *[-1] * 7, *[NO_PLACE] * 3, NO_ANGLE, 0]
 
 
@@ -39,6 +40,8 @@ def from_annos(annos: Any, role: str, required: Sequence[str]) -> Lines:
 
     numbers = np.tile(np.array(_PLACEHOLDERS, np.float64), (len(names), 1))
     given = [key for key in COLUMNS if filled and (key in required or any(key in annos[index] for index in filled))]
+    if 0 < len(lacking := [key for key in _SOLID_KEYS if key not in given]) < len(_SOLID_KEYS):
+        raise DataError(f"{role}[{filled[0]}] has no {lacking[0]}. A 3D box needs all of {listing(_SOLID_KEYS)}.")
     shapes = {shape: [(counts[index], *shape) for index in filled] for shape in set(map(np.shape, COLUMNS.values()))}
     for key in given:
         shape, parts = np.shape(COLUMNS[key]), [annos[index].get(key) for index in filled]
@@ -65,11 +68,22 @@ def as_annos(lines: Lines) -> list[dict[str, NDArray[Any]]]:
 def require_order(annos: Sequence[Any], ids: Sequence[str]) -> None:
     """Lists pair by position, so where an annotation names its frame, that has to agree."""
     for index, (anno, name) in enumerate(zip(annos, ids, strict=False)):
-        if isinstance(anno, Mapping) and "frame_id" in anno and frame_id(anno["frame_id"]) != name:
+        if (own := _own_frame(anno)) not in (None, name):
             raise DataError(
-                f"predictions[{index}] is frame {frame_id(anno['frame_id'])}, where the split has {name}. "
+                f"predictions[{index}] is frame {own}, where the split has {name}. "
                 "Keep the order of the split's list, or pass a mapping from frame id to prediction."
             )
+
+
+def _own_frame(output: Any) -> str | None:
+    """OpenPCDet's `frame_id`, or the `image_idx` of SA-SSD and SECOND, which may be repeated for each box."""
+    if not isinstance(output, Mapping):
+        return None
+    if "frame_id" not in output and isinstance(output.get("metadata"), Mapping):
+        return _own_frame(output["metadata"])
+    value = output.get("frame_id", output.get("image_idx"))
+    values = np.ravel(value.tolist() if isinstance(value, Tensor) else value)
+    return None if value is None or not len(values) else frame_id(values[0])
 
 
 def _all_fit(parts: list[Any], shapes: Sequence[tuple[int, ...]]) -> bool:

@@ -13,12 +13,17 @@ from gpueval.files import PathLike, naming_failures, read_lines
 OFFICIAL_FRAMES = {"train": 3712, "val": 3769, "trainval": 7481, "test": 7518}
 
 _BELOW = ("kitti", "KITTI", "object", "kitti/object", "KITTI/object")
+SPLIT_NOTE = ".kitti-split"  # beside a saved `data` folder; splits share their frame ids
 _PARTS = ("training", "testing")
+
+
+def is_test(split: str) -> bool:
+    return split == "test" or Path(split).name == "test.txt"
 
 
 def find_part(root: PathLike | None, split: str) -> Path:
     """The folder that holds label_2, calib, image_2 and velodyne: `training`, or `testing` for the test split."""
-    part, needed = ("testing", ("calib", "image_2")) if split == "test" else ("training", ("label_2",))
+    part, needed = ("testing", ("calib", "image_2")) if is_test(split) else ("training", ("label_2",))
     if root is not None:
         root = data_folders(root or ".")[0]
         root = root.parent if root.name == "label_2" else root
@@ -26,7 +31,7 @@ def find_part(root: PathLike | None, split: str) -> Path:
     return find_root(
         root,
         [part, *(f"{step}/{part}" for step in _BELOW)],
-        lambda folder: any((folder / name).is_dir() for name in needed) and (split != "test" or folder.name == part),
+        lambda folder: any((folder / name).is_dir() for name in needed) and (not is_test(split) or folder.name == part),
         f"KITTI's object data, a folder that holds {part}/{needed[0]}",
     )
 
@@ -37,7 +42,7 @@ def read_split(part: Path, split: str) -> list[str]:
     paths = [Path(split).expanduser()] if split.endswith(".txt") else [folder / f"{split}.txt" for folder in folders]
     for path in paths:
         if path.is_file():
-            return _read_ids(path)
+            return read_ids(path)
     whole = {"trainval": ["label_2"], "test": ["calib", "image_2"]}.get(split, [])
     for folder in (part / name for name in whole if (part / name).is_dir()):
         if ids := sorted(Path(name).stem for name in file_names(folder) if re.fullmatch(r"\d+\.\w+", name)):
@@ -74,8 +79,20 @@ def result_files(path: Path, ids: Sequence[str]) -> list[str]:
         raise DataError(f"{path} {problem}. Results are a folder with a text file for each frame, like {ids[0]}.txt.")
     wanted = {f"{name}.txt" for name in ids}
     folders = [path / below for below in ("", "data", "final_result/data")]
-    folder = max(filter(Path.is_dir, folders), key=lambda folder: len(wanted & file_names(folder)))
+    folders = [path / "data"] if (path / SPLIT_NOTE).is_file() else [own for own in folders if own.is_dir()]
+    counts = {folder: len(wanted & file_names(folder)) for folder in folders}
+    if len(whole := [folder for folder in counts if counts[folder] == len(wanted)]) > 1:
+        raise DataError(f"{whole[0]} and {whole[1]} both hold results for every frame. Pass the inner one, or move it.")
+    folder = max(counts, key=counts.__getitem__)
     return frame_files(folder, ids, ".txt", "Each frame of the split needs a file; an empty one means no detections.")
+
+
+def require_own_results(folder: Path, split: str) -> None:
+    if any((folder / "data").glob("*.txt")):
+        earlier = read_lines(folder / SPLIT_NOTE)[0] if (folder / SPLIT_NOTE).is_file() else None
+        if earlier != split:
+            whose = "that gpueval did not write" if earlier is None else f"of the split {earlier!r}"
+            raise DataError(f"{folder / 'data'} holds results {whose}, which saving would replace. Save elsewhere.")
 
 
 def retire_results(folder: Path, ids: Sequence[str]) -> list[str]:
@@ -88,7 +105,7 @@ def retire_results(folder: Path, ids: Sequence[str]) -> list[str]:
     return old
 
 
-def _read_ids(path: Path) -> list[str]:
+def read_ids(path: Path) -> list[str]:
     ids = []
     for number, line in enumerate(read_lines(path), 1):
         if re.search(r"[\s/\\,;\"]", line.strip()):

@@ -105,8 +105,10 @@ class AnchorHead:
         if any(len(part) != images or not part.numel() or part.numel() % (images * count) for part in parts):
             shapes = listing(list(part.shape) for part in parts)
             raise ModelError(f"The outputs {shapes} do not fit {images} frames of {count:,} anchors. Pass anchors=.")
-        # The toolkits' named outputs have their channels last already; a bare convolution's come first.
-        parts = [part.permute(0, 2, 3, 1) if part.ndim == 4 and not named else part for part in parts]
+        # The maps share their height and width. Where that does not tell, named ones have their channels last.
+        first, last = (len({part.shape[axes] for part in parts}) == 1 for axes in (slice(2, 4), slice(1, 3)))
+        if first if first != last else not named:
+            parts = [part.permute(0, 2, 3, 1) if part.ndim == 4 else part for part in parts]
         logits, deltas, *rest = (part.to(self.anchors.device).reshape(images, count, -1) for part in parts)
         if deltas.shape[2] not in (7, 8):
             raise ModelError(
@@ -118,7 +120,7 @@ class AnchorHead:
 
 def _settings(head: str | Mapping[str, Any]) -> HeadSettings:
     given: dict[str, Any] = dict(head) if isinstance(head, Mapping) else {"like": head}
-    require_choice("head", given.get("like"), _PRESETS)
+    require_choice("head['like']" if isinstance(head, Mapping) else "head", given.get("like"), _PRESETS)
     for key in given:
         require_choice("head setting", key, [field.name for field in fields(HeadSettings)])
     own = replace(_PRESETS[given["like"]], **{key: value for key, value in given.items() if value is not None})

@@ -17,7 +17,7 @@ from gpueval.models.detectors import Detector
 from gpueval.models.huggingface import is_huggingface
 from gpueval.models.labels import Classes
 from gpueval.models.ssd_adapter import has_ssd_parts
-from gpueval.models.state import input_dtype, module_of
+from gpueval.models.state import CLASS_NAMES, input_dtype, module_of
 
 FIELDS = ("points", "images", "calib", "image_shape", "frame_id", *VOXEL_FIELDS)
 
@@ -39,6 +39,7 @@ class Caller:
     ) -> None:
         self.model, self.preprocess, self.dtype = model, preprocess, input_dtype(model)
         self.owner = module_of(model) or model
+        self.is_2d = is_huggingface(model) or has_ssd_parts(model)
         parameters = _parameters(model)
         if hasattr(model, "test_step") and not hasattr(model, "training_step"):  # Lightning has both
             self.toolkit = "mmdet3d"
@@ -59,10 +60,12 @@ class Caller:
     @property
     def classes(self) -> Classes | None:
         """The names that OpenPCDet, SA-SSD and mmdet3d keep on a model."""
+        if not self.toolkit:
+            return getattr(self.owner, CLASS_NAMES, None)
         meta = getattr(self.owner, "dataset_meta", None) or {}
         if not (names := getattr(self.owner, "class_names", None) or meta.get("classes")):
             return None
-        return None if not self.toolkit else dict(enumerate(names, int(self.toolkit == "openpcdet")))
+        return dict(enumerate(names, int(self.toolkit == "openpcdet")))
 
     def batch(self, items: Sequence[Mapping[str, Any]], ids: Sequence[str]) -> dict[str, Any]:
         batch: dict[str, Any] = {
@@ -113,7 +116,7 @@ class Caller:
     def _infer(self, parameters: Mapping[str, inspect.Parameter]) -> list[str]:
         if self.toolkit:
             return ["points"]
-        if is_huggingface(self.model) or has_ssd_parts(self.model):
+        if self.is_2d:
             return ["images"]
         positional = [p for p in parameters.values() if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
         names = [p.name for p in positional if p.default is p.empty] or [p.name for p in positional[:1]]

@@ -10,7 +10,7 @@ from torch import Tensor
 from gpueval.datasets.kitti.annos import from_annos, is_anno
 from gpueval.datasets.predictions import BOXES, LABELS, SCORES, Field, as_tensor, dict_columns, require_finite, send
 from gpueval.errors import DataError, ModelError, listing
-from gpueval.models.labels import Classes, LabelMap
+from gpueval.models.labels import Classes, LabelMap, names_by_label
 from gpueval.protocols.kitti import geometry
 from gpueval.protocols.kitti.geometry import PROJECTIONS, Cameras
 from gpueval.protocols.kitti.rules import USUAL_CATEGORIES
@@ -75,7 +75,8 @@ def tabulate(
     read = [_plain(output, place) for output, place in zip(outputs, places, strict=True)]
     filled = [index for index, (_, own) in enumerate(read) if _has_rows(own)]
     form, first = read[filled[0]] if filled else ("plain", {})
-    fields = [field for field in (LIDAR, CAMERA, BOXES, ALPHA) if first.get(field.key) is not None]
+    given = {key for index in filled for key, value in read[index][1].items() if value is not None}
+    fields = [field for field in (LIDAR, CAMERA, BOXES, ALPHA) if field.key in given]
     if filled and fields in ([], [ALPHA]):
         raise ModelError(f"{places[filled[0]]}: the output has no boxes, lidar_boxes or camera_boxes.")
     if getattr(first.get(BOXES.key), "shape", ())[1:] == (7,):
@@ -122,12 +123,22 @@ def relabel(rows: ModelRows, classes: Classes | None, names: Sequence[object]) -
     rows = rows.where(rows.kept)
     solid = rows.box_3d.isfinite().all(1) & rows.alpha.isfinite()
     require_finite(replace(rows, box=rows.box.masked_fill(~solid[:, None], torch.nan)), names)
-    form = list(FORMS)[int(rows.form[0])] if len(rows) else "plain"
-    if form == "openpcdet" and isinstance(classes, list | tuple) and classes and classes[0] in TYPES:
-        classes = [None, *classes]  # its CLASS_NAMES, whose first is label 1
-    labels = LabelMap(FORMS[form].classes if classes is None or form == "annotation" else classes, KNOWN_NAMES)
+    form = _form_of(rows)
+    own = FORMS[form].classes if classes is None or form == "annotation" else as_counted(classes, rows)
+    labels = LabelMap(own, KNOWN_NAMES)
     detections = KittiDetections(rows.frame, rows.label, rows.score, rows.box, rows.alpha, rows.box_3d)
     return as_types(labels.apply(detections, names)), labels.dropped
+
+
+def as_counted(classes: Classes, rows: ModelRows) -> Classes:
+    """OpenPCDet's CLASS_NAMES start at label 1. Any other list starts at 0."""
+    names = names_by_label(classes)
+    listed = not isinstance(classes, Mapping) and names[0].casefold() in map(str.casefold, TYPES)
+    return dict(enumerate(names.values(), 1)) if listed and _form_of(rows) == "openpcdet" else classes
+
+
+def _form_of(rows: ModelRows) -> str:
+    return list(FORMS)[int(rows.form[0])] if len(rows) else "plain"
 
 
 def as_types(table: AnyTable) -> AnyTable:

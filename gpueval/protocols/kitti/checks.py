@@ -13,6 +13,8 @@ from gpueval.protocols.kitti.counting import Slots, average_precision
 from gpueval.protocols.kitti.rules import DIFFICULTIES, SLOTS, STRICT, TESTS, too_small
 from gpueval.protocols.kitti.tables import KittiDetections, KittiLabels, has_ground, has_volume
 
+_LARGEST_ANGLE = 4 * np.pi  # toolkits leave angles unwrapped, by up to a turn
+
 
 @dataclass(frozen=True)
 class Survey:
@@ -24,6 +26,9 @@ class Survey:
     with_volume: int
     with_alpha: int
     misshapen: int
+    misshapen_people: int  # a car's height and width are too alike to show that they are swapped
+    in_degrees: int
+    inverted: int
     without_image_box: int
     below_every_height: int
     like_the_first: int  # in their 2D box
@@ -43,7 +48,7 @@ class Survey:
 
     def warnings(self, categories: Sequence[str]) -> list[str]:
         if not self.total:
-            return ["There are no detections at all."]
+            return ["There are no detections at all. 3D boxes that the camera does not see do not count as any."]
         notes = []
         if absent := [name for name in categories if not self.by_type[tables.TYPES.index(name)]]:
             notes.append(f"No detections of {listing(absent)}, so their AP is 0. categories= picks the classes.")
@@ -51,7 +56,11 @@ class Survey:
             notes.append(f"aos is left out, as in the devkit: {self.total - self.with_alpha:,} alphas are -10.")
         if self.with_ground and self.labels_lack_3d:
             notes.append("bev and 3d are left out, because the ground truth has no 3D boxes.")
-        if self.misshapen > self.with_volume / 2:
+        if self.in_degrees > self.with_volume / 2:
+            notes.append("The headings look like degrees, but must be radians.")
+        if self.inverted > self.total / 2:
+            notes.append("Most 2D boxes end before they start. They must be x1, y1, x2, y2, not xywh.")
+        if self.misshapen > self.with_volume / 2 or self.misshapen_people > self.by_type[tables.PEDESTRIAN] / 2:
             notes.append(
                 f"{self.misshapen / self.with_volume:.0%} of the 3D sizes do not fit their class. Result files need "
                 "h, w, l, and these look like l, h, w or another order; annotations and camera boxes in memory need "
@@ -88,6 +97,9 @@ def survey(detections: KittiDetections, labels: KittiLabels) -> Survey:
         volume,
         detections.alpha != tables.NO_ANGLE,
         misshapen & volume,
+        misshapen & volume & (kind == tables.PEDESTRIAN),
+        volume & (detections.box_3d[:, 6].abs() > _LARGEST_ANGLE),
+        (detections.box[:, 2:] < detections.box[:, :2]).any(1),
         lacks_image_box(detections),
         too_small(detections).all(1),
         (detections.box == detections.box[:1]).all(1),
