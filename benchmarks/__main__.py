@@ -6,6 +6,7 @@ import json
 import os
 import pkgutil
 import platform
+import time
 import warnings
 from dataclasses import asdict
 from pathlib import Path
@@ -36,6 +37,7 @@ def main() -> None:
     device = choose_device(arguments.device)
     report: dict[str, Any] = {"machine": _machine(device), "families": {}}
     print(report["machine"])
+    start = time.monotonic()
     for name in arguments.families or known:
         module, bench = importlib.import_module(f"benchmarks.families.{name}"), Bench(device)
         for measure in (m for m in module.MEASUREMENTS if arguments.k in m.__name__):
@@ -46,7 +48,7 @@ def main() -> None:
         rows = [asdict(row) for row in bench.rows]
         family = {"method": module.__doc__, "rows": rows, "tables": bench.tables, "skipped": bench.skipped}
         report["families"][name] = family
-        print(f"\n{name}\n{table(family)}", flush=True)
+        print(f"\n{name}\n{table(family)}\n({time.monotonic() - start:.0f} s so far)", flush=True)
     if arguments.json:
         arguments.json.write_text(json.dumps(report, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
 

@@ -18,8 +18,8 @@ from benchmarks.cases import Absent
 
 Work = Callable[[], Any]
 
-_MOST_ROUNDS = 15
-_SECONDS_FOR_EACH = 6.0  # a slow peer gets fewer rounds, down to its cold run alone
+_MOST_ROUNDS = 11
+_SECONDS_FOR_EACH = 4.0  # a slow peer gets fewer rounds, down to its cold run alone
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,9 @@ class Bench:
     def on_gpu(self) -> bool:
         return self.device.type == "cuda"
 
-    def time(self, works: Mapping[str, Work], agree: float | None = None) -> dict[str, Timing]:
+    def time(
+        self, works: Mapping[str, Work], agree: float | None = None, each: float = _SECONDS_FOR_EACH
+    ) -> dict[str, Timing]:
         """Time the works in turn. With `agree`, each must first return the first one's numbers within it."""
         cold = {name: self._once(work) for name, work in works.items()}
         if agree is not None:
@@ -74,7 +76,7 @@ class Bench:
         del cold
         for _ in range(_MOST_ROUNDS):
             for name, timing in timings.items():
-                if sum(timing.warm) + min([timing.cold, *timing.warm]) <= _SECONDS_FOR_EACH:
+                if sum(timing.warm) + min([timing.cold, *timing.warm]) <= each:
                     timing.warm.append(self._once(works[name])[0])
         return timings
 
@@ -93,7 +95,7 @@ class Bench:
             self.speedup(work, timings["gpueval"], name, timings[name], None if place else aim)
 
     def scaling(self, work: str, usual: Work, tenfold: Work) -> None:
-        small, large = self.time({"usual": usual, "tenfold": tenfold}).values()
+        small, large = self.time({"usual": usual, "tenfold": tenfold}, each=6).values()
         self.cost(f"{work}, ten times the size", large, "the usual size", small, aim=12)
         less, more = self.peak_bytes(usual), self.peak_bytes(tenfold)
         sizes = [f"{peak / 1e6:,.0f} MB" for peak in (more, less)]

@@ -7,7 +7,6 @@ in batches of 8; torchmetrics has its default backend, pycocotools.
 
 import contextlib
 import io
-import json
 import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
@@ -26,6 +25,7 @@ from benchmarks.harness import Bench, Timing
 from benchmarks.peers import coco_data
 from gpueval.datasets.coco import read_truth
 from gpueval.datasets.coco_results import ResultReader
+from gpueval.ops.groups import by_falling_score
 from gpueval.protocols.coco import CocoProtocol
 from gpueval.protocols.coco_settings import CocoSettings
 from gpueval.protocols.coco_tables import to_corners
@@ -35,15 +35,21 @@ _SETTINGS = CocoSettings.of("coco")
 _scene = cache(coco_data.scene)
 
 
+@cache
+def _written(images: int) -> tempfile.TemporaryDirectory[str]:
+    truth, rows = _scene(images)
+    folder = tempfile.TemporaryDirectory()
+    Path(folder.name, "instances.json").write_bytes(msgspec.json.encode(truth))
+    pieces = (msgspec.json.encode(coco_data.as_records(part))[1:-1] for part in np.array_split(rows, images // 10))
+    Path(folder.name, "results.json").write_bytes(b"[%b]" % b",".join(pieces))
+    return folder
+
+
 @contextlib.contextmanager
 def _files(images: int) -> Iterator[tuple[Path, Path]]:
-    truth, rows = _scene(images)
-    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
-        annotations, results = Path(folder, "instances.json"), Path(folder, "results.json")
-        annotations.write_text(json.dumps(truth))
-        pieces = (msgspec.json.encode(coco_data.as_records(part))[1:-1] for part in np.array_split(rows, images // 10))
-        results.write_bytes(b"[%b]" % b",".join(pieces))
-        yield annotations, results
+    folder = Path(_written(images).name)
+    with contextlib.redirect_stdout(io.StringIO()):
+        yield folder / "instances.json", folder / "results.json"
 
 
 def _load(annotations: Any, results: Any, device: torch.device) -> tuple[Any, ...]:
@@ -137,16 +143,22 @@ def training_loop(bench: Bench) -> None:
     )
 
 
-def memory(bench: Bench) -> None:
+def from_files(bench: Bench) -> None:
+    works = []
     for images, size, aim in ((_IMAGES, "500,000", 1), (10 * _IMAGES, "5 million", 4)):
         with _files(images) as (annotations, results):
-            work = partial(gpueval.score, results, "coco", root=annotations, device=bench.device)
-            bench.memory(f"COCO from files, {size} detections", work, aim)
+            works.append(partial(gpueval.score, results, "coco", root=annotations, device=bench.device))
+        bench.memory(f"COCO from files, {size} detections", works[-1], aim)
+    usual, large = bench.time({"usual": works[0], "tenfold": works[1]}, each=12).values()
+    bench.cost("COCO from files, ten times the size", large, "the usual size", usual, aim=12)
 
 
 def scaling(bench: Bench) -> None:
     usual, large = (_load(*_scene(images), bench.device) for images in (_IMAGES, 10 * _IMAGES))
     bench.scaling("COCO scoring", partial(_score, *usual), partial(_score, *large))
+    sorts = bench.time({str(len(own)): partial(by_falling_score, own.score) for own in (large[1], usual[1])})
+    large_sort, usual_sort = sorts.values()
+    bench.cost("One torch sort of those scores, ten times the size", large_sort, "the usual size", usual_sort)
 
 
 def crowded(bench: Bench) -> None:
@@ -160,4 +172,4 @@ def crowded(bench: Bench) -> None:
     )
 
 
-MEASUREMENTS = (hotcoco, faster_coco_eval, pycocotools, training_loop, memory, scaling, crowded)
+MEASUREMENTS = (hotcoco, faster_coco_eval, pycocotools, training_loop, from_files, scaling, crowded)

@@ -10,6 +10,7 @@ import io
 import shutil
 import tempfile
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -20,7 +21,12 @@ import torch
 import gpueval
 from benchmarks.cases import case_folder
 from benchmarks.harness import Bench
+from gpueval.datasets.tracking.videos import split_tracks
 from gpueval.datasets.tracking.vot import image_size, read_vot
+from gpueval.engine.session import Session
+from gpueval.engine.timing import Stopwatch
+from gpueval.files import write_file
+from gpueval.registry import find_benchmark
 
 _PYSOT_SECONDS = {1: 1.56, 15: 15.2}  # by repetitions
 
@@ -124,6 +130,28 @@ def _got10k_accuracy(metrics: Any, files: list[tuple[Path, Path, tuple[int, int]
     return float(np.mean(overlaps))
 
 
+def scaling(bench: Bench) -> None:
+    for benchmark, case, root, results in (
+        ("otb100", "otb100-siamrpnpp", "../otb100-ccot/OTB100", "results/SiamRPN++"),
+        ("vot2018", "vot2018-siamrpnpp", "VOT2018", "results/SiamRPNpp"),
+    ):
+        folder, session = case_folder("tracking") / case, Session(bench.device, "auto", Stopwatch(bench.device))
+        suite = find_benchmark(benchmark).load_suite()(benchmark, session, folder / root, None, None)
+        runs = split_tracks(suite.videos, suite.read(folder / results, None))
+        with _scratch() as scratch:
+            works = []
+            for copies in (1, 10):
+                data, found = scratch / f"data{copies}", scratch / f"results{copies}"
+                for number, (video, [(rows, _)]) in enumerate(list(zip(suite.videos, runs, strict=True)) * copies):
+                    truth = "groundtruth_rect.txt" if benchmark == "otb100" else "groundtruth.txt"
+                    write_file(data / f"v{number}" / truth, video.truth.text())
+                    if benchmark == "vot2018":
+                        write_file(data / f"v{number}" / "sequence", "width={}\nheight={}".format(*image_size(video)))
+                    write_file(found / f"v{number}.txt", rows.text())
+                works.append(partial(gpueval.score, found, benchmark, root=data, device=bench.device))
+            bench.scaling(f"{benchmark.upper()} from files", *works)
+
+
 def _copies(scratch: Path, count: int, frames: int) -> Path:
     """Crossing's first frames as several sequences, each with image paths of its own."""
     crossing = case_folder("tracking") / "otb-frames" / "OTB100" / "Crossing"
@@ -171,4 +199,4 @@ def memory(bench: Bench) -> None:
     bench.add("Lockstep, 120 frames", sizes[0], "12 frames", sizes[1], more / less, "times the memory", 2)
 
 
-MEASUREMENTS = (otb, vot, lockstep, memory)
+MEASUREMENTS = (otb, vot, scaling, lockstep, memory)

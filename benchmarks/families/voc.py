@@ -88,7 +88,7 @@ def scaling(bench: Bench) -> None:
 
 def overhead(bench: Bench) -> None:
     root, _ = _case("voc07-images")
-    frames, batch_size = (32, 8) if bench.on_gpu else (8, 4)
+    frames, batch_size = (32, 8) if bench.on_gpu else (4, 4)
     torch.manual_seed(0)
     model = SSD300().eval().to(bench.device)
     detector = SsdDetector(model, None, None, "auto")
@@ -104,7 +104,7 @@ def overhead(bench: Bench) -> None:
         settings = {"device": bench.device, "limit": frames, "batch_size": batch_size, "num_workers": 0}
         gpueval.evaluate(model, "voc07", root=root, progress=False, **settings)
 
-    ours, theirs = bench.time({"evaluate": whole, "bare": bare}).values()
+    ours, theirs = bench.time({"evaluate": whole, "bare": bare}, each=16).values()
     bench.cost(f"`evaluate`, SSD300, {frames} frames", ours, "the bare loop", theirs, 1.05 if bench.on_gpu else 1.1)
 
 

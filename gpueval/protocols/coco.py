@@ -1,8 +1,9 @@
 """COCO's rules for boxes, masks and keypoints: from matches to the summary numbers."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -12,13 +13,16 @@ from torch.nn.functional import pad
 
 from gpueval.ops.coco_matching import MOST_THRESHOLDS, SIZES, pack_settings, sampled_precision, unpack_settings
 from gpueval.ops.coco_overlaps import AREA_EPSILON, crowd_iou, keypoint_similarity
+from gpueval.ops.groups import group_offsets, narrowed
 from gpueval.protocols.coco_matching import Matches, Overlaps, find_candidates, match
 from gpueval.protocols.coco_settings import KEYPOINTS, CocoSettings
 from gpueval.protocols.coco_summary import RECALL_LEVELS, summarize
 from gpueval.protocols.coco_tables import CocoDetections, CocoObjects
 from gpueval.protocols.evidence import Evidence
 from gpueval.protocols.scores import Scores
+from gpueval.tables import AnyTable
 
+_CPU_ROWS = 1 << 18
 _HIGHEST_THRESHOLD = 1 - 1e-10  # so that rounding cannot fail a perfect overlap
 
 
@@ -38,8 +42,8 @@ class CocoProtocol:
             yield match(pairs, objects.crowd, thresholds[first : first + MOST_THRESHOLDS], backend)
 
     def score(self, detections: CocoDetections, objects: CocoObjects, backend: str) -> Scores:
-        parts = [self._accumulate(matches, objects, backend) for matches in self.match(detections, objects, backend)]
-        precision, recall = (np.concatenate(column, 1) for column in zip(*parts, strict=True))
+        blocks = [own._measure(*tables, backend) for own, *tables in self._blocks(detections, objects)]
+        precision, recall = (np.concatenate(column, 2) for column in zip(*blocks, strict=True))
         return summarize(self.settings, self.categories, precision, recall)
 
     def evidence(self, truth: Mapping[str, Any], predicted: Mapping[str, Any], **facts: Any) -> Evidence:
@@ -55,6 +59,29 @@ class CocoProtocol:
         variances = (objects.area.new_tensor(self.settings.sigmas) * 2).square()
         poses = (detections.shape, objects.shape, objects.box, objects.area + AREA_EPSILON, variances)
         return partial(keypoint_similarity, *poses, backend=backend)
+
+    def _blocks(self, detections: CocoDetections, objects: CocoObjects) -> Iterator[tuple[Any, ...]]:
+        """The task as it is or, if it would overflow a CPU's cache, as one for each run of categories."""
+        if detections.device.type != "cpu" or len(detections) <= 2 * _CPU_ROWS:
+            yield self, detections, objects
+            return
+        counts = detections.label.bincount(minlength=len(self.categories))
+        block_of = ((counts.cumsum(0) - counts) // _CPU_ROWS).unique_consecutive(return_inverse=True)[1]
+        firsts = group_offsets(block_of, blocks := int(block_of[-1]) + 1).tolist()
+
+        def split(table: AnyTable) -> Iterator[AnyTable]:
+            keys = narrowed(block_of, blocks).index_select(0, table.columns()["label"])
+            parts = keys.argsort(stable=True).split(keys.bincount(minlength=blocks).tolist())
+            for first, own in zip(firsts, map(table.take, parts), strict=False):
+                own.columns()["label"].sub_(first)
+                yield own
+
+        for (low, high), *tables in zip(pairwise(firsts), split(detections), split(objects), strict=True):
+            yield replace(self, categories=self.categories[low:high]), *tables
+
+    def _measure(self, detections: CocoDetections, objects: CocoObjects, backend: str) -> list[NDArray[Any]]:
+        parts = [self._accumulate(matches, objects, backend) for matches in self.match(detections, objects, backend)]
+        return [np.concatenate(column, 1) for column in zip(*parts, strict=True)]
 
     def _accumulate(self, matches: Matches, objects: CocoObjects, backend: str) -> tuple[NDArray[Any], NDArray[Any]]:
         """Precision and recall as `summarize` takes them."""

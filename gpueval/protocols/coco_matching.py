@@ -65,8 +65,11 @@ def find_candidates(
     overlaps: Overlaps,
 ) -> Candidates:
     frame, label = narrowed(detections.frame, frames), narrowed(detections.label, categories + 1)
-    ranking = frame.argsort(stable=True)
-    ranking = ranking.index_select(0, by_falling_score(detections.score.index_select(0, ranking)))
+    if frame.device.type == "cpu" and (frame[1:] >= frame[:-1]).all():  # the usual order; a GPU would wait to know
+        ranking = by_falling_score(detections.score)
+    else:
+        ranking = frame.argsort(stable=True)
+        ranking = ranking.index_select(0, by_falling_score(detections.score.index_select(0, ranking)))
     label, order = label.index_select(0, ranking).sort(stable=True)
     ranking = ranking.index_select(0, order)
 

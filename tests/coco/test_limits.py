@@ -41,3 +41,14 @@ def test_a_crowded_frame_is_scored_in_chunks(monkeypatch):
     monkeypatch.setattr(groups, "expand_ranges", lambda s, counts: sizes.append(int(counts.sum())) or expand(s, counts))
     assert crowd(20_000, 2000, max_detections=2000).metrics["AP"] == 1
     assert sum(sizes) == 2000 * 2000 and max(sizes) <= groups.PAIRS_PER_CHUNK + 2000
+
+
+@pytest.mark.parametrize("benchmark", data.KINDS)
+@pytest.mark.parametrize("rows", [1, 9])
+def test_blocks_of_categories_agree_with_pycocotools(benchmark, rows, monkeypatch):
+    monkeypatch.setattr("gpueval.protocols.coco._CPU_ROWS", rows)
+    truth, results = data.random_scene(benchmark, 1, frames=8)
+    assert len(results) > 2 * rows
+    for ordered in (results, sorted(results, key=lambda result: result["image_id"])):
+        metrics = gpueval.score(ordered, benchmark, root=truth, device="cpu").metrics
+        data.assert_agrees(metrics, data.reference(benchmark, truth, ordered))
