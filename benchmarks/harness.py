@@ -18,7 +18,7 @@ from benchmarks.cases import Absent
 
 Work = Callable[[], Any]
 
-_MOST_ROUNDS = 11
+_MOST_ROUNDS = 9
 _SECONDS_FOR_EACH = 4.0  # a slow peer gets fewer rounds, down to its cold run alone
 
 

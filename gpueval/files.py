@@ -33,9 +33,16 @@ def read_bytes(path: PathLike) -> bytes:
 
 
 def read_lines(path: Path) -> list[str]:
+    size_of(path)
     with naming_failures("read", path):
-        _require_size(path, path.stat().st_size)
         return path.read_text(encoding="utf-8-sig").split("\n")
+
+
+def size_of(path: Path) -> int:
+    """In bytes. Raises past the limit."""
+    with naming_failures("read", path):
+        _require_size(path, size := path.stat().st_size)
+    return size
 
 
 def _require_size(path: PathLike, size: int) -> None:

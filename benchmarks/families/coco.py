@@ -2,7 +2,9 @@
 and 500,000 detections. Loading reads the annotation and result files into each tool's own form. Scoring starts from
 that form, for gpueval tables on the device, and ends with AP. The slow peers run once, and the time from files
 of pycocotools and faster-coco-eval is the sum of the two. A training loop gives the same boxes as dicts of tensors,
-in batches of 8; torchmetrics has its default backend, pycocotools.
+in batches of 8; torchmetrics has the faster of its backends, faster-coco-eval. Scoring alone misses the aim for
+ten times the size: the commonest category then has 1.2 million detections, which leave the CPU's cache, and the row
+after it shows what that does to a single sort.
 """
 
 import contextlib
@@ -79,20 +81,22 @@ def _beside(bench: Bench, name: str, index: Any, evaluator: Any, slow: bool, **a
     """The aims are speed-ups, for `scoring` and from `files`."""
     with _files(_IMAGES) as files:
         loaded: dict[str, Any] = {}
+        each = 1.5 if slow else 4  # a slow peer runs once, so many rounds of ours would add nothing
         loading = bench.time(
             {
                 "gpueval": lambda: loaded.update(ours=_load(*files, bench.device)),
                 name: lambda: loaded.update(theirs=_peer_load(index, *files)),
-            }
+            },
+            each=each,
         )
         works = {"gpueval": partial(_score, *loaded["ours"]), name: partial(_peer_score, evaluator, loaded["theirs"])}
-        scoring = bench.time(works, agree=1e-12)
+        scoring = bench.time(works, 1e-12, each)
         del works
         loaded.clear()
         works = {"gpueval": lambda: gpueval.score(files[1], "coco", root=files[0], device=bench.device).metrics["AP"]}
         if not slow:
             works[name] = lambda: _peer_score(evaluator, _peer_load(index, *files))
-        whole = {name: Timing(loading[name].seconds + scoring[name].seconds, [])} | bench.time(works, agree=1e-12)
+        whole = {name: Timing(loading[name].seconds + scoring[name].seconds, [])} | bench.time(works, 1e-12, each)
     bench.speedup("COCO loading", loading["gpueval"], name, loading[name])
     bench.speedup("COCO scoring", scoring["gpueval"], name, scoring[name], aims.get("scoring"))
     bench.speedup("COCO from files", whole["gpueval"], name, whole[name], aims.get("files"))
@@ -114,7 +118,7 @@ def pycocotools(bench: Bench) -> None:
 
 
 def training_loop(bench: Bench) -> None:
-    if not (peer := bench.peer("torchmetrics.detection")):
+    if not (peer := bench.peer("torchmetrics.detection")) or not bench.peer("faster_coco_eval"):
         return
     _, detections, objects = _load(*_scene(_IMAGES), bench.device)
 
@@ -138,7 +142,11 @@ def training_loop(bench: Bench) -> None:
     bench.race(
         "COCO in a training loop",
         lambda: validate(gpueval.Evaluator("coco")).metrics["AP"],
-        {"torchmetrics": lambda: float(validate(peer.MeanAveragePrecision().to(bench.device))["map"])},
+        {
+            "torchmetrics": lambda: float(
+                validate(peer.MeanAveragePrecision(backend="faster_coco_eval").to(bench.device))["map"]
+            )
+        },
         agree=1e-3,  # torchmetrics builds its thresholds and recall levels in float32
     )
 

@@ -86,7 +86,9 @@ def vot(bench: Bench) -> None:
 
     peers = {}
     if toolkit := bench.peer("vot.analysis.supervised"):
-        peers["vot-toolkit"] = lambda: _vot_toolkit(toolkit, bench.peer("vot.region.io").read_trajectory, files)
+        run = partial(_vot_toolkit, toolkit, bench.peer("vot.region.io").read_trajectory)
+        run(files[:3])  # numba compiles it
+        peers["vot-toolkit"] = partial(run, files)
     if got10k := bench.peer("got10k.utils.metrics"):
         peers["got10k"] = lambda: _got10k_accuracy(got10k, files)
     timings = bench.time({"gpueval": lambda: ours(results), **peers}, agree=0.02)

@@ -65,18 +65,23 @@ class PlainBox(Record):
     category_id: float
 
 
-def plain_rows(records: Sequence[PlainBox]) -> NDArray[np.float64]:
-    """[N, 7] in the order of the fields.
+def plain_columns(pieces: Iterable[Sequence[PlainBox]], most: int) -> list[NDArray[np.float64]]:
+    """A column for each field, of at most `most` records. Room that stays unused is never touched, so costs nothing.
 
     In MessagePack all these records have one layout, so NumPy can pick out the numbers with no Python loop.
     """
     marks = [n + 0.1 for n in range(7)]
     sample = msgspec.msgpack.encode(PlainBox(marks[0], (marks[1], marks[2], marks[3], marks[4]), *marks[5:]))
-    packed, rows = msgspec.msgpack.encode(records), np.empty((len(records), 7))
-    for column, mark in enumerate(marks if records else ()):
-        start = len(packed) - len(records) * len(sample) + sample.index(struct.pack(">d", mark))
-        rows[:, column] = np.ndarray(len(records), ">f8", packed, start, len(sample))
-    return rows
+    starts = [sample.index(struct.pack(">d", mark)) for mark in marks]
+    image, box, score, category = columns = [np.empty(shape) for shape in (most, (most, 4), most, most)]
+    done = 0
+    for records in filter(None, pieces):
+        packed, count = msgspec.msgpack.encode(records), len(records)
+        first = len(packed) - count * len(sample)
+        for column, start in zip((image, *box.T, score, category), starts, strict=True):
+            column[done : done + count] = np.ndarray(count, ">f8", packed, first + start, len(sample))
+        done += count
+    return [column[:done] for column in columns]
 
 
 def floats(records: Sequence[Any], field: str, width: int = 0) -> Tensor:

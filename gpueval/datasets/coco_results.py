@@ -1,5 +1,6 @@
 """COCO's results, from files and from memory, and back to a file."""
 
+import codecs
 import contextlib
 import os
 import re
@@ -15,16 +16,17 @@ from torch import Tensor
 
 from gpueval.datasets import coco_json, coco_masks, typed_json
 from gpueval.datasets.coco import Index
-from gpueval.datasets.coco_json import Box, Id, Numbering, PlainBox, Record, Segmentation, floats, plain_rows, show
+from gpueval.datasets.coco_json import Box, Id, Numbering, PlainBox, Record, Segmentation, floats, plain_columns, show
 from gpueval.datasets.coco_masks import Mask
 from gpueval.datasets.predictions import as_tensor
 from gpueval.errors import DataError, listing
-from gpueval.files import write_file
+from gpueval.files import naming_failures, size_of, write_file
 from gpueval.protocols.coco_settings import BOXES, KEYPOINTS, MASKS, CocoSettings
 from gpueval.protocols.coco_tables import CocoDetections, box_area, numbered, scored_boxes, scored_poses
 
 # A file is parsed in pieces of about this size: their records stay in the cache, and memory does not pile up.
-_PIECE_BYTES = 1 << 20
+_PIECE_BYTES = 1 << 18
+_SHORTEST_RECORD = len('{"image_id":1,"category_id":1,"bbox":[1,1,1,1],"score":1}')
 _PIECE_RECORDS = 10_000
 _COLUMNS: list[int | slice] = [0, slice(1, 5), 5, 6]  # of a row of seven: image, box, score and category
 _BETWEEN_RECORDS = re.compile(rb"\}\s*,\s*\{")
@@ -101,11 +103,12 @@ class ResultReader:
 
     def _from_file(self, path: Path) -> CocoDetections:
         path = path / file_name(self.kind) if path.is_dir() else path
-        self.source, text = str(path), typed_json.read_json(path)
+        self.source, size = str(path), size_of(path)
         # The quick way serves a well-formed list. The other takes the rarer forms, and says where a fault is.
         with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-            return self._from_pieces(msgspec.json.decode, _cut(text))
-        return self._from_records(_in_pieces(typed_json.decode(text, self.whole, path, self.wanted)))
+            return self._from_pieces(msgspec.json.decode, _cut(path), size // _SHORTEST_RECORD)
+        content = typed_json.decode(typed_json.read_json(path), self.whole, path, self.wanted)
+        return self._from_records(_in_pieces(content))
 
     def _from_objects(self, given: Any) -> CocoDetections:
         content = getattr(given, "dataset", given)
@@ -115,15 +118,14 @@ class ResultReader:
             )
         if self.kind == BOXES and isinstance(content, list):
             with contextlib.suppress(msgspec.ValidationError):
-                return self._from_pieces(msgspec.convert, _in_pieces(content))
+                return self._from_pieces(msgspec.convert, _in_pieces(content), len(content))
         pieces = _in_pieces(typed_json.convert(content, self.whole, self.source, self.wanted))
         # loadRes has given each result the area that it is judged by, and a box whether it had one or not.
         return self._from_records(pieces, trust_area=content is not given)
 
-    def _from_pieces(self, parse: Callable[..., Any], pieces: Iterable[Any]) -> CocoDetections:
+    def _from_pieces(self, parse: Callable[..., Any], pieces: Iterable[Any], most: int) -> CocoDetections:
         if self.kind == BOXES and self.frames.fits_floats() and self.labels.fits_floats():
-            parts = [plain_rows(parse(piece, type=list[PlainBox])) for piece in pieces]
-            return self._from_columns(*(np.concatenate([part[:, own] for part in parts]) for own in _COLUMNS))
+            return self._from_columns(*plain_columns((parse(piece, type=list[PlainBox]) for piece in pieces), most))
         return self._from_records(parse(piece, type=self.listed) for piece in pieces)
 
     def _from_array(self, array: Any) -> CocoDetections:
@@ -187,13 +189,16 @@ def unknown_images(source: str, unknown: Sequence[Any], index: Index) -> DataErr
     )
 
 
-def _cut(text: bytes) -> Iterator[bytes]:
+def _cut(path: Path) -> Iterator[bytes]:
     """A JSON list of objects as several shorter lists. A cut inside an object gives a piece that does not parse."""
-    start, opening, view = 0, b"", memoryview(text)
-    while gap := _BETWEEN_RECORDS.search(text, start + _PIECE_BYTES):
-        yield b"".join([opening, view[start : gap.start()], b"}]"])
-        start, opening = gap.end(), b"[{"
-    yield opening + text[start:]
+    with naming_failures("read", path), open(path, "rb") as file:
+        waiting = [file.read(_PIECE_BYTES).removeprefix(codecs.BOM_UTF8)]
+        while block := file.read(_PIECE_BYTES):
+            if gap := _BETWEEN_RECORDS.search(block):
+                yield b"".join([*waiting, block[: gap.start()], b"}]"])
+                waiting, block = [b"[{"], block[gap.end() :]
+            waiting.append(block)
+    yield b"".join(waiting)
 
 
 def _in_pieces(content: Any) -> list[Sequence[Any]]:
