@@ -21,6 +21,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from gpueval.datasets.images import Image, read_rgb
+from gpueval.datasets.predictions import send
 from gpueval.engine.session import Session
 from gpueval.engine.work import Piece
 from gpueval.errors import GpuevalError, ModelError
@@ -214,8 +215,7 @@ class Lockstep:
         return Piece([unit], Tracks(rows, kind, region, torch.full_like(rows, unit), seconds).to(self.session.device))
 
     def _to_device(self, values: NDArray[Any]) -> Tensor:
-        tensor = torch.from_numpy(values)
-        return (tensor.pin_memory() if self.device.type == "cuda" else tensor).to(self.device, non_blocking=True)
+        return send(torch.from_numpy(values), self.device)
 
 
 def _size(frame: Any) -> tuple[int, int]:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from gpueval.datasets.images import Image
+from gpueval.datasets.predictions import send
 from gpueval.errors import ModelError
 from gpueval.models.detectors import Decode, Detector, Preprocess, Sample, Size, describe
 from gpueval.models.state import module_of
@@ -85,7 +86,7 @@ class SsdDetector(Detector):
         rows = rows[:, 1:].float()
 
         facts = torch.from_numpy(np.array([(w, h, w, h, frame) for (h, w), frame in zip(sizes, frames, strict=True)]))
-        facts = (facts.pin_memory() if device.type == "cuda" else facts).to(device, non_blocking=True)[:, None, None]
+        facts = send(facts, device)[:, None, None]
         labels = torch.arange(1, rows.shape[1] + 1, device=device)[:, None]
         frame, label, score = (part.flatten() for part in torch.broadcast_tensors(facts[..., 4], labels, rows[..., 0]))
         boxes = (rows[..., 1:] * facts[..., :4]).reshape(-1, 4)

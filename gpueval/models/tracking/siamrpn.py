@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gpueval.datasets.predictions import send
 from gpueval.errors import ModelError, require_choice
 from gpueval.models.state import input_dtype
 from gpueval.models.tracking.pysot_config import PysotConfig
@@ -84,7 +85,7 @@ class SiamRpnTracker:
         """Each frame's first pixel among all, its width and its height."""
         heights, widths = np.array([frame.shape[:2] for frame in frames]).T
         layout = torch.from_numpy(np.stack([np.cumsum(widths * heights) - widths * heights, widths, heights], 1))
-        return (layout.pin_memory() if self.device.type == "cuda" else layout).to(self.device, non_blocking=True)
+        return send(layout, self.device)
 
     def _crop(self, frames: Sequence[Tensor], layout: Tensor, targets: Tensor, fills: Tensor, size: int) -> Tensor:
         side = context_side(targets[:, 2:3], targets[:, 3:], self.track.context_amount)
