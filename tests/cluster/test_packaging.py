@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -30,11 +31,21 @@ def run(*command, cwd):
     return done.stdout
 
 
+def committed_copy(folder):
+    """The files as they are now, which the checkout's own last commit may not hold."""
+    shutil.copytree(CHECKOUT / "gpueval", folder / "gpueval", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(CHECKOUT / name, folder)
+    for command in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Copy"]):
+        run("git", "-c", "user.name=test", "-c", "user.email=test@example.invalid", *command, cwd=folder)
+    return folder
+
+
 @pytest.mark.install
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_install_without_triton_runs(tmp_path, source):
     pip = [sys.executable, "-m", "pip"]
-    requirement = f"git+{CHECKOUT.as_uri()}"
+    requirement = f"git+{committed_copy(tmp_path / 'source').as_uri()}"
     if source == "wheel":
         run(*pip, "wheel", "--no-deps", requirement, cwd=tmp_path)
         requirement = next(tmp_path.glob("gpueval-*.whl"))
