@@ -1,14 +1,14 @@
 """Both of KITTI's matching passes, for all frames, classes, overlaps, difficulties and score thresholds at once."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from gpueval.errors import DataError
 from gpueval.limits import require_frame_sizes
-from gpueval.ops.groups import by_falling_score, chunked_pairs, rank_within
+from gpueval.ops.groups import by_falling_score, chunked_pairs, narrowed, rank_within
 from gpueval.ops.kitti import NEVER, image_overlaps, take_turns
 from gpueval.ops.rotated import as_solids, paired_solid_iou
 from gpueval.protocols.kitti.geometry import upright
@@ -18,8 +18,9 @@ from gpueval.protocols.kitti.tables import DONT_CARE, TYPES, KittiDetections, Ki
 # Such a pair takes up to 2 kB while it is matched. Real frames have tens of them.
 _OVERLAPS_PER_FRAME = 500_000
 
-# The boxes of this many labels and of their detections stay in a CPU's cache.
+# The work on this many labels stays in a CPU's cache.
 _CPU_LABELS = 1 << 15
+_PAIR_COLUMNS = ("contest", "label", "rank", "valid", "recorded", "since", "until")
 
 
 @dataclass(frozen=True)
@@ -47,11 +48,42 @@ def match(
 ) -> Matches:
     """`ids[frame]` is for messages."""
     require_frame_sizes(detections.frame, labels.frame, ids)
+    ranking = by_falling_score(detections.score)
+    ranks = torch.empty_like(ranking).scatter_(0, ranking, torch.arange(len(ranking), device=ranking.device))
+    if labels.device.type != "cpu" or len(labels) <= _CPU_LABELS:
+        return _match(detections, labels, ranking, ranks, categories, ids, backend)
+
+    parts, forgiven = [], torch.zeros_like(ranks, dtype=torch.bool)
+    for rows, own in _runs_of_frames(detections.frame, labels.frame):
+        part = _match(detections.take(rows), labels.take(own), ranking, ranks[rows], categories, ids, backend)
+        forgiven[rows] = part.forgiven
+        parts.append(replace(part, label=own[part.label]))
+    columns = {name: torch.cat([getattr(part, name) for part in parts]) for name in _PAIR_COLUMNS}
+    order = narrowed(columns["contest"] * len(ranks) + columns["rank"], len(categories) * len(TESTS) * len(ranks))
+    order = order.argsort(stable=True)
+    return Matches(parts[0].kinds, ranking, forgiven, *(column.index_select(0, order) for column in columns.values()))
+
+
+def _runs_of_frames(predicted: Tensor, labelled: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """The rows of detections and of labels in runs of whole frames, of about `_CPU_LABELS` labels each."""
+    sides = [frames.sort(stable=True) for frames in (predicted, labelled)]
+    cuts = sides[1].values[_CPU_LABELS::_CPU_LABELS].contiguous()
+    return zip(*(order.tensor_split(torch.searchsorted(frames, cuts)) for frames, order in sides), strict=True)
+
+
+def _match(
+    detections: KittiDetections,
+    labels: KittiLabels,
+    ranking: Tensor,
+    ranks: Tensor,
+    categories: Sequence[str],
+    ids: Sequence[object],
+    backend: str,
+) -> Matches:
+    """`ranking` is that of the whole data set, and `ranks` are these detections' places in it."""
     types = [TYPES.index(name) for name in categories]
     kinds, neighbours = labels.label.new_tensor([types, [NEIGHBOURS.get(kind, kind) for kind in types]])
     limits = labels.box.new_tensor([[MIN_OVERLAPS[name][level] for _, level in TESTS] for name in categories])
-    ranking = by_falling_score(detections.score)
-    ranks = torch.empty_like(ranking).scatter_(0, ranking, torch.arange(len(ranking), device=ranking.device))
     small = too_small(detections)
 
     frames, order = labels.frame.sort(stable=True)
@@ -67,7 +99,7 @@ def match(
     # Each contest has its own copy of the frames, labels and detections.
     chooser, rank = contest * len(labels) + label, ranks[detection]
     groups = contest * len(labels) + torch.searchsorted(frames, frames)[label]
-    keys, by_rank = (contest * len(ranks) + rank).sort(stable=True)
+    keys, by_rank = (contest * len(ranking) + rank).sort(stable=True)
     # A detection's copy goes by the number of its first pair, whose row of `arrivals` is then the copy's too.
     firsts = (torch.arange(len(keys), device=keys.device) * (keys != keys.roll(1))).cummax(0).values
     copy = torch.empty_like(keys).scatter_(0, by_rank, by_rank.index_select(0, firsts))
@@ -124,18 +156,13 @@ def _overlaps(detections: KittiDetections, labels: KittiLabels, backend: str) ->
     """Every pair within a frame, in chunks: its label and detection, whether that is a region, and three overlaps."""
     frames, order = detections.frame.sort(stable=True)
     starts, ends = (torch.searchsorted(frames, labels.frame, right=right) for right in (False, True))
-    blocks = [(slice(0, len(labels)), 0, len(order))]
-    if labels.device.type == "cpu" and len(labels) > _CPU_LABELS:
-        parts = (slice(first, first + _CPU_LABELS) for first in range(0, len(labels), _CPU_LABELS))
-        blocks = [(part, int(starts[part][0]), int(ends[part][-1])) for part in parts]
-    for part, low, high in blocks:
-        rows, is_region = order[low:high], labels.label[part] == DONT_CARE
-        boxes = labels.box[part], detections.box.index_select(0, rows)
-        solids = [as_solids(upright(own)) for own in (labels.box_3d[part], detections.box_3d.index_select(0, rows))]
-        for label, place in chunked_pairs(starts[part] - low, ends[part] - starts[part]):
-            image = image_overlaps(*boxes, label, place, is_region, backend=backend)
-            in_space = paired_solid_iou(*solids, label, place, backend=backend)
-            yield label + part.start, rows.index_select(0, place), is_region.index_select(0, label), image, *in_space
+    is_region, boxes = labels.label == DONT_CARE, (labels.box, detections.box)
+    solids = [as_solids(upright(table.box_3d)) for table in (labels, detections)]
+    for label, place in chunked_pairs(starts, ends - starts):
+        detection = order.index_select(0, place)
+        image = image_overlaps(*boxes, label, detection, is_region, backend=backend)
+        in_space = paired_solid_iou(*solids, label, detection, backend=backend)
+        yield label, detection, is_region.index_select(0, label), image, *in_space
 
 
 def _require_no_pile(frames: Tensor, ids: Sequence[object]) -> None:
