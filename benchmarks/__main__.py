@@ -6,6 +6,9 @@ import json
 import os
 import pkgutil
 import platform
+import subprocess
+import sys
+import tempfile
 import time
 import warnings
 from dataclasses import asdict
@@ -33,24 +36,38 @@ def main() -> None:
     if unknown := set(arguments.families) - set(known):
         parser.error(f"unknown family {', '.join(sorted(unknown))}; choose from {', '.join(known)}")
 
-    warnings.simplefilter("ignore", GpuevalWarning)
-    device = choose_device(arguments.device)
+    device, names, start = choose_device(arguments.device), arguments.families or known, time.monotonic()
     report: dict[str, Any] = {"machine": _machine(device), "families": {}}
-    print(report["machine"])
-    start = time.monotonic()
-    for name in arguments.families or known:
-        module, bench = importlib.import_module(f"benchmarks.families.{name}"), Bench(device)
-        for measure in (m for m in module.MEASUREMENTS if arguments.k in m.__name__):
-            try:
-                measure(bench)
-            except Absent as reason:
-                bench.skipped.append(f"{measure.__name__}: {reason}")
-        rows = [asdict(row) for row in bench.rows]
-        family = {"method": module.__doc__, "rows": rows, "tables": bench.tables, "skipped": bench.skipped}
-        report["families"][name] = family
-        print(f"\n{name}\n{table(family)}\n({time.monotonic() - start:.0f} s so far)", flush=True)
+    if len(names) == 1:
+        report["families"][names[0]] = family = _measure(names[0], arguments.k, device)
+        print(f"\n{names[0]} on {report['machine']}\n{table(family)}")
+    else:
+        for name in names:
+            report["families"] |= _in_own_process(name, arguments.k, device)
+        print(f"\nThat took {time.monotonic() - start:.0f} s.")
     if arguments.json:
         arguments.json.write_text(json.dumps(report, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+def _measure(name: str, keyword: str, device: torch.device) -> dict[str, Any]:
+    warnings.simplefilter("ignore", GpuevalWarning)
+    module, bench = importlib.import_module(f"benchmarks.families.{name}"), Bench(device)
+    for measure in (m for m in module.MEASUREMENTS if keyword in m.__name__):
+        try:
+            measure(bench)
+        except Absent as reason:
+            bench.skipped.append(f"{measure.__name__}: {reason}")
+    rows = [asdict(row) for row in bench.rows]
+    return {"method": module.__doc__, "rows": rows, "tables": bench.tables, "skipped": bench.skipped}
+
+
+def _in_own_process(name: str, keyword: str, device: torch.device) -> dict[str, Any]:
+    """The heap that one family leaves behind changes the next one's times."""
+    with tempfile.TemporaryDirectory() as scratch:
+        path = Path(scratch, "family.json")
+        flags = ["-k", keyword, f"--device={device}", f"--json={path}"]
+        subprocess.run([sys.executable, "-m", "benchmarks", name, *flags], check=True)
+        return json.loads(path.read_text(encoding="utf-8"))["families"]
 
 
 def _machine(device: torch.device) -> str:

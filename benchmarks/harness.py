@@ -19,7 +19,7 @@ from benchmarks.cases import Absent
 Work = Callable[[], Any]
 
 _MOST_ROUNDS = 9
-_SECONDS_FOR_EACH = 4.0  # a slow peer gets fewer rounds, down to its cold run alone
+_SECONDS_FOR_EACH = 3.0  # a slow peer gets fewer rounds, down to its cold run alone
 
 
 @dataclass(frozen=True)

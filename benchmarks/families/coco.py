@@ -157,7 +157,7 @@ def from_files(bench: Bench) -> None:
         with _files(images) as (annotations, results):
             works.append(partial(gpueval.score, results, "coco", root=annotations, device=bench.device))
         bench.memory(f"COCO from files, {size} detections", works[-1], aim)
-    usual, large = bench.time({"usual": works[0], "tenfold": works[1]}, each=12).values()
+    usual, large = bench.time({"usual": works[0], "tenfold": works[1]}, each=20).values()
     bench.cost("COCO from files, ten times the size", large, "the usual size", usual, aim=12)
 
 

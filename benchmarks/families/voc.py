@@ -104,7 +104,7 @@ def overhead(bench: Bench) -> None:
         settings = {"device": bench.device, "limit": frames, "batch_size": batch_size, "num_workers": 0}
         gpueval.evaluate(model, "voc07", root=root, progress=False, **settings)
 
-    ours, theirs = bench.time({"evaluate": whole, "bare": bare}, each=16).values()
+    ours, theirs = bench.time({"evaluate": whole, "bare": bare}, each=14).values()
     bench.cost(f"`evaluate`, SSD300, {frames} frames", ours, "the bare loop", theirs, 1.05 if bench.on_gpu else 1.1)
 
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -51,5 +52,13 @@ def scene(images: int) -> tuple[dict[str, Any], NDArray[np.float64]]:
     return truth, rows
 
 
-def as_records(rows: NDArray[np.float64]) -> list[dict[str, Any]]:
-    return [{"image_id": int(r[0]), "category_id": int(r[6]), "bbox": r[1:5], "score": r[5]} for r in rows.tolist()]
+class _Result(msgspec.Struct, gc=False):
+    image_id: int
+    category_id: int
+    bbox: list[float]
+    score: float
+
+
+def as_records(rows: NDArray[np.float64]) -> list[_Result]:
+    columns = rows[:, 0].astype(int), rows[:, 6].astype(int), rows[:, 1:5], rows[:, 5]
+    return list(map(_Result, *(column.tolist() for column in columns)))
