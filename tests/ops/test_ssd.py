@@ -36,6 +36,15 @@ def test_detect_equals_the_plain_loop(target, top_k):
     torch.testing.assert_close(got.cpu(), expected, rtol=0, atol=1e-6)
 
 
+@pytest.mark.parametrize("threshold", [-0.021, 0.0, 0.011])
+def test_scores_of_either_sign_rank_as_their_shifted_copies(threshold):
+    loc, scores, priors = head(3)
+    scores = (scores - 0.04) * torch.where(scores == 0.04, -1, 1)  # with -0.0 among them
+    got = ops.ssd_detect(loc, scores, priors, score_threshold=threshold, top_k=20)
+    shifted = ops.ssd_detect(loc, scores + 1, priors, score_threshold=threshold + 1, top_k=20)
+    assert got[..., 1:].any() and torch.equal(got[..., 1:], shifted[..., 1:])
+
+
 def test_the_cap_for_each_image_works():
     free, capped = (ops.ssd_detect(*head(0), max_per_image=cap)[..., 0].flatten(1) for cap in (None, 9))
     assert (capped > 0).sum(1).tolist() == [9, 9]
