@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gpueval.ops.arguments import as_floats, require_shape
 from gpueval.ops.backend import twin
-from gpueval.ops.groups import chunked_pairs
+from gpueval.ops.groups import CACHED_BOX_PAIRS, chunked_pairs
 
 FLOATS = (torch.float32, torch.float64)
 
@@ -81,7 +81,7 @@ def best_overlap(
     A box that overlaps none of them gets 0 and target -1.
     """
     best, choice = boxes.new_zeros(len(boxes)), torch.full_like(starts, len(targets))
-    for rows, candidates in chunked_pairs(starts, counts):
+    for rows, candidates in chunked_pairs(starts, counts, on_cpu=CACHED_BOX_PAIRS):
         overlaps = iou(*areas(boxes.index_select(0, rows).T, targets.index_select(0, candidates).T, inclusive))
         best.scatter_reduce_(0, rows, overlaps, "amax")
         choice.scatter_reduce_(0, rows, torch.where(overlaps == best[rows], candidates, len(targets)), "amin")

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from gpueval.ops.backend import twin
+from gpueval.ops.groups import CACHED_BOX_PAIRS
 
 AREA_EPSILON = 2.0**-52  # lets an object have the area 0
-_CACHED_PAIRS = 1 << 16  # blocks that stay in a CPU's cache take half the time
 
 
 def _grid(generator: torch.Generator, *shape: int) -> Tensor:
@@ -28,7 +28,7 @@ def _box_examples(generator: torch.Generator) -> Iterator[tuple[Any, ...]]:
 @twin("coco_overlaps", _box_examples)
 def crowd_iou(boxes: Tensor, targets: Tensor, crowd: Tensor, rows: Tensor, objects: Tensor) -> Tensor:
     """The IoU of boxes[rows] with targets[objects]. Against a crowd, the share of the box that lies in it."""
-    block = _CACHED_PAIRS if boxes.device.type == "cpu" else len(rows) + 1
+    block = CACHED_BOX_PAIRS if boxes.device.type == "cpu" else len(rows) + 1
     blocks = zip(rows.split(block), objects.split(block), strict=True)
     return torch.cat([_crowd_iou(boxes, targets, crowd, *pairs) for pairs in blocks])
 

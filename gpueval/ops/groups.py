@@ -8,6 +8,7 @@ from torch import Tensor
 
 # Bounds a twin's scratch memory to a few hundred megabytes, however crowded one frame is.
 PAIRS_PER_CHUNK = 1 << 21
+CACHED_BOX_PAIRS = 1 << 16  # chunks that stay in a CPU's cache take half the time
 
 
 def ordered_bits(values: Tensor) -> Tensor:
@@ -63,12 +64,13 @@ def expand_ranges(starts: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
     return owners, shifts.index_select(0, owners).add_(torch.arange(len(owners), device=starts.device))
 
 
-def chunked_pairs(starts: Tensor, counts: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    """`expand_ranges` in pieces of about `PAIRS_PER_CHUNK` pairs. No range is split."""
+def chunked_pairs(starts: Tensor, counts: Tensor, on_cpu: int = PAIRS_PER_CHUNK) -> Iterator[tuple[Tensor, Tensor]]:
+    """`expand_ranges` in pieces of about `PAIRS_PER_CHUNK` pairs, or `on_cpu` there if fewer. No range is split."""
+    size = min(on_cpu, PAIRS_PER_CHUNK) if counts.device.type == "cpu" else PAIRS_PER_CHUNK
     cuts = [0, len(counts)]
     total = int(counts.sum())
-    if total > PAIRS_PER_CHUNK:
-        marks = torch.arange(PAIRS_PER_CHUNK, total, PAIRS_PER_CHUNK, device=counts.device)
+    if total > size:
+        marks = torch.arange(size, total, size, device=counts.device)
         cuts[1:1] = torch.searchsorted(counts.cumsum(0), marks).tolist()
     for first, last in pairwise(cuts):
         owners, members = expand_ranges(starts[first:last], counts[first:last])
