@@ -2,9 +2,9 @@
 and 500,000 detections. Loading reads the annotation and result files into each tool's own form. Scoring starts from
 that form, for gpueval tables on the device, and ends with AP. The slow peers run once, and the time from files
 of pycocotools and faster-coco-eval is the sum of the two. A training loop gives the same boxes as dicts of tensors,
-in batches of 8; torchmetrics has the faster of its backends, faster-coco-eval. At ten times the size the
-commonest category has 1.2 million detections, which leave the CPU's cache; the row for a single sort shows what
-that costs.
+in batches of 8; torchmetrics has the faster of its backends, faster-coco-eval. At ten times the size the table
+leaves the CPU's cache; the row for a single sort shows what that would cost. It is scored in runs of categories
+instead, at the usual cost for each row, but dealing the rows into those runs adds about a quarter.
 """
 
 import contextlib
