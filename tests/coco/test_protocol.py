@@ -141,7 +141,7 @@ def test_scores_that_float32_would_merge_keep_their_order():
 def test_chunking_the_pairs_changes_nothing(benchmark, monkeypatch):
     truth, results = data.random_scene(benchmark, 7, each=12)
     monkeypatch.setattr(groups, "PAIRS_PER_CHUNK", 37)
-    monkeypatch.setattr(coco_overlaps, "_CACHED_PAIRS", 16)
+    monkeypatch.setattr(coco_overlaps, "CACHED_BOX_PAIRS", 16)
     data.assert_agrees(gpueval.score(results, benchmark, root=truth).metrics, data.reference(benchmark, truth, results))
 
 
