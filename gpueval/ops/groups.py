@@ -1,5 +1,6 @@
 """Sorting rows into contiguous groups, and walking pairs within them."""
 
+import math
 from collections.abc import Iterator
 from itertools import pairwise
 
@@ -16,6 +17,20 @@ def ordered_bits(values: Tensor) -> Tensor:
     integer = torch.int64 if values.dtype == torch.float64 else torch.int32
     bits = (values + 0.0).view(integer)  # the sum turns -0.0 into 0.0
     return bits ^ ((bits >> (torch.iinfo(integer).bits - 1)) & torch.iinfo(integer).max)
+
+
+def best_places(scores: Tensor, count: int, *, later_wins: bool = False, negatives_matter: bool = True) -> Tensor:
+    """The places of up to `count` highest float32 scores on the last axis, best first. NaN leads, to be seen.
+
+    The earlier place wins a tie unless `later_wins`. Scores up to 0 are in order only if `negatives_matter`.
+    """
+    scores, length = scores.nan_to_num(nan=math.inf), scores.shape[-1]
+    bits = ordered_bits(scores) if negatives_matter else scores.view(torch.int32)  # positive floats' bits are in order
+    keys = bits.to(torch.int64, memory_format=torch.contiguous_format)
+    # The place in the low bits makes every key unique, so that no device breaks ties its own way.
+    step = 1 if later_wins else -1
+    places = torch.arange(0, step * length, step, device=keys.device)
+    return torch.add(places, keys, alpha=1 << 32, out=keys).topk(min(count, length)).indices
 
 
 def by_falling_score(scores: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from gpueval.errors import OptionError, require_count
 from gpueval.ops.arguments import as_floats, constants, require_one_device, require_shape
 from gpueval.ops.backend import twin
 from gpueval.ops.boxes import FLOATS
-from gpueval.ops.groups import ordered_bits
+from gpueval.ops.groups import best_places
 from gpueval.ops.nms import suppress_boxes
 
 _VOC_SIZES = (30, 60, 111, 162, 213, 264, 315)
@@ -89,7 +89,7 @@ def ssd_detect(
     require_count("max_per_image", max_per_image, least=1)
     boxes = ssd_decode(loc.float(), priors.float(), variances=variances, backend=backend)
     by_class = scores.detach().float()[:, :, 1:].transpose(1, 2)
-    best = _best_priors(by_class, min(top_k, len(priors)), negatives_matter=score_threshold < 0)
+    best = best_places(by_class, top_k, later_wins=True, negatives_matter=score_threshold < 0)
     best_scores = by_class.gather(2, best)
     best_boxes = boxes.gather(1, best.flatten(1)[:, :, None].expand(-1, -1, 4)).view(*best.shape, 4)
 
@@ -104,16 +104,6 @@ def ssd_detect(
     rows = torch.cat([best_scores[..., None], best_boxes], 3).masked_fill_(~keep[..., None], 0)
     survivors_first = (~keep).to(torch.uint8).argsort(dim=2, stable=True)[..., None].expand_as(rows)
     return torch.nn.functional.pad(rows.gather(2, survivors_first), (0, 0, 0, top_k - best.shape[2], 1, 0))
-
-
-def _best_priors(by_class: Tensor, count: int, negatives_matter: bool) -> Tensor:
-    """The best along the last axis, best first. NaN leads, to show in the output and not vanish."""
-    scores = by_class.nan_to_num(nan=math.inf)
-    bits = ordered_bits(scores) if negatives_matter else scores.view(torch.int32)  # positive floats' bits are in order
-    keys = bits.to(torch.int64, memory_format=torch.contiguous_format)
-    # The prior's number in the low bits makes every key unique, so that no device breaks ties its own way.
-    priors = torch.arange(keys.shape[2], device=keys.device)
-    return torch.add(priors, keys, alpha=1 << 32, out=keys).topk(count).indices
 
 
 def _examples(generator: torch.Generator) -> Iterator[tuple[Any, ...]]:

@@ -1,6 +1,5 @@
 """From an anchor head's raw outputs to lidar boxes, with no host read."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
@@ -14,7 +13,7 @@ from gpueval.models.detectors import describe
 from gpueval.models.kitti.outputs import LIDAR
 from gpueval.ops.anchors import anchors_3d, decode_3d
 from gpueval.ops.arguments import constants
-from gpueval.ops.groups import ordered_bits
+from gpueval.ops.groups import best_places
 from gpueval.ops.rotated import as_solids, suppress_solids
 from gpueval.protocols.kitti.geometry import as_lidar
 
@@ -59,7 +58,7 @@ class AnchorHead:
         own = self.settings
         logits, deltas, directions = self._by_anchor(output, images)
         logits = logits.float()
-        best = _best(logits.amax(2), own.before_nms)
+        best = best_places(logits.amax(2), own.before_nms)
         logits, deltas = _pick(logits, best), _pick(deltas, best).float()
         directions = None if directions is None else _pick(directions, best)
         options: dict[str, Any] = {"linear_sizes": own.linear_sizes, "bins": own.bins, "backend": self.backend}
@@ -78,7 +77,7 @@ class AnchorHead:
         keep = self._suppress(boxes.flatten(0, 1), (~low).sum(2).flatten(), low.shape[2]).view(images, -1)
 
         scores, labels = scores.flatten(1), labels.flatten(1) + (own.like == "openpcdet")
-        last = _best(scores.masked_fill(~keep, -1), own.after_nms)
+        last = best_places(scores.masked_fill(~keep, -1), own.after_nms)
         position = torch.arange(images, device=last.device)[:, None].expand_as(last).flatten()
         columns = {SCORES: scores.gather(1, last), LABELS: labels.gather(1, last), LIDAR: _pick(boxes, last)}
         return position, {key: c.flatten(0, 1).double() for key, c in columns.items()}, keep.gather(1, last).flatten()
@@ -131,12 +130,6 @@ def _settings(head: str | Mapping[str, Any]) -> HeadSettings:
     ):
         raise OptionError("The head's score_threshold and iou_threshold must be numbers from 0 to 1.")
     return own
-
-
-def _best(values: Tensor, count: int) -> Tensor:
-    """The places of each row's highest float32 values. The earlier wins a tie, and NaN comes first, to be seen."""
-    keys = ordered_bits(values.nan_to_num(nan=math.inf)).long().bitwise_left_shift_(32)
-    return keys.sub_(torch.arange(values.shape[1], device=values.device)).topk(min(count, values.shape[1])).indices
 
 
 def _pick(rows: Tensor, places: Tensor) -> Tensor:
