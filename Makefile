@@ -22,7 +22,7 @@ compile-oldest: .venv/dev .venv/oldest-triton
 .venv/oldest-triton: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-deps --target $@ triton==3.3.1
 
-.venv-oldest/ready: pyproject.toml docker/install.sh
+.venv-oldest/ready: pyproject.toml docker/install.sh docker/pascal.txt
 	$(PYTHON) -m venv .venv-oldest
 	PATH="$$PWD/.venv-oldest/bin:$$PATH" docker/install.sh pascal -e '.[dev]'
 	touch $@

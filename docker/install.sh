@@ -5,13 +5,13 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 case "${1:-}" in
-    # That Triton's interpreter, which doctor and the tests use without a GPU, fails under NumPy 2.4.
-    pascal) pins=(torch==2.7.1 torchvision==0.22.1 triton==3.3.1 'numpy<2.4') target=sm_61 ;;
-    current) pins=(torch==2.14.1 torchvision==0.29.1) target=sm_90 ;;
+    pascal) target=sm_61 ;;
+    current) target=sm_90 ;;
     *) echo "usage: $0 pascal|current [pip arguments]" >&2 && exit 2 ;;
 esac
+pins=docker/$1.txt
 shift
 [ $# -gt 0 ] || set -- '.[hf]'
 
-python -m pip install --quiet "${pins[@]}" "$@"
+python -m pip install --quiet -r "$pins" "$@"
 python -m gpueval doctor --target "$target" --strict
