@@ -16,6 +16,13 @@ from gpueval.models.tracking.siamrpn import SiamRpnTracker
 from gpueval.protocols.posetrack.joints import Skeleton
 
 
+def anchor_outputs(anchors: int, device: torch.device) -> list[torch.Tensor]:
+    """For two frames, in each of which about 1,000 boxes pass the score threshold."""
+    generator = torch.Generator().manual_seed(0)
+    logits, *others = (torch.rand(2, anchors, width, generator=generator).to(device) - 0.5 for width in (3, 7, 2))
+    return [logits * 200 - 102, *others]
+
+
 def batches(device: torch.device) -> Iterator[tuple[str, Work]]:
     generator = torch.Generator().manual_seed(0)
 
@@ -35,8 +42,7 @@ def batches(device: torch.device) -> Iterator[tuple[str, Work]]:
     yield "A torchvision detector, 8 images", detecting(Detector(None), frames(8, 375, 500), dicts)
 
     head = AnchorHead("openpcdet", None, device, "auto")
-    raw = [noise(2, len(head.anchors), width) - 0.5 for width in (3, 7, 2)]
-    raw[0] = raw[0] * 200 - 102  # about 1,000 boxes pass the score threshold
+    raw = anchor_outputs(len(head.anchors), device)
     yield "PointPillars' anchor head, 2 frames", lambda: head.detect(raw, 2)
 
     maps = {"cls": noise(32, 10, 25, 25), "loc": noise(32, 20, 25, 25) / 10}

@@ -2,10 +2,13 @@
 
 import contextlib
 import hashlib
+import importlib.util
 import os
+import sys
 import tarfile
 import tempfile
 from pathlib import Path
+from typing import Any
 
 ARCHIVES = Path(os.environ.get("GPUEVAL_CASES", Path(__file__).resolve().parents[2] / "shared" / "conformance"))
 
@@ -26,3 +29,11 @@ def case_folder(area: str) -> Path:
             with contextlib.suppress(OSError):  # another process got there first
                 Path(staging, area).rename(unpacked)
     return unpacked
+
+
+def install_ptxrun(capability: int) -> Any:
+    """Have Triton compile for a GPU, and ptxrun execute that PTX on the CPU. It lies beside the archives' folder."""
+    if not (ARCHIVES.parent / "ptxrun").is_dir() or importlib.util.find_spec("triton") is None:
+        raise Absent(f"Triton, or ptxrun beside {ARCHIVES}, is missing")
+    sys.path.append(str(ARCHIVES.parent))
+    return importlib.import_module("ptxrun.driver").install(capability)

@@ -4,6 +4,7 @@ import contextlib
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -38,7 +39,7 @@ class _Operations(TorchDispatchMode):
 
 
 class _Copies(TorchFunctionMode):
-    """Copies to the host, which reach no dispatcher when the tensor is on the CPU already."""
+    """Copies between host and device, which reach no dispatcher when the tensor is on the CPU already."""
 
     def __init__(self, counts: Counter[str]) -> None:
         super().__init__()
@@ -46,14 +47,37 @@ class _Copies(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.counts["host reads"] += func in (torch.Tensor.cpu, torch.Tensor.tolist)
+        # Of a tensor made from host data, only its copy to the device waits.
+        made = func is torch.Tensor.new_tensor or (
+            func in (torch.tensor, torch.as_tensor) and "device" in (kwargs or {})
+        )
+        self.counts["uploads"] += made
         return func(*args, **(kwargs or {}))
 
 
 @contextlib.contextmanager
 def counted() -> Iterator[Counter[str]]:
     counts: Counter[str] = Counter()
-    with _Copies(counts), _Operations(counts):
+    with _Copies(counts), _Operations(counts), _launches_counted(counts):
         yield counts
+
+
+@contextlib.contextmanager
+def _launches_counted(counts: Counter[str]) -> Iterator[None]:
+    try:
+        from gpueval.kernels.launch import Launch
+    except ImportError:
+        yield
+        return
+    real = Launch.run
+
+    def run(launch: Launch) -> None:
+        counts["launches"] += 1
+        with uncounted():  # on a CPU, whatever stands in for the GPU uses torch too
+            real(launch)
+
+    with mock.patch.object(Launch, "run", run):
+        yield
 
 
 @contextlib.contextmanager

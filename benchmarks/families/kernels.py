@@ -77,9 +77,18 @@ def counts(bench: Bench) -> None:
             for one in launches
         }
         moved = own["bytes"] + tensor_bytes([one.arguments for one in launches])
-        numbers = (len(launches), own["computing operations"], own["host reads"], round(moved / 1e6), len(variants))
+        numbers = (
+            len(launches),
+            own["computing operations"],
+            own["host reads"],
+            own["uploads"],
+            round(moved / 1e6),
+            len(variants),
+        )
         rows.append([name, *(f"{number:,}" for number in numbers)])
-    bench.tables.append([["Work", "Kernel launches", "torch operations", "Host reads", "MB", "Variants"], *rows])
+    bench.tables.append(
+        [["Work", "Kernel launches", "torch operations", "Host reads", "Uploads", "MB", "Variants"], *rows]
+    )
 
 
 def registers(bench: Bench) -> None:

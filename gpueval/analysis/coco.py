@@ -94,7 +94,7 @@ class CocoAnalysis(Analysis):
         thresholds = self.settings.iou_thresholds
         threshold = _USUAL_THRESHOLD if _USUAL_THRESHOLD in thresholds else thresholds[0]
         protocol = replace(self._protocol, settings=replace(self.settings, iou_thresholds=(threshold,)))
-        (own,) = protocol.match(rows, objects, "auto")
+        (own,) = protocol.match(rows, objects, "torch")
         outcomes, partners = own.outcomes(size=0, threshold=0)
         found = torch.zeros_like(objects.crowd).index_fill_(0, partners[outcomes == TRUE_POSITIVE], True)
         counted = own.candidates.counted[:, 0]
@@ -104,7 +104,7 @@ class CocoAnalysis(Analysis):
         )
         matches = Matches(
             *(rows.frame, rows.label, rows.score, outcomes, truth.frame, truth.label, found[counted]),
-            overlap=protocol.overlaps(rows, truth, "auto"),
+            overlap=protocol.overlaps(rows, truth, "torch"),
             threshold=rows.score.new_full((len(self.categories),), threshold),
             levels=rows.score.new_tensor(RECALL_LEVELS),
         )
@@ -139,7 +139,7 @@ class CocoAnalysis(Analysis):
     @cached_property
     def _ranked(self) -> tuple[CocoObjects, CocoDetections, list[Tensor]]:
         """The objects to find, the detections by rank, and their outcomes at each threshold."""
-        parts = list(self._protocol.match(self.detections, self.objects, "auto"))
+        parts = list(self._protocol.match(self.detections, self.objects, "torch"))
         outcomes = [matches.outcomes(0, step)[0] for matches in parts for step in range(len(matches.thresholds))]
         pairs = parts[0].candidates
         return self.objects.where(pairs.counted[:, 0]), self.detections.take(pairs.ranking), outcomes

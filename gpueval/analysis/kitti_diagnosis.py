@@ -138,7 +138,7 @@ class KittiDiagnosis(DetectorDiagnosis):
         others = m.others.take(m.others.frame.argsort(stable=True))
         region, lies_on = others.label == DONT_CARE, stray.score.new_zeros(len(stray), 2, dtype=torch.bool)
         for rows, labels in chunked_pairs(*find_groups(others.frame, stray.frame)):
-            close = image_overlaps(others.box, stray.box, labels, rows, region, backend="auto") > 0.5
+            close = image_overlaps(others.box, stray.box, labels, rows, region, backend="torch") > 0.5
             lies_on[rows[close], region[labels[close]].long()] = True
         on_object, in_region = int(lies_on[:, 0].sum()), int((lies_on[:, 1] & ~lies_on[:, 0]).sum())
         if not on_object + in_region:

@@ -14,12 +14,11 @@ from torch.nn.functional import pad
 from gpueval.analysis.detection_errors import Matches
 from gpueval.ops.curves import FALSE_POSITIVE, IGNORED, TRUE_POSITIVE
 from gpueval.ops.groups import ordered_bits
-from gpueval.ops.kitti import image_overlaps
+from gpueval.ops.kitti import image_overlaps, kept_places
 from gpueval.ops.rotated import as_solids, paired_solid_iou
-from gpueval.protocols.kitti.counting import kept_places
 from gpueval.protocols.kitti.geometry import upright
 from gpueval.protocols.kitti.matching import match
-from gpueval.protocols.kitti.rules import MIN_OVERLAPS, MODERATE, STRICT, TESTS, too_small, within_difficulty
+from gpueval.protocols.kitti.rules import MIN_OVERLAPS, MODERATE, RECALL_TARGETS, STRICT, TESTS
 from gpueval.protocols.kitti.tables import KittiDetections, KittiLabels
 
 _CELLS_AT_ONCE = 1 << 22
@@ -54,7 +53,7 @@ class KittiMatches(Matches):
 def find_outcomes(
     detections: KittiDetections, labels: KittiLabels, categories: Sequence[str], ids: Sequence[str], overlap: str
 ) -> KittiMatches:
-    pairs = match(detections, labels, categories, ids, "auto")
+    pairs = match(detections, labels, categories, ids, "torch")
     ranked, count = detections.take(pairs.ranking), len(detections)
     since, until, valid = (column[:, MODERATE] for column in (pairs.since, pairs.until, pairs.valid))
     in_test = pairs.contest % len(TESTS) == TESTS.index((overlap, STRICT))
@@ -64,29 +63,29 @@ def find_outcomes(
         begins, ends = (rank[matched & flags].clamp(max=count).bincount(minlength=count + 1) for rank in (since, until))
         return (begins - ends)[:count]
 
-    liable = ~too_small(ranked)[:, MODERATE] & ~(pairs.forgiven[pairs.ranking] & (overlap == "bbox"))
+    liable = ~pairs.small[pairs.ranking, MODERATE] & ~(pairs.forgiven[pairs.ranking] & (overlap == "bbox"))
     outcome = torch.where(liable.long() > steps(liable[pairs.rank]), FALSE_POSITIVE, IGNORED)
     outcome.masked_fill_(steps(valid) > 0, TRUE_POSITIVE)
     recorded = torch.zeros_like(liable).index_fill_(0, pairs.rank[in_test & pairs.recorded[:, MODERATE]], True)
     hits = matched & valid
     finder = torch.full_like(labels.label, count).scatter_reduce_(0, pairs.label[hits], since[hits], "amin")
 
-    scored = torch.isin(ranked.label, pairs.kinds)
-    counting = torch.isin(labels.label, pairs.kinds) & within_difficulty(labels)[:, MODERATE]
+    scored = torch.isin(ranked.label, pairs.limits.kinds)
+    counting = torch.isin(labels.label, pairs.limits.kinds) & pairs.within[:, MODERATE]
     ranked, truth = ranked.where(scored), labels.where(counting)
     finder = pad(scored.cumsum(0), (1, 0))[finder[counting]]
-    solids = [as_solids(upright(table.box_3d)) for table in (truth, ranked)]
+    solids = [as_solids(upright(table.box_3d), backend="torch") for table in (truth, ranked)]
 
     def overlaps(rows: Tensor, objects: Tensor) -> Tensor:
-        image = image_overlaps(truth.box, ranked.box, objects, rows, truth.label < 0, backend="auto")
+        image = image_overlaps(truth.box, ranked.box, objects, rows, truth.label < 0, backend="torch")
         if overlap == "bbox":
             return image
-        in_space = paired_solid_iou(*solids, objects, rows, backend="auto")[int(overlap == "3d")]
+        in_space = paired_solid_iou(*solids, objects, rows, backend="torch")[int(overlap == "3d")]
         # At the wrong depth a box may not touch its object at all. It is then misplaced, and not on the background.
         return torch.maximum(in_space, image * (image > _SAME_IN_THE_IMAGE) / 4)
 
     def classes(types: Tensor) -> Tensor:
-        return (types[:, None] == pairs.kinds).to(torch.uint8).argmax(1)
+        return (types[:, None] == pairs.limits.kinds).to(torch.uint8).argmax(1)
 
     return KittiMatches(
         *(ranked.frame, classes(ranked.label), ranked.score, outcome[scored]),
@@ -109,7 +108,7 @@ def _r40(score: Tensor, outcome: Tensor, recorded: Tensor, weights: Tensor, posi
     candidates, hits, judged = (
         pad(weights * flags, (1, 0)).cumsum_(1) for flags in (recorded, outcome == TRUE_POSITIVE, outcome != IGNORED)
     )
-    places, used = kept_places(candidates[:, -1], positives)
+    places, used = kept_places(candidates[:, -1], positives, score.new_tensor(RECALL_TARGETS))
     cuts = admitted[torch.searchsorted(candidates, places + 1)]
     precision = torch.where(used, hits.gather(1, cuts).double() / judged.gather(1, cuts), 0.0)
     return precision.flip(1).cummax(1).values[:, :-1].mean(1)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from gpueval.analysis.content import Outline, Strokes, rectangle
 from gpueval.protocols.kitti import geometry
-from gpueval.protocols.kitti.tables import KittiDetections, KittiLabels, has_ground, has_volume
+from gpueval.protocols.kitti.tables import KittiDetections, KittiLabels, has_axes, has_ground
 
 # Each edge, as two of the 24 points of `geometry.in_front`. The upper ones come first, to carry the label.
 _EDGES = [(8 * axis + c, 8 * axis + (c ^ 1 << axis)) for c in range(7, -1, -1) for axis in range(3) if c >> axis & 1]
@@ -24,7 +24,7 @@ def on_image(objects: KittiDetections | KittiLabels, projection: Tensor | None) 
     return [
         [[tuple(own[a]), tuple(own[b])] for a, b in _EDGES if not behind[a]] if solid else box
         for own, behind, solid, box in zip(
-            pixels, hidden.T.tolist(), has_volume(objects.box_3d).tolist(), flat, strict=True
+            pixels, hidden.T.tolist(), has_axes(objects.box_3d).all(1).tolist(), flat, strict=True
         )
     ]
 

@@ -27,7 +27,7 @@ class OtbAnalysis(TrackingAnalysis):
 
     @cached_property
     def overlap(self) -> Floats:
-        return self.protocol.match(self.tracks, self.targets, "auto")[0].cpu().numpy()
+        return self.protocol.match(self.tracks, self.targets, "torch")[0].cpu().numpy()
 
     def read_videos(self, names: Sequence[str]) -> list[Video]:
         return read_otb(self.evidence.facts["root"], "otb100", names, None)

@@ -80,7 +80,7 @@ class PoseTrackAnalysis(Analysis):
         truth = Truth(
             self.evidence.facts["names"], self.table("frames", Frames), self.table("people", People), *polygons
         )
-        scene = Scene.measure(self.table("poses", Poses), truth, "auto")
+        scene = Scene.measure(self.table("poses", Poses), truth, "torch")
         return JointMatches(scene, scene.view(self._protocol.kit), self._protocol.ap_without_truth)
 
     @cached_property

@@ -34,7 +34,7 @@ class JointMatches:
 
     def __init__(self, scene: Scene, view: View, ap_without_truth: float) -> None:
         self.scene, self.view, self.ap_without_truth = scene, view, ap_without_truth
-        self.outcomes, winners = match_poses(scene, view, "auto")
+        self.outcomes, winners = match_poses(scene, view, "torch")
         self.assigned = winners >= 0
         self.person = self.assigned.nonzero()[:, 0]
         self.pose = winners[self.person]

@@ -77,7 +77,7 @@ class VocAnalysis(Analysis):
     @cached_property
     def _ranked(self) -> tuple[Detections, Tensor, Tensor]:
         detections = self.table("detections", Detections)
-        ranking, outcomes, picks = self.protocol.match(detections, self.table("objects", Objects), "auto")
+        ranking, outcomes, picks = self.protocol.match(detections, self.table("objects", Objects), "torch")
         return detections.take(ranking), outcomes, picks
 
     def _place(self, frame: int) -> tuple[str, str | None]:

@@ -28,7 +28,7 @@ class VotAnalysis(TrackingAnalysis):
 
     @cached_property
     def _matches(self) -> Floats:
-        return torch.stack(self.protocol.match(self.tracks, self.targets, "auto")).double().cpu().numpy()
+        return torch.stack(self.protocol.match(self.tracks, self.targets, "torch")).double().cpu().numpy()
 
     @cached_property
     def overlap(self) -> Floats:

@@ -30,8 +30,13 @@ def areas(
     PAD: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
     """The areas of a, of b and of their intersection. The rows broadcast; `PAD` is added to every side."""
-    ax1, ay1, ax2, ay2 = load_boxes(boxes_a, rows_a, mask_a)
-    bx1, by1, bx2, by2 = load_boxes(boxes_b, rows_b, mask_b)
+    return corner_areas(load_boxes(boxes_a, rows_a, mask_a), load_boxes(boxes_b, rows_b, mask_b), PAD)
+
+
+@triton.jit
+def corner_areas(a: tl.tuple, b: tl.tuple, PAD: tl.constexpr) -> tuple[tl.tensor, ...]:
+    ax1, ay1, ax2, ay2 = a
+    bx1, by1, bx2, by2 = b
     width = tl.maximum(tl.minimum(ax2, bx2) - tl.maximum(ax1, bx1) + PAD, 0.0)
     height = tl.maximum(tl.minimum(ay2, by2) - tl.maximum(ay1, by1) + PAD, 0.0)
     return (ax2 - ax1 + PAD) * (ay2 - ay1 + PAD), (bx2 - bx1 + PAD) * (by2 - by1 + PAD), width * height

@@ -9,7 +9,7 @@ from gpueval.kernels.launch import kernel, launch
 
 
 @triton.jit
-def _larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+def larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return tl.maximum(a, b)
 
 
@@ -44,7 +44,7 @@ def _precision_scan(
         hits = hits_left - tl.cumsum(hit, 0) + hit
         total = judged_left - tl.cumsum(judged, 0) + judged
         precision = hits.to(tl.float64) / tl.maximum(total, 1).to(tl.float64)
-        envelope = tl.maximum(tl.associative_scan(precision, 0, _larger), highest)
+        envelope = tl.maximum(tl.associative_scan(precision, 0, larger), highest)
         tl.store(hits_out + rows, hits, inside)
         tl.store(precision_out + rows, precision, inside)
         tl.store(envelope_out + rows, envelope, inside)

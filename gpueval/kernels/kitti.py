@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from gpueval.kernels.boxes import areas
+from gpueval.kernels.curves import larger
 from gpueval.kernels.launch import kernel, launch, program_rows
 
 
@@ -39,23 +40,27 @@ def image_overlaps(
 
 @kernel
 def _take_turns(
+    groups: tl.tensor,
     labels: tl.tensor,
     detections: tl.tensor,
-    lengths: tl.tensor,
+    order: tl.tensor,
     free_since: tl.tensor,
     since_out: tl.tensor,
     until_out: tl.tensor,
-    cells: tl.tensor,
+    count: tl.tensor,
     lanes: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
+    # A group's first row walks the whole group. Listing only those rows would cost a host read.
     cell = program_rows(BLOCK)
-    first, lane = cell // lanes, cell % lanes
-    length = tl.load(lengths + first, cell < cells, 0)
+    place, lane = cell // lanes, cell % lanes
+    row = tl.load(order + place, place < count, -1)
+    before = tl.load(order + place - 1, (row >= 0) & (place > 0), -1)
+    group = tl.load(groups + row, row >= 0, -1)
+    active = group != tl.load(groups + before, before >= 0, -1)
     never = tl.full([BLOCK], 1 << 30, tl.int64)
     previous, until = tl.full([BLOCK], -1, tl.int64), never
-    for step in range(tl.max(length)):
-        row, active = first + step, step < length
+    while tl.max(active.to(tl.int32)) > 0:
         label = tl.load(labels + row, active, -1)
         until = tl.where(label == previous, until, never)
         state = free_since + tl.load(detections + row, active, 0) * lanes + lane
@@ -64,17 +69,65 @@ def _take_turns(
         tl.store(since_out + row * lanes + lane, since, active)
         tl.store(until_out + row * lanes + lane, until, active)
         tl.store(state, tl.maximum(free, until), active)
-        previous, until = label, since
+        previous, until, place = label, since, place + 1
+        row = tl.load(order + place, active & (place < count), -1)
+        active = tl.load(groups + row, row >= 0, -2) == group
         # A later label of the group reads this detection's state.
         tl.debug_barrier()
 
 
-def take_turns(groups: Tensor, labels: Tensor, detections: Tensor, arrivals: Tensor) -> tuple[Tensor, Tensor]:
-    # A group's first row walks the whole group. Listing only those rows would cost a host read.
-    rows = torch.arange(len(groups), device=groups.device)
-    lengths = (torch.searchsorted(groups, groups, right=True) - rows) * (torch.searchsorted(groups, groups) == rows)
+def take_turns(
+    groups: Tensor, labels: Tensor, detections: Tensor, order: Tensor, arrivals: Tensor
+) -> tuple[Tensor, Tensor]:
     since, until = (arrivals.new_empty(len(labels), arrivals.shape[1]) for _ in range(2))
     state, block = arrivals.clone(memory_format=torch.contiguous_format), 128
-    arguments = (labels, detections, lengths, state, since, until, since.numel(), arrivals.shape[1])
+    arguments = (groups, labels, detections, order, state, since, until, *since.shape)
     launch(_take_turns, triton.cdiv(since.numel(), block), *arguments, BLOCK=block)
     return since, until
+
+
+@kernel
+def _threshold_ranks(
+    all_running: tl.tensor,
+    ranks: tl.tensor,
+    offsets: tl.tensor,
+    totals: tl.tensor,
+    targets: tl.tensor,
+    out: tl.tensor,
+    count: tl.tensor,
+    lanes: tl.tensor,
+    slot_count: tl.tensor,
+    SLOTS: tl.constexpr,
+) -> None:
+    own = tl.program_id(0).to(tl.int64)
+    running, slots = all_running + own % lanes * count, tl.arange(0, SLOTS)
+    start, end = tl.load(offsets + own // lanes), tl.load(offsets + own // lanes + 1)
+    before = tl.load(running + start - 1, start > 0, 0)
+    last = tl.load(running + end - 1, end > 0, 0) - before - 1
+
+    target, total = (
+        tl.load(targets + slots, slots < slot_count, 1.0),
+        tl.maximum(tl.load(totals + own), 1).to(tl.float64),
+    )
+    nearby = tl.maximum(tl.floor(target * total - 3), 0.0)
+    first = nearby.to(tl.int32)
+    for step in tl.static_range(5):
+        skipped = (nearby + step + 2) / total - target < target - (nearby + step + 1) / total
+        first = tl.where(skipped, nearby.to(tl.int32) + step + 1, first)
+    places = tl.associative_scan(first - slots, 0, larger) + slots
+    # A slot is used until one has taken the last score.
+    used = (slots <= tl.max(tl.where(places < last, slots + 1, 0))) & (last >= 0)
+
+    wanted, low, length = before + tl.minimum(places, last) + 1, tl.zeros([SLOTS], tl.int64) + start, end - start
+    while length > 1:
+        half = length // 2
+        low += tl.where(tl.load(running + low + half - 1) < wanted, half, 0)
+        length -= half
+    tl.store(out + own * slot_count + slots, tl.load(ranks + low, used, -1), slots < slot_count)
+
+
+def threshold_ranks(recorded: Tensor, ranks: Tensor, offsets: Tensor, totals: Tensor, targets: Tensor) -> Tensor:
+    out, running = ranks.new_empty(*totals.shape, len(targets)), recorded.T.cumsum(1)
+    arguments = (running, ranks, offsets, totals, targets, out, *recorded.shape, len(targets))
+    launch(_threshold_ranks, totals.numel(), *arguments, SLOTS=triton.next_power_of_2(len(targets)))
+    return out

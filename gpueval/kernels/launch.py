@@ -17,6 +17,7 @@ from triton.runtime.jit import JITFunction, mangle_type
 _OPTIONS = {"enable_fp_fusion": False, "num_warps": 4}
 
 INTERPRETED = not isinstance(tl.cdiv, JITFunction)
+_APPROXIMATED = tl.constexpr(tl.void if INTERPRETED else tl.float32)  # the interpreter divides exactly
 
 
 def kernel(function: Callable[..., None]) -> Any:
@@ -28,8 +29,13 @@ def kernel(function: Callable[..., None]) -> Any:
 @dataclass(frozen=True)
 class Launch:
     kernel: Any
+    programs: int
     arguments: tuple[torch.Tensor | int, ...]
     constants: dict[str, Any]
+
+    def run(self) -> None:
+        with torch.cuda.device_of(self.arguments[0]):
+            self.kernel[(self.programs,)](*self.arguments, **self.constants, **_OPTIONS)
 
     def compile(self, capability: int) -> Any:
         """Compile for a CUDA compute capability such as 61, exactly as the launch would."""
@@ -61,11 +67,7 @@ def launch(kernel: Any, programs: int, *arguments: torch.Tensor | int, **constan
     if programs == 0:
         return
     arguments = tuple(a.contiguous() if isinstance(a, torch.Tensor) else a for a in arguments)
-    if _recording is not None:
-        _recording.append(Launch(kernel, arguments, constants))
-        return
-    with torch.cuda.device_of(arguments[0]):
-        kernel[(programs,)](*arguments, **constants, **_OPTIONS)
+    (Launch.run if _recording is None else _recording.append)(Launch(kernel, programs, arguments, constants))
 
 
 @triton.jit
@@ -77,8 +79,22 @@ def program_rows(BLOCK: tl.constexpr) -> tl.tensor:
 @triton.jit
 def divide(top: tl.tensor, bottom: tl.tensor) -> tl.tensor:
     """Correctly rounded division: Triton's float32 `/` is an approximation."""
-    if top.dtype == tl.float32:
-        quotient = tl.div_rn(top, bottom)
+    if top.dtype == _APPROXIMATED:
+        # Not `tl.div_rn`, which flushes subnormal numbers to zero in Triton 3.3.
+        quotient = tl.inline_asm_elementwise("div.rn.f32 $0, $1, $2;", "=f,f,f", [top, bottom], tl.float32, True, 1)
     else:
         quotient = top / bottom
     return quotient
+
+
+@kernel
+def _store_one(out: tl.tensor) -> None:
+    tl.store(out, 1)
+
+
+def probe(device: torch.device) -> None:
+    """Raise unless Triton can run the simplest of kernels."""
+    out = torch.zeros(1, dtype=torch.int32, device=device)
+    launch(_store_one, 1, out)
+    if out.item() != 1:
+        raise RuntimeError("the kernel wrote nothing")

@@ -1,5 +1,9 @@
-"""Greedy suppression, one program for each group."""
+"""Greedy suppression. All pairs are tested across the card, and then one program for each group reads their bits.
 
+Bit b of `bits[w, r]` says whether row r clashes with the row of rank 32 * w + b in its group.
+"""
+
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,77 +11,136 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from gpueval.kernels.boxes import areas, iou
+from gpueval.kernels.boxes import corner_areas, iou, load_boxes
 from gpueval.kernels.launch import divide, kernel, launch
+
+ROWS = 128  # of a program that tests pairs: one for each thread
+_MOST_WORDS = 1 << 26  # 256 MB; past that the ranks are settled in bands
+
+
+@triton.jit
+def ranked_rows(
+    groups: tl.tensor, starts: tl.tensor, counts: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """This program's rows, their groups' first rows, and their ranks, which are 0 outside any group.
+
+    Last comes the number of the program among those that have the same rows.
+    """
+    blocks = tl.cdiv(count, BLOCK)
+    rows = (tl.program_id(0) % blocks).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    group = tl.load(groups + rows, rows < count, 0) - 1
+    start = tl.load(starts + group, group >= 0, 0)
+    rank = tl.where(rows - start < tl.load(counts + group, group >= 0, 0), rows - start, 0).to(tl.int32)
+    return rows, start, rank, tl.program_id(0) // blocks
 
 
 @kernel
-def _suppress(
+def _mark_pairs(
     shapes: tl.tensor,
+    groups: tl.tensor,
     starts: tl.tensor,
     counts: tl.tensor,
     threshold: tl.tensor,
-    survivors: tl.tensor,
-    keep: tl.tensor,
-    CLASH: tl.constexpr,
+    bits: tl.tensor,
+    count: tl.tensor,
+    first_word: tl.tensor,
+    LOAD: tl.constexpr,
+    TEST: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    rows, start, rank, word = ranked_rows(groups, starts, counts, count, BLOCK)
+    first = (first_word + word) * 32
+    earlier = rank - first
+    own, limit = LOAD(shapes, rows, earlier > 0), tl.load(threshold)
+    marks = tl.zeros([BLOCK], tl.int32)
+    for bit in range(tl.minimum(tl.max(earlier), 32)):
+        leader = LOAD(shapes, start + first + bit, bit < earlier)
+        marks |= (TEST(leader, own, limit) & (bit < earlier)).to(tl.int32) << bit
+    tl.store(bits + word.to(tl.int64) * count + rows, marks, earlier > 0)
+
+
+@kernel
+def _settle_groups(
+    bits: tl.tensor,
+    starts: tl.tensor,
+    counts: tl.tensor,
+    survivors: tl.tensor,
+    keep: tl.tensor,
+    count: tl.tensor,
+    first_word: tl.tensor,
+    words: tl.tensor,
+    WORDS: tl.constexpr,
+) -> None:
     start = tl.load(starts + tl.program_id(0))
-    count = tl.load(counts + tl.program_id(0)).to(tl.int32)
-    limit = tl.load(threshold)
-    lanes = tl.arange(0, BLOCK)
-    found = tl.zeros([], tl.int32)
-    for first in range(0, count, BLOCK):
-        rows = start + first + lanes
-        inside = first + lanes < count
-        free = inside
-        for seen in range(0, found, BLOCK):
-            known = seen + lanes < found
-            leaders = tl.load(survivors + start + seen + lanes, known, 0)
-            beaten = CLASH(shapes, leaders[:, None], known[:, None], rows[None, :], inside[None, :], limit)
-            free = free & (tl.max((beaten & known[:, None]).to(tl.int32), 0) == 0)
+    length = tl.load(counts + tl.program_id(0)).to(tl.int32)
+    lanes, stride = tl.arange(0, 32), count.to(tl.int64)
+    for word in range(tl.cdiv(length, 32) - first_word):
+        rank = (first_word + word) * 32 + lanes
+        rows, inside = start + rank, rank < length
+        clashes = tl.zeros([WORDS, 32], tl.int32)
+        for first in range(0, tl.minimum(word, words), WORDS):
+            earlier = first + tl.arange(0, WORDS)[:, None]
+            known = earlier < tl.minimum(word, words)
+            marks = tl.load(bits + earlier * stride + rows[None, :], known & inside[None, :], 0)
+            clashes |= marks & tl.load(survivors + start + earlier, known, 0)
+        free = (tl.load(keep + rows, inside & (first_word > 0), 1) != 0) & inside
+        free = free & (tl.max((clashes != 0).to(tl.int32), 0) == 0)
 
-        # Within the block the greedy answer is the only fixed point. Each round settles at least one more row.
-        beats = CLASH(shapes, rows[:, None], inside[:, None], rows[None, :], inside[None, :], limit)
-        beats = beats & (lanes[:, None] < lanes[None, :])
-        kept = free
-        changed = tl.full([], 1, tl.int32)
-        while changed > 0:
-            revised = free & (tl.max((beats & kept[:, None]).to(tl.int32), 0) == 0)
-            changed = tl.sum((revised != kept).to(tl.int32))
-            kept = revised
+        # Among these 32 rows the greedy answer is the only fixed point. Each round settles at least one more row.
+        own = tl.load(bits + word * stride + rows, inside & (lanes > 0) & (word < words), 0)
+        kept, before = tl.sum(free.to(tl.int32) << lanes), tl.zeros([], tl.int32)
+        while kept != before:
+            before = kept
+            kept = tl.sum((free & ((own & kept) == 0)).to(tl.int32) << lanes)
 
-        tl.store(keep + rows, kept.to(tl.int8), inside)
-        tl.store(survivors + start + found + tl.cumsum(kept.to(tl.int32), 0) - 1, rows, kept)
-        found += tl.sum(kept.to(tl.int32))
-        # Other threads of this program read these survivors for the next block.
-        tl.debug_barrier()
+        tl.debug_barrier()  # every warp has read `keep`, which one of them now writes
+        tl.store(keep + rows, ((kept >> lanes) & 1).to(tl.int8), inside)
+        tl.store(survivors + start + word, kept)
+        tl.debug_barrier()  # the next rows read these survivors
 
 
-def suppress(shapes: Tensor, starts: Tensor, counts: Tensor, threshold: Tensor, clash: Any, block: int) -> Tensor:
-    """Greedy NMS for any kind of shape. `clash` is a Triton function with the arguments of `_boxes_clash`."""
-    keep = shapes.new_zeros(len(shapes), dtype=torch.int8)
-    survivors = starts.new_empty(len(shapes))
-    launch(_suppress, len(starts), shapes, starts, counts, threshold, survivors, keep, CLASH=clash, BLOCK=block)
+def suppress(
+    shapes: Tensor,
+    starts: Tensor,
+    counts: Tensor,
+    largest: int,
+    threshold: Tensor,
+    load: Any,
+    test: Any,
+    confirm: Callable[..., None] | None = None,
+) -> Tensor:
+    """Greedy NMS for any kind of shape, given Triton functions like `load_boxes` and `_boxes_clash`.
+
+    If `test` only finds candidates, `confirm` launches what clears the bits of those that do not clash.
+    """
+    count, all_words = len(shapes), triton.cdiv(largest, 32)
+    keep, band = shapes.new_zeros(count, dtype=torch.int8), max(1, min(all_words, _MOST_WORDS // max(count, 1)))
+    groups = torch.searchsorted(starts.contiguous(), torch.arange(count, device=starts.device), right=True)
+    bits, survivors = (shapes.new_empty(size, dtype=torch.int32) for size in (band * count, count))
+    for first in range(0, all_words, band):
+        words, pairs = min(band, all_words - first), (shapes, groups, starts, counts, threshold, bits, count, first)
+        launch(_mark_pairs, triton.cdiv(count, ROWS) * words, *pairs, LOAD=load, TEST=test, BLOCK=ROWS)
+        if confirm is not None:
+            confirm(pairs, words)
+        launch(_settle_groups, len(starts), bits, starts, counts, survivors, keep, count, first, words, WORDS=32)
     return keep.view(torch.bool)
 
 
 @triton.jit
-def _boxes_clash(
-    boxes: tl.tensor, leaders: tl.tensor, leading: tl.tensor, rows: tl.tensor, inside: tl.tensor, limit: tl.tensor
-) -> tl.tensor:
-    leader_area, area, shared = areas(boxes, leaders, leading, boxes, rows, inside, 0)
+def _boxes_clash(leader: tl.tuple, box: tl.tuple, limit: tl.tensor) -> tl.tensor:
+    leader_area, area, shared = corner_areas(leader, box, 0)
     return iou(leader_area, area, shared) > limit
 
 
 @triton.jit
-def _boxes_clash_ssd(
-    boxes: tl.tensor, leaders: tl.tensor, leading: tl.tensor, rows: tl.tensor, inside: tl.tensor, limit: tl.tensor
-) -> tl.tensor:
-    leader_area, area, shared = areas(boxes, leaders, leading, boxes, rows, inside, 0)
+def _boxes_clash_ssd(leader: tl.tuple, box: tl.tuple, limit: tl.tensor) -> tl.tensor:
+    leader_area, area, shared = corner_areas(leader, box, 0)
     union = area - shared + leader_area
     return (union == 0) | (divide(shared, tl.where(union == 0, 1.0, union)) > limit)
 
 
-def suppress_boxes(boxes: Tensor, starts: Tensor, counts: Tensor, threshold: Tensor, ssd_rule: bool) -> Tensor:
-    return suppress(boxes, starts, counts, threshold, _boxes_clash_ssd if ssd_rule else _boxes_clash, block=32)
+def suppress_boxes(
+    boxes: Tensor, starts: Tensor, counts: Tensor, largest: int, threshold: Tensor, ssd_rule: bool
+) -> Tensor:
+    clash = _boxes_clash_ssd if ssd_rule else _boxes_clash
+    return suppress(boxes, starts, counts, largest, threshold, load_boxes, clash)

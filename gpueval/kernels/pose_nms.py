@@ -15,10 +15,15 @@ def _with_joint_count(shapes: Tensor) -> Tensor:
 
 
 @triton.jit
-def _oks(shapes: tl.tensor, rows_a: tl.tensor, mask_a: tl.tensor, rows_b: tl.tensor, mask_b: tl.tensor) -> tl.tensor:
+def _find_poses(shapes: tl.tensor, rows: tl.tensor, mask: tl.tensor) -> tuple[tl.tensor, ...]:
     joints = tl.load(shapes).to(tl.int32)
-    a = shapes + rows_a * (2 * joints + 2)
-    b = shapes + rows_b * (2 * joints + 2)
+    return shapes + rows * (2 * joints + 2), mask, joints
+
+
+@triton.jit
+def _oks(first: tl.tuple, second: tl.tuple) -> tl.tensor:
+    a, mask_a, joints = first
+    b, mask_b = second[0], second[1]
     spread = tl.load(a + 1, mask_a, 0.0) + tl.load(b + 1, mask_b, 0.0)
     spread = tl.where(spread > 0, spread, 1.1754943508222875e-38)  # the least normal float32, so it is not rounded
     total = tl.zeros_like(spread)
@@ -38,9 +43,8 @@ def _paired_oks(
 ) -> None:
     rows = program_rows(BLOCK)
     real = rows < count
-    tl.store(
-        out + rows, _oks(shapes, tl.load(first + rows, real, 0), real, tl.load(second + rows, real, 0), real), real
-    )
+    a = _find_poses(shapes, tl.load(first + rows, real, 0), real)
+    tl.store(out + rows, _oks(a, _find_poses(shapes, tl.load(second + rows, real, 0), real)), real)
 
 
 def paired_oks(shapes: Tensor, first: Tensor, second: Tensor) -> Tensor:
@@ -51,11 +55,9 @@ def paired_oks(shapes: Tensor, first: Tensor, second: Tensor) -> Tensor:
 
 
 @triton.jit
-def _poses_clash(
-    shapes: tl.tensor, leaders: tl.tensor, leading: tl.tensor, rows: tl.tensor, inside: tl.tensor, limit: tl.tensor
-) -> tl.tensor:
-    return _oks(shapes, leaders, leading, rows, inside) > limit
+def _poses_clash(leader: tl.tuple, pose: tl.tuple, limit: tl.tensor) -> tl.tensor:
+    return _oks(leader, pose) > limit
 
 
-def suppress_poses(shapes: Tensor, starts: Tensor, counts: Tensor, threshold: Tensor) -> Tensor:
-    return suppress(_with_joint_count(shapes), starts, counts, threshold, _poses_clash, block=16)
+def suppress_poses(shapes: Tensor, starts: Tensor, counts: Tensor, largest: int, threshold: Tensor) -> Tensor:
+    return suppress(_with_joint_count(shapes), starts, counts, largest, threshold, _find_poses, _poses_clash)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from gpueval.kernels.boxes import iou
 from gpueval.kernels.launch import kernel, launch, program_rows
-from gpueval.kernels.nms import suppress
+from gpueval.kernels.nms import ROWS, ranked_rows, suppress
 
 
 @triton.jit
@@ -18,6 +18,45 @@ def _clamp(value: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
 @triton.jit
 def _two_columns(first: tl.tensor, mask: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     return tl.load(first, mask, 0.0), tl.load(first + 1, mask, 0.0)
+
+
+@kernel
+def _as_solids(
+    boxes: tl.tensor,
+    cosines: tl.tensor,
+    sines: tl.tensor,
+    out: tl.tensor,
+    count: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    rows = program_rows(BLOCK)
+    box, inside = boxes + rows * WIDTH, rows < count
+    finite = inside
+    for column in tl.static_range(WIDTH):
+        finite = finite & (tl.abs(tl.load(box + column, inside, 0.0)) < float("inf"))
+    x, y = _two_columns(box, finite)
+    if WIDTH == 5:
+        length, width = _two_columns(box + 2, finite)
+        z, height = tl.zeros_like(x), tl.zeros_like(x) + 1
+    else:
+        length, width = _two_columns(box + 3, finite)
+        z, height = tl.load(box + 2, finite, 0.0), tl.maximum(tl.load(box + 5, finite, 0.0), 0.0)
+    along, across = tl.maximum(length, 0.0) * 0.5, tl.maximum(width, 0.0) * 0.5
+    cos, sin = tl.load(cosines + rows, finite, 1.0), tl.load(sines + rows, finite, 0.0)
+    reach_x, reach_y = tl.abs(cos) * along + tl.abs(sin) * across, tl.abs(sin) * along + tl.abs(cos) * across
+    columns = (x, y, reach_x, reach_y, along, across, cos, sin, z, height)
+    for column in tl.static_range(10):
+        tl.store(out + rows * 10 + column, columns[column], inside)
+
+
+def as_solids(boxes: Tensor) -> Tensor:
+    (count, width), block = boxes.shape, 128
+    out, angles = boxes.new_empty(count, 10), boxes[:, -1].contiguous()
+    launch(
+        _as_solids, triton.cdiv(count, block), boxes, angles.cos(), angles.sin(), out, count, WIDTH=width, BLOCK=block
+    )
+    return out
 
 
 @triton.jit
@@ -63,8 +102,9 @@ def _areas(a: tl.tensor, mask_a: tl.tensor, b: tl.tensor, mask_b: tl.tensor) -> 
         ux, uy, vx, vy = cos * b_along, sin * b_along, sin * b_across, cos * b_across
         x0, x1, x2, x3 = x + ux - vx, x - ux - vx, x - ux + vx, x + ux + vx
         y0, y1, y2, y3 = y + uy + vy, y - uy + vy, y - uy - vy, y + uy - vy
+        # In pairs, as in the twin: LLVM reorders a longer sum for some cards.
         area = _under_edge(x0, y0, x1, y1, along, across) + _under_edge(x1, y1, x2, y2, along, across)
-        area = area + _under_edge(x2, y2, x3, y3, along, across) + _under_edge(x3, y3, x0, y0, along, across)
+        area += _under_edge(x2, y2, x3, y3, along, across) + _under_edge(x3, y3, x0, y0, along, across)
 
         meet = (tl.abs(x) < along + tl.abs(ux) + tl.abs(vx)) & (tl.abs(y) < across + tl.abs(uy) + tl.abs(vy))
         meet = meet & (tl.abs(x * cos + y * sin) < b_along + tl.abs(cos) * along + tl.abs(sin) * across)
@@ -127,12 +167,61 @@ def pairwise_solid_iou(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 @triton.jit
-def _solids_clash(
-    solids: tl.tensor, leaders: tl.tensor, leading: tl.tensor, rows: tl.tensor, inside: tl.tensor, limit: tl.tensor
-) -> tl.tensor:
-    leader_area, area, shared = _areas(solids + leaders * 10, leading, solids + rows * 10, inside)
-    return iou(leader_area, area, shared) > limit
+def _load_bounds(solids: tl.tensor, rows: tl.tensor, mask: tl.tensor) -> tuple[tl.tensor, ...]:
+    x, y = _two_columns(solids + rows * 10, mask)
+    reach_x, reach_y = _two_columns(solids + rows * 10 + 2, mask)
+    return x, y, reach_x, reach_y
 
 
-def suppress_solids(solids: Tensor, starts: Tensor, counts: Tensor, threshold: Tensor) -> Tensor:
-    return suppress(solids, starts, counts, threshold, _solids_clash, block=16)
+@triton.jit
+def _may_clash(a: tl.tuple, b: tl.tuple, limit: tl.tensor) -> tl.tensor:
+    near = (tl.abs(b[0] - a[0]) < a[2] + b[2]) & (tl.abs(b[1] - a[1]) < a[3] + b[3])
+    return tl.where(limit < 0, 1, near.to(tl.int32)) != 0
+
+
+@triton.jit
+def _lowest_bit(word: tl.tensor) -> tl.tensor:
+    """Its number, read off the exponent of the power of two."""
+    return (((word & -word).to(tl.float32).to(tl.int32, bitcast=True) >> 23) & 255) - 127
+
+
+@kernel
+def _confirm_pairs(
+    solids: tl.tensor,
+    groups: tl.tensor,
+    starts: tl.tensor,
+    counts: tl.tensor,
+    threshold: tl.tensor,
+    bits: tl.tensor,
+    count: tl.tensor,
+    first_word: tl.tensor,
+    words: tl.tensor,
+    SPAN: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Each lane integrates its row's near pairs in `SPAN` words, one in each round, so few lanes idle."""
+    rows, start, rank, part = ranked_rows(groups, starts, counts, count, BLOCK)
+    own, first = bits + part.to(tl.int64) * SPAN * count + rows, (first_word + part * SPAN) * 32
+    filled = tl.zeros([BLOCK], tl.int32)
+    for step in range(tl.minimum(words - part * SPAN, SPAN)):
+        filled |= (tl.load(own + step * count.to(tl.int64), rank > first + step * 32, 0) != 0).to(tl.int32) << step
+    word, marks, waiting = tl.zeros_like(filled), tl.zeros_like(filled), tl.zeros_like(filled)
+    while tl.max(((filled | waiting) != 0).to(tl.int32)) > 0:
+        fetch = (waiting == 0) & (filled != 0)
+        word = tl.where(fetch, _lowest_bit(filled), word)
+        filled = tl.where(fetch, filled & (filled - 1), filled)
+        marks = tl.where(fetch, tl.load(own + word.to(tl.int64) * count, fetch, 0), marks)
+        waiting = tl.where(fetch, marks, waiting)
+        active, leader = waiting != 0, start + first + word * 32 + _lowest_bit(waiting)
+        leader_area, area, shared = _areas(solids + leader * 10, active, solids + rows * 10, active)
+        marks ^= tl.where(iou(leader_area, area, shared) > tl.load(threshold), 0, waiting & -waiting)
+        waiting &= waiting - 1
+        tl.store(own + word.to(tl.int64) * count, marks, active & (waiting == 0))
+
+
+def suppress_solids(solids: Tensor, starts: Tensor, counts: Tensor, largest: int, threshold: Tensor) -> Tensor:
+    def confirm(pairs: tuple[Tensor | int, ...], words: int, span: int = 16) -> None:
+        programs = triton.cdiv(len(solids), ROWS) * triton.cdiv(words, span)
+        launch(_confirm_pairs, programs, *pairs, words, SPAN=span, BLOCK=ROWS)
+
+    return suppress(solids, starts, counts, largest, threshold, _load_bounds, _may_clash, confirm)

@@ -1,6 +1,8 @@
 """Checks and conversions at the door of the public operations."""
 
+import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from gpueval.errors import DataError
@@ -31,3 +33,10 @@ def as_floats(*tensors: Tensor) -> list[Tensor]:
 def constants(like: Tensor, *values: float) -> Tensor:
     """Numbers as a tensor beside `like`, filled in on the device: a copy from the host would wait for it."""
     return torch.cat([like.new_full((1,), value) for value in values])
+
+
+def upload(device: torch.device, *tables: ArrayLike) -> list[Tensor]:
+    """Small tables as float64 tensors, in one copy, since each copy from the host waits for the device."""
+    arrays = [np.asarray(table, np.float64) for table in tables]
+    flat = torch.tensor(np.concatenate([array.ravel() for array in arrays]), device=device)
+    return [part.view(a.shape) for a, part in zip(arrays, flat.split([a.size for a in arrays]), strict=True)]

@@ -22,8 +22,11 @@ Output = TypeVar("Output")
 Examples = Callable[[torch.Generator], Iterable[tuple[Any, ...]]]
 
 _operations: list["Operation[Any]"] = []
-_verified: set[tuple[str, torch.device]] = set()
-_fallen_back: set[torch.device] = set()
+_verified: set[tuple[object, ...]] = set()  # of an operation's name, a device and a variant
+_fallen_back: set[tuple[str | None, torch.device]] = set()  # an operation's name, or None for all of them
+
+# Starting Triton takes 2 to 4 s, in which the twins score more rows than this.
+LARGE_SCORING_ROWS = 2_000_000
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,7 @@ class Operation(Generic[Output]):
         """Run on the device of the first argument."""
         device = arguments[0].device
         if backend == "auto" and resolve_backend(backend, device) == "triton":
-            self._verify_once(device)
+            backend = "triton" if self._is_sound(device, arguments) else "torch"
         if resolve_backend(backend, device) == "torch":
             return self.twin(*arguments)
         try:
@@ -65,9 +68,13 @@ class Operation(Generic[Output]):
             made = list(self.make_examples(torch.Generator().manual_seed(0)))
         return [tuple(a.to(device) if isinstance(a, Tensor) else a for a in arguments) for arguments in made]
 
-    def verify(self, device: torch.device | str) -> None:
-        """Raise if the kernel cannot run on the device, or departs from the twin."""
-        for arguments in self.examples(device):
+    def verify(self, device: torch.device | str, like: tuple[Any, ...] = ()) -> None:
+        """Raise if the kernel cannot run on the device, or departs from the twin.
+
+        With `like`, only the examples are run that compile the same variant as those arguments, if there are any.
+        """
+        examples = self.examples(device)
+        for arguments in [own for own in examples if _variant(own) == _variant(like)] or examples:
             got, expected = self.kernel(*arguments), self.twin(*arguments)
             torch.testing.assert_close(got, expected, rtol=0, atol=self.tolerance, equal_nan=True)
 
@@ -80,18 +87,46 @@ class Operation(Generic[Output]):
                 self.kernel(*arguments)
         return [launch.compile(capability) for launch in launches]
 
-    def _verify_once(self, device: torch.device) -> None:
-        if (self.name, device) in _verified:
-            return
-        try:
-            self.verify(device)
-        except Exception as error:  # Triton fails in many ways: no package, no C compiler, an unsupported card
-            _fallen_back.add(device)
-            reason = missing_build_tools() or f"{self.name}: {type(error).__name__}: {error}"
-            message = f"Triton cannot be used on {device}, so the torch backend runs there instead ({reason})"
-            warnings.warn(message, GpuevalWarning, stacklevel=4)
+    def _is_sound(self, device: torch.device, arguments: tuple[Any, ...]) -> bool:
+        """Verify once. A faulty kernel falls back alone, and a Triton that cannot run takes all with it."""
+        if (self.name, device) in _fallen_back:
+            return False
+        if (key := (self.name, device, _variant(arguments))) in _verified:
+            return True
+        if (fault := _fault(lambda: self.verify(device, arguments))) is None:
+            _verified.add(key)
+            return True
+        if _fault(lambda: _probe(device)) is None:
+            _fallen_back.add((self.name, device))
+            message = f"The kernel {self.name} failed its check on {device}, so its torch twin runs instead ({fault})"
         else:
-            _verified.add((self.name, device))
+            _fallen_back.add((None, device))
+            reason = missing_build_tools() or fault
+            message = f"Triton cannot be used on {device}, so the torch backend runs there instead ({reason})"
+        warnings.warn(message, GpuevalWarning, stacklevel=4)
+        return False
+
+
+def _variant(arguments: tuple[Any, ...]) -> tuple[object, ...]:
+    return tuple(a.dtype if isinstance(a, Tensor) else a for a in arguments if type(a) is not int)
+
+
+def _probe(device: torch.device) -> None:
+    from gpueval.kernels.launch import probe
+
+    probe(device)
+
+
+def _fault(check: Callable[[], None]) -> str | None:
+    try:
+        check()
+    except torch.OutOfMemoryError:  # the caller may free some, and the check is then made again
+        raise
+    except Exception as error:  # Triton fails in many ways: no package, no C compiler, an unsupported card
+        if "out of memory" in str(error):  # its driver's own word for it, as when loading a kernel
+            raise torch.OutOfMemoryError(str(error)) from error
+        return f"{type(error).__name__}: {error}"
+    return None
 
 
 def twin(
@@ -128,15 +163,21 @@ def resolve_backend(backend: str, device: torch.device) -> str:
     """Say whether "triton" or "torch" serves this request, given the checks made so far."""
     require_choice("backend", backend, BACKENDS)
     if backend == "auto":
-        return "triton" if device.type == "cuda" and device not in _fallen_back else "torch"
+        return "triton" if device.type == "cuda" and (None, device) not in _fallen_back else "torch"
     if backend == "triton":
         try:
             from gpueval.kernels.launch import INTERPRETED
         except ImportError as error:
             raise BackendError(f"Triton cannot be imported ({error}). Install it, or use backend='torch'.") from error
-        if device.type != "cuda" and not INTERPRETED:
+        if device.type != "cuda" and not INTERPRETED and os.environ.get("GPUEVAL_TRITON_ON_CPU") != "1":
             raise BackendError(
                 f"backend='triton' needs a CUDA device, not {device}. Use backend='auto', "
                 "or set TRITON_INTERPRET=1 before starting Python to run the kernels slowly on the CPU."
             )
     return backend
+
+
+def scoring_backend(backend: str, device: torch.device, rows: int) -> str:
+    """The backend for one scoring: "auto" does not start Triton for a small one."""
+    started = any(key[1] == device for key in _verified)
+    return "torch" if backend == "auto" and rows < LARGE_SCORING_ROWS and not started else backend

@@ -33,22 +33,61 @@ def _random_settings(count: int, generator: torch.Generator) -> Tensor:
     return pack_settings(torch.randint(0, 1 << MOST_THRESHOLDS, (count, SIZES), generator=generator))
 
 
-def _claim_examples(generator: torch.Generator) -> Iterator[tuple[Any, ...]]:
-    groups = torch.randint(0, 140, (500,), generator=generator).sort().values
-    detections = (groups * 3 + torch.randint(0, 3, (500,), generator=generator)).sort().values
-    objects = groups * 2 + torch.randint(0, 2, (500,), generator=generator)
-    turns = detections - detections[torch.arange(500) - places_in_runs(groups)]
-    crowd = torch.rand(280, generator=generator) < 0.2
-    yield _random_settings(500, generator), objects, crowd, turns, places_in_runs(detections)
+def _pair_examples(generator: torch.Generator) -> Iterator[tuple[Any, ...]]:
+    groups, turns, options = (torch.rand(140, 3, 3, generator=generator) < 0.6).nonzero().T.contiguous()
+    overlaps, counted = (
+        torch.rand(len(groups), generator=generator).double(),
+        torch.rand(420, SIZES, generator=generator),
+    )
+    pairs = groups, groups * 3 + turns, groups * 3 + (options + turns) % 3, overlaps
+    thresholds = torch.tensor([0.1, 0.2, 0.5], dtype=torch.float64)
+    yield *pairs, counted < 0.7, torch.rand(420, generator=generator) < 0.2, thresholds, 425
 
 
-@twin("coco_matching", _claim_examples)
-def greedy_claims(wishes: Tensor, objects: Tensor, crowd: Tensor, turns: Tensor, choices: Tensor) -> Tensor:
-    """The settings in which each wish of a detection for an object is granted.
+@twin("coco_matching", _pair_examples)
+def match_greedy(
+    groups: Tensor,
+    ranks: Tensor,
+    objects: Tensor,
+    overlaps: Tensor,
+    counted: Tensor,
+    crowd: Tensor,
+    thresholds: Tensor,
+    detections: int,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The settings in which each pair is a match, in which each rank is matched, and in which that is a hit.
 
-    Wishes come by group, then by their detection's turn in it, then by choice; both count from 0, and groups share
-    no object. In each setting a detection gets its first choice that is still free. A crowd stays free.
+    Pairs come by group, then by their detection's rank, then by its preference, and groups share no object. In each
+    setting a detection takes its first object that is free and `counted` [objects, SIZES], or else its first free one.
+    A crowd stays free.
     """
+    passed = torch.bucketize(overlaps, thresholds, right=True)
+    reached = pack_settings(((1 << passed) - 1)[:, None].expand(-1, SIZES))
+    preferred = reached & pack_settings(counted * -1).index_select(0, objects)
+
+    # A detection goes through its pairs twice, and takes an ignored object only the second time.
+    choice = places_in_runs(ranks)
+    options = choice + places_in_runs(ranks.flip(0)).flip(0) + 1
+    rows = torch.arange(len(choice), device=choice.device)
+    detection = (choice == 0).cumsum(0)
+    turn = detection - detection.index_select(0, rows - places_in_runs(groups))
+    first = 2 * rows - choice
+    second = first + options
+
+    def both(early: Tensor, late: Tensor) -> Tensor:
+        return early.new_empty(2 * len(early)).scatter_(0, first, early).scatter_(0, second, late)
+
+    wishes, wanted = both(preferred, reached ^ preferred), both(objects, objects)
+    granted = _grant(wishes, wanted, crowd, both(turn, turn), both(choice, choice + options))
+    found = granted.index_select(0, first)
+    granted = granted.index_select(0, second).bitwise_or_(found)
+    # A detection is granted each setting once at most, so a sum is a union.
+    matched, hits = (ranks.new_zeros(detections).index_add_(0, ranks, bits) for bits in (granted, found))
+    return granted, matched, hits
+
+
+def _grant(wishes: Tensor, objects: Tensor, crowd: Tensor, turns: Tensor, choices: Tensor) -> Tensor:
+    """The settings in which each wish is its detection's first for a free object. Turns and choices count from 0."""
     if not len(wishes):
         return wishes
     # Each round serves one turn of every group, so the rounds are as many as one group's detections.
@@ -78,22 +117,52 @@ def _earlier_choices(wishes: Tensor, choices: Tensor, depth: int) -> Tensor:
 
 
 def _precision_examples(generator: torch.Generator) -> Iterator[tuple[Any, ...]]:
-    offsets, levels = torch.tensor([0, 0, 70]), torch.arange(101, dtype=torch.float64) * 0.01
-    hits, spared = _random_settings(70, generator), _random_settings(70, generator)
-    judged = torch.randint(1, 4, (SIZES, 70), generator=generator).cumsum(1, dtype=torch.int32)
-    yield hits, spared, judged, offsets, torch.tensor([[0, 70], [1, 50], [0, 60], [3, 100]]), levels, 2
+    offsets, levels = torch.tensor([0, 0, 9, 300]), torch.arange(101, dtype=torch.float64) * 0.01
+    matched = _random_settings(300, generator) * (torch.rand(300, generator=generator) < 0.6)
+    hits, judged = matched & _random_settings(300, generator), torch.rand(SIZES, 300, generator=generator) < 0.8
+    places, caps = torch.randint(0, 12, (300,), generator=generator), torch.tensor([1.0, 10]).double()
+    positives = torch.tensor([[0, 9, 70], [1, 7, 90], [0, 20, 60], [3, 9, 400]])
+    yield matched, hits, judged, places, offsets, positives, levels, caps, 2
 
 
 @twin("coco_matching", _precision_examples)
 def sampled_precision(
-    hits: Tensor, spared: Tensor, judged: Tensor, offsets: Tensor, positives: Tensor, levels: Tensor, thresholds: int
+    matched: Tensor,
+    hits: Tensor,
+    judged: Tensor,
+    places: Tensor,
+    offsets: Tensor,
+    positives: Tensor,
+    levels: Tensor,
+    caps: Tensor,
+    thresholds: int,
 ) -> tuple[Tensor, Tensor]:
     """[SIZES, thresholds, lists, levels] highest precisions at a recall of at least each level, and the hit counts.
 
-    Only detections that match somewhere need a row; list i has those from offsets[i] up to offsets[i + 1].
-    `judged` [SIZES, rows] counts all of the list's detections up to each row that are false unless matched, and
-    `spared` marks the settings in which the row is such a one, and matched. `positives` is [SIZES, lists].
+    List i has the ranks from offsets[i] up to offsets[i + 1]. `judged` [SIZES, ranks] marks those that are false
+    unless matched, and `positives` is [SIZES, lists]. The counts are [SIZES + caps, thresholds, lists]: each of the
+    `caps` adds those of the first size range, among the ranks whose place in their image is below it.
     """
+    # Precision peaks only at hits, so the detections that never match are needed only as a count.
+    ranks = matched.nonzero().squeeze(1)
+    own = torch.searchsorted(ranks, offsets)
+    starts = offsets[:-1].repeat_interleave(own.diff(), output_size=len(ranks))
+    running = pad(judged, (1, 0)).flatten().cumsum(0, dtype=torch.int32).view(SIZES, -1)
+    so_far = running.index_select(1, ranks + 1) - running.index_select(1, starts)
+    spared = matched.index_select(0, ranks) & pack_settings(judged.index_select(1, ranks).T * -1)
+    hits = hits.index_select(0, ranks)
+    precision, found = _sample(hits, spared, so_far, own, positives, levels, thresholds)
+
+    # Matching goes down the scores, so a lower cap only cuts off later matches.
+    capped = places.index_select(0, ranks) < caps[:, None, None]
+    running = pad(unpack_settings(hits, thresholds, sizes=1) * capped, (1, 0)).cumsum(2, dtype=torch.int32)
+    return precision, torch.cat([found, running.index_select(2, own).diff(dim=2)])
+
+
+def _sample(
+    hits: Tensor, spared: Tensor, judged: Tensor, offsets: Tensor, positives: Tensor, levels: Tensor, thresholds: int
+) -> tuple[Tensor, Tensor]:
+    """From the matched ranks alone. `judged` counts up to each, and `spared` marks where it is judged and matched."""
     rows, lists, settings = len(hits), len(offsets) - 1, SIZES * thresholds
     cells = unpack_settings(hits, thresholds).flatten().nonzero().squeeze(1)
     # From here on there is one entry for each hit, and one curve for each setting and list.
@@ -111,7 +180,7 @@ def sampled_precision(
     false = judged.reshape(-1).index_select(0, of_curve(size_shift).add_(cells))
     false.sub_(spared_so_far[1:].index_select(0, cells)).add_(of_curve(spared_so_far.index_select(0, first_cells)))
     true = torch.arange(1, len(cells) + 1, device=hits.device).sub_(of_curve(first_hits)).double()
-    recall = true / of_curve(positives.double()[:, None].repeat(1, thresholds, 1))
+    recall = true / of_curve(positives.clamp(min=1).double()[:, None].repeat(1, thresholds, 1))
     # Levels run backwards in `best`, so that a running maximum gives each the best from there on.
     slots = ((curve + 1) * len(levels)).sub_(torch.bucketize(recall, levels, right=True))
     best = levels.new_zeros(len(found) * len(levels)).scatter_reduce_(0, slots, true / (true + false), "amax")

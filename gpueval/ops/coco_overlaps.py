@@ -1,4 +1,7 @@
-"""COCO's overlaps, for listed pairs of a detection and an object. Boxes are x, y, width, height."""
+"""COCO's overlaps, for listed pairs of a detection and an object. Boxes are x, y, width, height.
+
+Coordinates must be finite, which the readers ensure: the backends differ on NaN.
+"""
 
 from collections.abc import Iterator
 from typing import Any

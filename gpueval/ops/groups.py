@@ -1,7 +1,7 @@
 """Sorting rows into contiguous groups, and walking pairs within them."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 import torch
@@ -63,6 +63,11 @@ def group_offsets(sorted_groups: Tensor, group_count: int) -> Tensor:
     return torch.searchsorted(sorted_groups, torch.arange(group_count + 1, device=sorted_groups.device))
 
 
+def joined(parts: Sequence[Sequence[Tensor]]) -> Sequence[Tensor]:
+    """Each chunk's columns, joined along their last axis. The usual single chunk is not copied."""
+    return parts[0] if len(parts) == 1 else [torch.cat(column, -1) for column in zip(*parts, strict=True)]
+
+
 def find_groups(sorted_keys: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
     """Where each key's run starts in `sorted_keys`, and its length, which is 0 for an absent key."""
     starts = torch.searchsorted(sorted_keys, keys)
@@ -89,4 +94,4 @@ def chunked_pairs(starts: Tensor, counts: Tensor, on_cpu: int = PAIRS_PER_CHUNK)
         cuts[1:1] = torch.searchsorted(counts.cumsum(0), marks).tolist()
     for first, last in pairwise(cuts):
         owners, members = expand_ranges(starts[first:last], counts[first:last])
-        yield owners.add_(first), members
+        yield owners.add_(first) if first else owners, members

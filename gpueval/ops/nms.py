@@ -33,9 +33,9 @@ def batched_nms(
 
 
 def keep_by_group(
-    shapes: Tensor, scores: Tensor, groups: Tensor, survives: Callable[[Tensor, Tensor, Tensor], Tensor]
+    shapes: Tensor, scores: Tensor, groups: Tensor, survives: Callable[[Tensor, Tensor, Tensor, int], Tensor]
 ) -> Tensor:
-    """Rank shapes within groups, ask `survives(shapes, starts, counts)`, and list the survivors by falling score."""
+    """Rank shapes within groups, ask `survives(shapes, starts, counts, largest)`, and list those, best first."""
     require_shape("scores", scores, len(shapes))
     require_shape("groups", groups, len(shapes))
     require_one_device(shapes, scores, groups)
@@ -44,7 +44,7 @@ def keep_by_group(
     ranking = by_falling_score(*as_floats(scores))
     sorted_groups, order = groups.long()[ranking].sort(stable=True)
     counts = sorted_groups.unique_consecutive(return_counts=True)[1]
-    keep = survives(shapes[ranking[order]], counts.cumsum(0) - counts, counts)
+    keep = survives(shapes[ranking[order]], counts.cumsum(0) - counts, counts, int(counts.max()) if len(counts) else 0)
     return ranking[torch.empty_like(keep).scatter_(0, order, keep)]
 
 
@@ -81,13 +81,16 @@ def suppress(shapes: Tensor, starts: Tensor, counts: Tensor, clash: Callable[[Te
 def _examples(generator: torch.Generator) -> Iterator[tuple[Any, ...]]:
     starts, counts = torch.tensor([0, 0, 1, 40]), torch.tensor([0, 1, 33, 100])
     for dtype, ssd_rule in ((torch.float32, False), (torch.float64, False), (torch.float32, True)):
-        yield example_boxes(150, dtype, generator), starts, counts, torch.tensor([0.5], dtype=dtype), ssd_rule
+        yield example_boxes(150, dtype, generator), starts, counts, 100, torch.tensor([0.5], dtype=dtype), ssd_rule
 
 
 @twin("nms", _examples)
-def suppress_boxes(boxes: Tensor, starts: Tensor, counts: Tensor, threshold: Tensor, ssd_rule: bool) -> Tensor:
+def suppress_boxes(
+    boxes: Tensor, starts: Tensor, counts: Tensor, largest: int, threshold: Tensor, ssd_rule: bool
+) -> Tensor:
     """Which boxes survive. Group g holds `counts[g]` rows from `starts[g]` on, best first; other rows are dropped.
 
+    Starts rise, and no count exceeds `largest`, by which the kernel sizes its launch without a host read.
     `ssd_rule` sums the union in ssd.pytorch's order and, as there, lets one empty box drop another.
     """
 

@@ -87,7 +87,7 @@ def _pair_examples(generator: torch.Generator) -> Iterator[tuple[Any, ...]]:
 # The tolerance is for two libraries' exp, which may differ in the last bit.
 @twin("pose_nms", _pair_examples, tolerance=1e-14, library_instructions=_INSIDE_EXP)
 def paired_oks(shapes: Tensor, first: Tensor, second: Tensor) -> Tensor:
-    """The OKS of the rows first[i] and second[i] of `oks_shapes`."""
+    """The OKS of the rows first[i] and second[i] of `oks_shapes`. The backends may differ on infinite values."""
     columns, size = shapes.T.contiguous(), 1 << 16
     pieces = zip(first.split(size), second.split(size), strict=True)
     return torch.cat([_oks(columns.index_select(1, a), columns.index_select(1, b)) for a, b in pieces])
@@ -95,12 +95,12 @@ def paired_oks(shapes: Tensor, first: Tensor, second: Tensor) -> Tensor:
 
 def _nms_examples(generator: torch.Generator) -> Iterator[tuple[Any, ...]]:
     starts, counts = torch.tensor([0, 0, 1, 20]), torch.tensor([0, 1, 17, 40])
-    yield _example_shapes(63, generator), starts, counts, torch.tensor([0.71], dtype=torch.float64)
+    yield _example_shapes(63, generator), starts, counts, 40, torch.tensor([0.71], dtype=torch.float64)
 
 
 @twin("pose_nms", _nms_examples, library_instructions=_INSIDE_EXP)
-def suppress_poses(shapes: Tensor, starts: Tensor, counts: Tensor, threshold: Tensor) -> Tensor:
-    """Which rows of `oks_shapes` survive. Group g holds `counts[g]` rows from `starts[g]` on, best first."""
+def suppress_poses(shapes: Tensor, starts: Tensor, counts: Tensor, largest: int, threshold: Tensor) -> Tensor:
+    """`suppress_boxes` for rows of `oks_shapes`."""
     return suppress(shapes, starts, counts, lambda leaders, rows: _oks(leaders, rows) > threshold)
 
 

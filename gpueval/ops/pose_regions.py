@@ -24,7 +24,7 @@ def inside_polygons(points: Tensor, starts: Tensor, counts: Tensor, offsets: Ten
     """Which of [N, J, 2] points are strictly inside any of their row's `counts` polygons from `starts` on.
 
     Polygon p has the corners from offsets[p] up to offsets[p + 1]. The even-odd rule holds in each polygon.
-    Edges, corners and NaN points are outside.
+    Edges, corners and NaN points are outside. The backends may differ on infinite values, which the readers refuse.
     """
     sides = offsets.diff()
     owner = torch.repeat_interleave(sides, output_size=len(corners))

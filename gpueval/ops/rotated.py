@@ -49,7 +49,7 @@ def rotated_nms(
     For the bird's-eye view of boxes as in `iou_3d`, pass `boxes[:, [0, 1, 3, 4, 6]]`.
     """
     require_shape("boxes", boxes, "N", 5)
-    solids = as_solids(boxes)
+    solids = as_solids(boxes.detach().double(), backend=backend)
     threshold = constants(solids, iou_threshold)
     return keep_by_group(solids, scores, groups, lambda *ranked: suppress_solids(*ranked, threshold, backend=backend))
 
@@ -58,20 +58,28 @@ def _public_iou(boxes1: Tensor, boxes2: Tensor, width: int, aligned: bool, backe
     require_shape("boxes1", boxes1, "N", width)
     require_shape("boxes2", boxes2, len(boxes1) if aligned else "M", width)
     boxes1, boxes2 = as_floats(boxes1, boxes2)
-    a, b = as_solids(boxes1), as_solids(boxes2)
+    a, b = (as_solids(boxes.double(), backend=backend) for boxes in (boxes1, boxes2))
     if not aligned:
         return pairwise_solid_iou(a, b, boxes1.dtype, backend=backend)
     rows = torch.arange(len(a), device=a.device)
     return paired_solid_iou(a, b, rows, rows, backend=backend)[1].to(boxes1.dtype)
 
 
+def _box_examples(generator: torch.Generator) -> Iterator[tuple[Any, ...]]:
+    for width in (5, 7):
+        boxes = torch.randn(133, width, generator=generator, dtype=torch.float64)
+        boxes[3, 0], boxes[4, -1] = math.nan, -math.inf
+        yield (boxes,)
+
+
+@twin("rotated", _box_examples)
 def as_solids(boxes: Tensor) -> Tensor:
-    """float64 [N, 10] from rectangles [N, 5], which get height 1, or from upright boxes [N, 7].
+    """float64 [N, 10] from float64 rectangles [N, 5], which get height 1, or from upright boxes [N, 7].
 
     The columns are x, y, the reach along x and along y, half the length and width, cos, sin, z and height.
     Kernels then need no trigonometry, and round exactly as their twins do.
     """
-    columns = boxes.detach().T.double().contiguous()
+    columns = boxes.T.contiguous()
     columns = torch.where(columns.abs().amax(0) < math.inf, columns, 0.0)
     if len(columns) == 5:
         x, y, length, width, angle = columns
@@ -134,7 +142,7 @@ def _shared_area(a: Tensor, b: Tensor) -> Tensor:
     meet = (x.abs() < along + ux.abs() + vx.abs()) & (y.abs() < across + uy.abs() + vy.abs())
     meet &= (x * cos + y * sin).abs() < b_along + cos.abs() * along + sin.abs() * across
     meet &= (y * cos - x * sin).abs() < b_across + sin.abs() * along + cos.abs() * across
-    return torch.where(meet, edges[0] + edges[1] + edges[2] + edges[3], 0.0)
+    return torch.where(meet, (edges[0] + edges[1]) + (edges[2] + edges[3]), 0.0)
 
 
 def _near_ious(solids_a: Tensor, solids_b: Tensor, rows_a: Tensor, rows_b: Tensor) -> Tensor:
@@ -155,7 +163,7 @@ def _example_solids(count: int, generator: torch.Generator) -> Tensor:
     boxes = torch.randint(0, 7, (count, 7), generator=generator).double()
     boxes[:, 6] *= math.pi / 4
     boxes[::3] += torch.rand(len(boxes[::3]), 7, generator=generator, dtype=torch.float64)
-    return as_solids(boxes)
+    return as_solids.twin(boxes)
 
 
 def _paired_examples(generator: torch.Generator) -> Iterator[tuple[Any, ...]]:
@@ -188,11 +196,11 @@ def pairwise_solid_iou(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
 
 def _nms_examples(generator: torch.Generator) -> Iterator[tuple[Any, ...]]:
     starts, counts = torch.tensor([0, 0, 1, 12]), torch.tensor([0, 1, 9, 35])
-    yield _example_solids(50, generator), starts, counts, torch.tensor([0.2], dtype=torch.float64)
+    yield _example_solids(50, generator), starts, counts, 35, torch.tensor([0.2], dtype=torch.float64)
 
 
 @twin("rotated", _nms_examples)
-def suppress_solids(solids: Tensor, starts: Tensor, counts: Tensor, threshold: Tensor) -> Tensor:
+def suppress_solids(solids: Tensor, starts: Tensor, counts: Tensor, largest: int, threshold: Tensor) -> Tensor:
     """`suppress_boxes` for solids, by the IoU of their ground rectangles."""
 
     def clash(leaders: Tensor, rows: Tensor) -> Tensor:

@@ -96,7 +96,8 @@ def ssd_detect(
     counts = (~(best_scores <= score_threshold)).sum(2).flatten()
     starts = torch.arange(len(counts), device=loc.device) * best.shape[2]
     threshold = constants(boxes, iou_threshold)
-    keep = suppress_boxes(best_boxes.view(-1, 4), starts, counts, threshold, True, backend=backend).view_as(best)
+    groups = starts, counts, best.shape[2]
+    keep = suppress_boxes(best_boxes.view(-1, 4), *groups, threshold, True, backend=backend).view_as(best)
     if max_per_image is not None:
         ranking = best_scores.masked_fill(~keep, -math.inf).flatten(1).argsort(dim=1, descending=True, stable=True)
         keep = keep.flatten(1).scatter(1, ranking[:, max_per_image:], False).view_as(best)

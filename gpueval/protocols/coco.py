@@ -4,17 +4,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.nn.functional import pad
+from torch import Tensor
 
-from gpueval.ops.coco_matching import MOST_THRESHOLDS, SIZES, pack_settings, sampled_precision, unpack_settings
+from gpueval.ops.arguments import upload
+from gpueval.ops.coco_matching import MOST_THRESHOLDS, SIZES, sampled_precision
 from gpueval.ops.coco_overlaps import AREA_EPSILON, crowd_iou, keypoint_similarity
 from gpueval.ops.groups import group_offsets, narrowed
-from gpueval.protocols.coco_matching import Matches, Overlaps, find_candidates, match
+from gpueval.protocols.coco_matching import SIZE_RANGES, Matches, Overlaps, find_candidates, match
 from gpueval.protocols.coco_settings import KEYPOINTS, CocoSettings
 from gpueval.protocols.coco_summary import RECALL_LEVELS, summarize
 from gpueval.protocols.coco_tables import CocoDetections, CocoObjects
@@ -26,6 +27,16 @@ _CPU_ROWS = 1 << 18
 _HIGHEST_THRESHOLD = 1 - 1e-10  # so that rounding cannot fail a perfect overlap
 
 
+class _Constants(NamedTuple):
+    """The rules' numbers, on the device."""
+
+    thresholds: Tensor
+    sizes: Tensor
+    variances: Tensor
+    levels: Tensor
+    caps: Tensor  # all but the highest
+
+
 @dataclass(frozen=True)
 class CocoProtocol:
     settings: CocoSettings
@@ -35,11 +46,7 @@ class CocoProtocol:
 
     def match(self, detections: CocoDetections, objects: CocoObjects, backend: str) -> Iterator[Matches]:
         """The matches at each `MOST_THRESHOLDS` of the thresholds, so usually only one."""
-        thresholds = [min(threshold, _HIGHEST_THRESHOLD) for threshold in self.settings.iou_thresholds]
-        overlaps, cap = self.overlaps(detections, objects, backend), self.settings.max_detections[-1]
-        pairs = find_candidates(detections, objects, self.frames, len(self.categories), cap, thresholds[0], overlaps)
-        for first in range(0, len(thresholds), MOST_THRESHOLDS):
-            yield match(pairs, objects.crowd, thresholds[first : first + MOST_THRESHOLDS], backend)
+        return self._match(detections, objects, self._constants(objects.device), backend)
 
     def score(self, detections: CocoDetections, objects: CocoObjects, backend: str) -> Scores:
         blocks = [own._measure(*tables, backend) for own, *tables in self._blocks(detections, objects)]
@@ -51,12 +58,14 @@ class CocoProtocol:
         settings = {"kind": self.settings.kind, "categories": list(self.categories)} | self.settings.details()
         return Evidence.of("coco", truth, predicted, settings, **facts)
 
-    def overlaps(self, detections: CocoDetections, objects: CocoObjects, backend: str) -> Overlaps:
+    def overlaps(
+        self, detections: CocoDetections, objects: CocoObjects, backend: str, constants: _Constants | None = None
+    ) -> Overlaps:
         if (masks := self.mask_overlaps) is not None:
             return lambda rows, targets: masks(detections.shape[rows], objects.shape[targets])
         if self.settings.kind != KEYPOINTS:
             return partial(crowd_iou, detections.box, objects.box, objects.crowd, backend=backend)
-        variances = (objects.area.new_tensor(self.settings.sigmas) * 2).square()
+        variances = (constants or self._constants(objects.device)).variances
         poses = (detections.shape, objects.shape, objects.box, objects.area + AREA_EPSILON, variances)
         return partial(keypoint_similarity, *poses, backend=backend)
 
@@ -79,32 +88,31 @@ class CocoProtocol:
         for (low, high), *tables in zip(pairwise(firsts), split(detections), split(objects), strict=True):
             yield replace(self, categories=self.categories[low:high]), *tables
 
+    def _constants(self, device: torch.device) -> _Constants:
+        own = self.settings
+        thresholds, variances = np.minimum(own.iou_thresholds, _HIGHEST_THRESHOLD), np.square(np.array(own.sigmas) * 2)
+        tables = thresholds, list(SIZE_RANGES.values()), variances, RECALL_LEVELS, own.max_detections[:-1]
+        return _Constants(*upload(device, *tables))
+
+    def _match(
+        self, detections: CocoDetections, objects: CocoObjects, constants: _Constants, backend: str
+    ) -> Iterator[Matches]:
+        cap, least = self.settings.max_detections[-1], min(self.settings.iou_thresholds[0], _HIGHEST_THRESHOLD)
+        overlaps, counts = self.overlaps(detections, objects, backend, constants), (self.frames, len(self.categories))
+        pairs = find_candidates(detections, objects, *counts, cap, least, constants.sizes, overlaps)
+        return (match(pairs, objects.crowd, own, backend) for own in constants.thresholds.split(MOST_THRESHOLDS))
+
     def _measure(self, detections: CocoDetections, objects: CocoObjects, backend: str) -> list[NDArray[Any]]:
-        parts = [self._accumulate(matches, objects, backend) for matches in self.match(detections, objects, backend)]
-        return [np.concatenate(column, 1) for column in zip(*parts, strict=True)]
-
-    def _accumulate(self, matches: Matches, objects: CocoObjects, backend: str) -> tuple[NDArray[Any], NDArray[Any]]:
         """Precision and recall as `summarize` takes them."""
-        pairs, thresholds = matches.candidates, len(matches.thresholds)
-        positives = pairs.offsets.new_zeros(len(self.categories), SIZES)
-        positives = positives.index_add_(0, objects.label, pairs.counted.long()).T
-
-        # Precision peaks only at hits, so the detections that never match are needed only as a count.
-        ranks = matches.matched.nonzero().squeeze(1)
-        offsets = torch.searchsorted(ranks, pairs.offsets)
-        starts = pairs.offsets[:-1].repeat_interleave(offsets.diff(), output_size=len(ranks))
-        running = pad(pairs.judged, (1, 0)).flatten().cumsum(0, dtype=torch.int32).view(SIZES, -1)
-        judged = running.index_select(1, ranks + 1) - running.index_select(1, starts)
-        spared = matches.matched.index_select(0, ranks) & pack_settings(pairs.judged.index_select(1, ranks).T * -1)
-        hits, levels = matches.hits.index_select(0, ranks), objects.area.new_tensor(RECALL_LEVELS)
-        precision, found = sampled_precision(
-            hits, spared, judged, offsets, positives, levels, thresholds, backend=backend
-        )
-
-        # Matching goes down the scores, so a lower cap only cuts off later matches.
-        place = torch.empty_like(pairs.ranking).scatter_(0, pairs.rank, pairs.place).index_select(0, ranks)
-        capped = place < place.new_tensor(self.settings.max_detections[:-1])[:, None, None]
-        running = pad(unpack_settings(hits, thresholds, sizes=1) * capped, (1, 0)).cumsum(2, dtype=torch.int32)
-        found = torch.cat([found, running.index_select(2, offsets).diff(dim=2)])
-        totals = torch.cat([positives, positives[:1].expand(len(capped), -1)])[:, None]
-        return precision.cpu().numpy(), (found.double() / totals).cpu().numpy()
+        constants, parts = self._constants(objects.device), []
+        for matches in self._match(detections, objects, constants, backend):
+            pairs = matches.candidates
+            positives = pairs.offsets.new_zeros(SIZES, len(self.categories))
+            positives.T.index_add_(0, objects.label, pairs.counted.long())
+            places = torch.empty_like(pairs.ranking).scatter_(0, pairs.rank, pairs.place)  # of matched ranks alone
+            ranks = matches.matched, matches.hits, pairs.judged, places
+            settings = constants.levels, constants.caps, len(matches.thresholds)
+            precision, found = sampled_precision(*ranks, pairs.offsets, positives, *settings, backend=backend)
+            totals = torch.cat([positives, positives[:1].expand(len(constants.caps), -1)])[:, None]
+            parts.append((precision.cpu().numpy(), (found.double() / totals).cpu().numpy()))
+        return [np.concatenate(column, 1) for column in zip(*parts, strict=True)]

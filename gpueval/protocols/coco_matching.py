@@ -1,14 +1,14 @@
 """Which detection finds which object under COCO's rules, in every size range and at every threshold."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from gpueval.ops.coco_matching import SIZES, greedy_claims, pack_settings
+from gpueval.ops.coco_matching import match_greedy
 from gpueval.ops.curves import IGNORED, TRUE_POSITIVE
-from gpueval.ops.groups import by_falling_score, chunked_pairs, group_offsets, narrowed, places_in_runs, rank_within
+from gpueval.ops.groups import by_falling_score, chunked_pairs, group_offsets, joined, narrowed, rank_within
 from gpueval.protocols.coco_tables import CocoDetections, CocoObjects
 
 # Areas, closed at both ends.
@@ -39,7 +39,7 @@ class Matches:
     """Bits of settings, as `ops.coco_matching` lays them out."""
 
     candidates: Candidates
-    thresholds: Sequence[float]
+    thresholds: Tensor
     granted: Tensor  # for each pair
     matched: Tensor  # for each rank
     hits: Tensor  # for each rank: matched to an object that is counted
@@ -62,8 +62,10 @@ def find_candidates(
     categories: int,
     cap: int,
     least: float,
+    sizes: Tensor,
     overlaps: Overlaps,
 ) -> Candidates:
+    """`sizes` holds the bounds of `SIZE_RANGES`."""
     frame, label = narrowed(detections.frame, frames), narrowed(detections.label, categories + 1)
     if frame.device.type == "cpu" and (frame[1:] >= frame[:-1]).all():  # the usual order; a GPU would wait to know
         ranking = by_falling_score(detections.score)
@@ -82,8 +84,8 @@ def find_candidates(
     slot, target, overlap = _near_pairs(ranking.index_select(0, ranks), targets, starts, counts, least, overlaps)
 
     within_cap = torch.ones_like(groups, dtype=torch.bool).scatter_(0, ranks[cap:], groups[cap:] != groups[:-cap])
-    judged = _in_sizes(detections.area.index_select(0, ranking)).logical_and_(within_cap)
-    counted = _in_sizes(objects.area).logical_and_(~objects.ignored).T.contiguous()
+    judged = _in_sizes(detections.area.index_select(0, ranking), sizes).logical_and_(within_cap)
+    counted = _in_sizes(objects.area, sizes).masked_fill_(objects.ignored, False).T.contiguous()
     start = starts.index_select(0, target)
     pairs = (ranks.index_select(0, slot), slot - start, start, targets.index_select(0, target), overlap)
     return Candidates(ranking, group_offsets(label.long(), categories), judged, counted, *pairs)
@@ -96,39 +98,18 @@ def _near_pairs(
     parts = []
     for target, slot in chunked_pairs(starts, counts):
         overlap = overlaps(rows.index_select(0, slot), targets.index_select(0, target))
-        near = (overlap >= least).nonzero().squeeze(1)
+        near = (overlap >= least).nonzero().squeeze(1).flip(0)
         parts.append([column.index_select(0, near) for column in (slot, target, overlap)])
-    slot, target, overlap = (torch.cat(column).flip(0) for column in zip(*parts, strict=True))
+    slot, target, overlap = joined(parts[::-1])
     order = rank_within(narrowed(slot, len(rows)), overlap)
     return [column.index_select(0, order) for column in (slot, target, overlap)]
 
 
-def _in_sizes(area: Tensor) -> Tensor:
-    return torch.stack([(area >= low).logical_and_(area <= high) for low, high in SIZE_RANGES.values()])
+def _in_sizes(area: Tensor, sizes: Tensor) -> Tensor:
+    return (area >= sizes[:, :1]).logical_and_(area <= sizes[:, 1:])
 
 
-def match(pairs: Candidates, crowd: Tensor, thresholds: Sequence[float], backend: str) -> Matches:
+def match(pairs: Candidates, crowd: Tensor, thresholds: Tensor, backend: str) -> Matches:
     """Match at up to `MOST_THRESHOLDS` rising thresholds."""
-    passed = torch.bucketize(pairs.overlap, pairs.overlap.new_tensor(thresholds), right=True)
-    reached = pack_settings(((1 << passed) - 1)[:, None].expand(-1, SIZES))
-    counted = reached & pack_settings(pairs.counted * -1).index_select(0, pairs.object)
-
-    # A detection goes through its pairs twice, and takes an ignored object only the second time.
-    choice = places_in_runs(pairs.rank)
-    options = choice + places_in_runs(pairs.rank.flip(0)).flip(0) + 1
-    rows = torch.arange(len(choice), device=choice.device)
-    detection = (choice == 0).cumsum(0)
-    turn = detection - detection.index_select(0, rows - places_in_runs(pairs.group))
-    first = 2 * rows - choice
-    second = first + options
-
-    def both(early: Tensor, late: Tensor) -> Tensor:
-        return early.new_empty(2 * len(early)).scatter_(0, first, early).scatter_(0, second, late)
-
-    wishes, objects = both(counted, reached ^ counted), both(pairs.object, pairs.object)
-    granted = greedy_claims(wishes, objects, crowd, both(turn, turn), both(choice, choice + options), backend=backend)
-    found = granted.index_select(0, first)
-    granted = granted.index_select(0, second).bitwise_or_(found)
-    # A detection is granted each setting once at most, so a sum is a union.
-    matched, hits = (torch.zeros_like(pairs.ranking).index_add_(0, pairs.rank, bits) for bits in (granted, found))
-    return Matches(pairs, thresholds, granted, matched, hits)
+    columns = pairs.group, pairs.rank, pairs.object, pairs.overlap, pairs.counted
+    return Matches(pairs, thresholds, *match_greedy(*columns, crowd, thresholds, len(pairs.ranking), backend=backend))

@@ -66,7 +66,7 @@ class CocoSuite(Suite[Results]):
         self.outputs = Outputs(self.index, self.settings, session.device)
         self.names = distinct_names(self.index.names, self.index.category_ids)
         self.chosen = self._choose(categories)
-        self.gave_corners = False
+        self.gave_corners, self.objects = False, self.truth.objects.to(session.device)
         self.details |= self.settings.details() | {"categories": [self.names[label] for label in self.chosen]}
         self._judge_comparability(usual=self.settings == CocoSettings.of(name) and len(self.chosen) == len(self.names))
 
@@ -176,7 +176,7 @@ class CocoSuite(Suite[Results]):
 
     def score(self, predictions: Results) -> Scores:
         rows, ids, known = predictions.rows, predictions.category_ids, len(self.names)
-        objects, backend = self.truth.objects.to(self.session.device), self.session.backend
+        objects, backend = self.objects, self.session.backend
         if self.frames < len(self.index.images):
             rows, objects = rows.where(rows.frame < self.frames), objects.where(objects.frame < self.frames)
         require_frame_sizes(rows.frame, objects.frame, self.index.image_ids)

@@ -158,7 +158,7 @@ def test_no_tensor_is_made_without_a_device(benchmark):
         np.testing.assert_equal(protocol.score(*scene, "torch").metrics, expected)
 
 
-@pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=pytest.mark.interpreter)])
+@pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=pytest.mark.triton_on_cpu)])
 @on_device
 def test_ten_times_the_frames_take_the_same_operations_and_host_reads(benchmark, backend):
     protocol, *scene = tables(benchmark, *data.random_scene(benchmark, 0, each=2))

@@ -84,7 +84,7 @@ def test_a_head_agrees_with_the_toolkits_steps_one_by_one(target, like):
     np.testing.assert_allclose(got.cpu(), expected, rtol=0, atol=1e-5)
 
 
-@pytest.mark.interpreter
+@pytest.mark.triton_on_cpu
 def test_a_head_reads_nothing_back_to_the_host():
     head = AnchorHead("openpcdet", ops.anchors_3d((1, 2)), torch.device("cpu"), "triton")
     assert work_done(lambda: head.detect([torch.zeros(2, 12, n) for n in (3, 7, 2)], 2))["host reads"] == 0

@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from gpueval.ops import groups
-from gpueval.protocols.kitti.counting import kept_places
+from gpueval.ops.kitti import kept_places
 from gpueval.protocols.kitti.protocol import KittiProtocol
+from gpueval.protocols.kitti.rules import RECALL_TARGETS
 from tests.kitti import data, reference
 from tests.kitti.data import thing
 from tests.proofs import work_done
@@ -33,7 +34,9 @@ def test_a_scene_with_more_labels_than_slots_agrees_too():
 
 def test_the_thresholds_are_those_of_the_walk(device):
     sizes = [(m, n) for n in (*range(130), 200, 280, 1000, 7874) for m in {0, n // 3, n * 9 // 10, max(n - 1, 0), n}]
-    places, used = kept_places(*torch.tensor(sizes, device=device).T)
+    places, used = kept_places(
+        *torch.tensor(sizes, device=device).T, torch.tensor(RECALL_TARGETS, dtype=float, device=device)
+    )
     assert [own[mask].tolist() for own, mask in zip(places, used, strict=True)] == [
         reference.kept_places(*size) for size in sizes
     ]
@@ -87,7 +90,7 @@ def test_no_tensor_is_made_without_a_device():
         assert protocol.score(*tables, range(4), "torch").metrics == expected
 
 
-@pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=pytest.mark.interpreter)])
+@pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=pytest.mark.triton_on_cpu)])
 def test_ten_times_the_frames_take_the_same_operations_and_host_reads(backend):
     def work(copies):
         tables = data.tables(data.crowded_scene(0, 2) * copies)

@@ -103,7 +103,7 @@ def test_ssd_on_both_backends(root, ssd, target):
     assert result.metrics == evaluate(ssd, root, limit=4, device=target.device, backend="torch").metrics
 
 
-@pytest.mark.interpreter
+@pytest.mark.triton_on_cpu
 def test_an_ssd_batch_needs_no_host_read(root, ssd):
     few, many = (work_done(lambda n=n: evaluate(ssd, root, limit=4, batch_size=n, backend="triton")) for n in (2, 1))
     assert few["host reads"] == many["host reads"] and few["launches"] < many["launches"]

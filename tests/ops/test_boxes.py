@@ -33,3 +33,8 @@ def test_half_precision_is_computed_in_float32(target, dtype):
 def test_a_wrong_shape_is_named():
     with pytest.raises(GpuevalError, match=r"boxes2 must be a tensor of shape \[M, 4\], not \[2, 5\]"):
         ops.box_iou(torch.zeros(1, 4), torch.zeros(2, 5))
+
+
+def test_a_subnormal_area_is_not_flushed_to_zero(target):
+    tiny = torch.tensor([[0, 0, 1e-20, 1e-20]], device=target.device)
+    assert ops.box_iou(tiny, tiny, backend=target.backend).item() == 1

@@ -41,10 +41,23 @@ def test_a_large_group_is_not_capped_and_equals_torchvision(device):
     assert kept.tolist() == torchvision.ops.nms(boxes, scores, 0.3).tolist()
 
 
-@pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=pytest.mark.interpreter)])
+@pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=pytest.mark.triton_on_cpu)])
 def test_ten_times_the_groups_take_the_same_launches(backend):
     def work(groups):
         columns = random_boxes(20, 0).repeat(groups, 1), torch.ones(20 * groups), torch.arange(20 * groups) // 20
         return work_done(lambda: ops.batched_nms(*columns, 0.5, backend=backend))
 
     assert work(2) == work(20)
+
+
+@pytest.mark.parametrize("nms", [ops.batched_nms, ops.rotated_nms])
+def test_bands_of_ranks_change_nothing(target, nms, monkeypatch):
+    generator = torch.Generator().manual_seed(0)
+    boxes = torch.rand(700, 5, generator=generator) * torch.tensor([60, 60, 9, 9, 3])
+    boxes = boxes if nms is ops.rotated_nms else torch.cat([boxes[:, :2], boxes[:, :2] + boxes[:, 2:4]], 1)
+    columns = boxes, torch.rand(700, generator=generator), torch.arange(700) // 600
+    expected = nms(*columns, 0.1, backend="torch").tolist()
+    assert 200 < len(expected) < 600
+    for words in (700 * 3, 1 << 20):
+        monkeypatch.setattr("gpueval.kernels.nms._MOST_WORDS", words)
+        assert nms(*(column.to(target.device) for column in columns), 0.1, backend=target.backend).tolist() == expected

@@ -51,10 +51,10 @@ def test_the_cap_for_each_image_works():
     assert torch.equal(capped.topk(9).values, free.topk(9).values)
 
 
-@pytest.mark.interpreter
-def test_detect_is_two_launches_and_no_host_read():
+@pytest.mark.triton_on_cpu
+def test_detect_is_three_launches_and_no_host_read():
     few, many = (work_done(lambda n=n: ops.ssd_detect(*head(0, n, 9), backend="triton")) for n in (1, 10))
-    assert few == many and (few["launches"], few["host reads"]) == (2, 0)
+    assert few == many and (few["launches"], few["host reads"]) == (3, 0)
 
 
 def test_priors_have_the_published_column_sums():

@@ -146,7 +146,7 @@ def test_no_tensor_is_made_without_a_device(make, year):
         assert same(protocol.score(*scene), expected)
 
 
-@pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=pytest.mark.interpreter)])
+@pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=pytest.mark.triton_on_cpu)])
 @pytest.mark.parametrize("kit", [False, True])
 def test_ten_times_the_frames_take_the_same_operations_and_host_reads(make, backend, kit):
     def work(frames):

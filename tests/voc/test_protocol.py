@@ -91,7 +91,7 @@ def test_no_tensor_is_made_without_a_device(eleven_point):
         assert protocol.score(*scene, "torch").metrics == expected
 
 
-@pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=pytest.mark.interpreter)])
+@pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=pytest.mark.triton_on_cpu)])
 @pytest.mark.parametrize("eleven_point", [True, False])
 def test_ten_times_the_frames_take_the_same_operations_and_host_reads(backend, eleven_point):
     def work(frames):

@@ -83,12 +83,13 @@ class AnchorHead:
         return position, {key: c.flatten(0, 1).double() for key, c in columns.items()}, keep.gather(1, last).flatten()
 
     def _suppress(self, boxes: Tensor, counts: Tensor, stride: int) -> Tensor:
-        solids = as_solids(boxes)
+        solids = as_solids(boxes, backend=self.backend)
         if self.settings.axis_aligned:
-            solids = as_solids(torch.cat([solids[:, :2], solids[:, 2:4] * 2, torch.zeros_like(solids[:, :1])], 1))
+            bounds = torch.cat([solids[:, :2], solids[:, 2:4] * 2, torch.zeros_like(solids[:, :1])], 1)
+            solids = as_solids(bounds, backend=self.backend)
         starts = torch.arange(len(counts), device=counts.device) * stride
         threshold = constants(solids, self.settings.iou_threshold)
-        return suppress_solids(solids, starts, counts, threshold, backend=self.backend)
+        return suppress_solids(solids, starts, counts, stride, threshold, backend=self.backend)
 
     def _by_anchor(self, output: Any, images: int) -> tuple[Tensor, Tensor, Tensor | None]:
         """Class logits, deltas and direction logits, each [images, anchors, columns]."""

@@ -10,8 +10,8 @@ from torch import Tensor
 from gpueval.errors import listing
 from gpueval.protocols.kitti import tables
 from gpueval.protocols.kitti.counting import Slots, average_precision
-from gpueval.protocols.kitti.rules import DIFFICULTIES, SLOTS, STRICT, TESTS, too_small
-from gpueval.protocols.kitti.tables import KittiDetections, KittiLabels, has_ground, has_volume
+from gpueval.protocols.kitti.rules import DIFFICULTIES, SLOTS, STRICT, TESTS
+from gpueval.protocols.kitti.tables import KittiDetections, KittiLabels, has_axes, has_ground
 
 _LARGEST_ANGLE = 4 * np.pi  # toolkits leave angles unwrapped, by up to a turn
 
@@ -80,37 +80,42 @@ class Survey:
 
 def lacks_image_box(detections: KittiDetections) -> Tensor:
     """3D detections whose 2D box is a placeholder, such as all 0 or all -1."""
-    box = detections.box
-    return has_ground(detections.box_3d) & (box == box[:, :1]).all(1) & (box[:, 0] <= 0)
+    return has_ground(detections.box_3d) & _is_placeholder(detections.box)
 
 
-def survey(detections: KittiDetections, labels: KittiLabels) -> Survey:
-    kind, volume = detections.label, has_volume(detections.box_3d)
-    length, height, width = detections.box_3d[:, 3:6].T
-    vehicle = (kind == tables.CAR) | (kind == tables.VAN) | (kind == tables.CYCLIST)
-    misshapen = vehicle & (torch.maximum(height, width) > 1.3 * length)
-    misshapen |= (kind == tables.PEDESTRIAN) & (torch.maximum(length, width) > 1.3 * height)
-    real, objects = kind != tables.DONT_CARE, labels.label != tables.DONT_CARE
+def _is_placeholder(box: Tensor) -> Tensor:
+    return (box == box[:, :1].clamp(max=0)).all(1)
+
+
+def survey(detections: KittiDetections, labels: KittiLabels, small: Tensor) -> Survey:
+    """`small` says for which difficulties each detection is too small."""
+    box, box_3d, axes = detections.box, detections.box_3d, has_axes(detections.box_3d)
+    ground, volume, sizes = axes[:, ::2].all(1), axes.all(1), box_3d[:, 3:6].T
+    # A vehicle is longest in its length, and a person in their height.
+    shapes = torch.maximum(sizes[:2].flip(0), sizes[2]) > 1.3 * sizes[:2]
     flags = [
-        real,
-        has_ground(detections.box_3d),
+        torch.ones_like(ground),
+        ground,
         volume,
         detections.alpha != tables.NO_ANGLE,
-        misshapen & volume,
-        misshapen & volume & (kind == tables.PEDESTRIAN),
-        volume & (detections.box_3d[:, 6].abs() > _LARGEST_ANGLE),
-        (detections.box[:, 2:] < detections.box[:, :2]).any(1),
-        lacks_image_box(detections),
-        too_small(detections).all(1),
-        (detections.box == detections.box[:1]).all(1),
+        *(shapes & volume),
+        volume & (box_3d[:, 6].abs() > _LARGEST_ANGLE),
+        (box[:, 2:] < box[:, :2]).any(1),
+        ground & _is_placeholder(box),
+        small.all(1),
+        (box == box[:1]).all(1),
     ]
-    by_type = kind.new_zeros(len(tables.TYPES)).index_add_(0, kind, torch.ones_like(kind))
-    of_labels = (torch.stack([objects, has_ground(labels.box_3d), labels.alpha != tables.NO_ANGLE]) & objects).sum(1)
-    *counts, label_count, with_3d, with_alpha = torch.cat(
-        [by_type, (torch.stack(flags) & real).sum(1), of_labels]
-    ).tolist()
+    of_labels = [torch.ones_like(labels.label), has_ground(labels.box_3d), labels.alpha != tables.NO_ANGLE]
+    counts = detections.label.new_zeros(len(flags) + len(of_labels), len(tables.TYPES))
+    for part, own, table in zip(counts.split(len(flags)), (flags, of_labels), (detections, labels), strict=True):
+        part.scatter_add_(1, table.label.expand(len(own), -1), torch.stack(own).long())
+    by_type = counts.cpu().numpy()
+    people = int(by_type[5, tables.PEDESTRIAN])
+    misshapen = int(by_type[4, [tables.CAR, tables.VAN, tables.CYCLIST]].sum()) + people
+    *totals, label_count, with_3d, with_alpha = map(int, np.delete(by_type, tables.DONT_CARE, 1).sum(1))
+    totals[4:6] = misshapen, people
     lacking = [label_count > 0 and not count for count in (with_3d, with_alpha)]
-    return Survey(counts[: len(by_type)], *counts[len(by_type) :], *lacking)
+    return Survey(list(map(int, by_type[0])), *totals, *lacking)
 
 
 def slot_warnings(slots: Slots, categories: Sequence[str], reported: Sequence[str]) -> list[str]:

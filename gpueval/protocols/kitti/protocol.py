@@ -30,8 +30,8 @@ class KittiProtocol:
     def measure(
         self, detections: KittiDetections, labels: KittiLabels, ids: Sequence[object], backend: str
     ) -> tuple[Slots, Survey]:
-        slots = count_slots(match(detections, labels, self.categories, ids, backend), detections, labels)
-        return slots, survey(detections, labels)
+        matches = match(detections, labels, self.categories, ids, backend)
+        return count_slots(matches, detections, labels, backend), survey(detections, labels, matches.small)
 
     def score(self, detections: KittiDetections, labels: KittiLabels, ids: Sequence[object], backend: str) -> Scores:
         slots, found = self.measure(detections, labels, ids, backend)

@@ -1,11 +1,15 @@
 """What counts, for each class and difficulty."""
 
+from collections.abc import Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from gpueval.protocols.kitti.tables import CAR, PEDESTRIAN, PERSON_SITTING, VAN, KittiDetections, KittiLabels
+from gpueval.ops.arguments import upload
+from gpueval.protocols.kitti.tables import CAR, PEDESTRIAN, PERSON_SITTING, TYPES, VAN, KittiDetections, KittiLabels
 
 
 class Difficulty(NamedTuple):
@@ -38,19 +42,39 @@ NEIGHBOURS = {CAR: VAN, PEDESTRIAN: PERSON_SITTING}
 SLOTS = 41
 
 
-def within_difficulty(labels: KittiLabels) -> Tensor:
-    """[labels, difficulties]. The limits are compared in float64: in float32, 0.15 and 0.3 exceed theirs."""
-    height = labels.box[:, 3] - labels.box[:, 1]
-    within = [
-        (height > limits.min_height)
-        & (labels.occluded <= limits.max_occluded)
-        & (labels.truncated <= limits.max_truncated)
-        for limits in DIFFICULTIES.values()
-    ]
-    return torch.stack(within, 1)
+# A running sum, as in the devkit: its rounding decides which score is kept when a target lies halfway.
+RECALL_TARGETS = list(accumulate([1 / (SLOTS - 1)] * (SLOTS - 1), initial=0.0))
 
 
-def too_small(detections: KittiDetections) -> Tensor:
-    """[detections, difficulties]. Whatever its class, such a detection is ignored and can use up a label."""
-    height = (detections.box[:, 3] - detections.box[:, 1]).abs()
-    return torch.stack([height < limits.min_height for limits in DIFFICULTIES.values()], 1)
+class Limits(NamedTuple):
+    """These rules' numbers for some classes, on the device."""
+
+    kinds: Tensor  # int64 [classes]: the type of each
+    neighbours: Tensor  # [classes]
+    by_test: Tensor  # [classes, tests]: the overlap to exceed
+    by_type: Tensor  # [2, types]: the strict and the loose one
+    difficulties: Tensor  # [fields of Difficulty, difficulties]
+    recall_targets: Tensor
+
+    @classmethod
+    def of(cls, categories: Sequence[str], device: torch.device) -> "Limits":
+        types = [TYPES.index(name) for name in categories]
+        kinds, *others = upload(
+            device,
+            [types, [NEIGHBOURS.get(kind, kind) for kind in types]],
+            [[MIN_OVERLAPS[name][level] for _, level in TESTS] for name in categories],
+            np.transpose([MIN_OVERLAPS.get(name, (1.0, 1.0)) for name in TYPES]),
+            np.transpose(list(DIFFICULTIES.values())),
+            RECALL_TARGETS,
+        )
+        return cls(*kinds.long(), *others)
+
+    def within_difficulty(self, labels: KittiLabels) -> Tensor:
+        """[labels, difficulties]. The limits are compared in float64: in float32, 0.15 and 0.3 exceed theirs."""
+        height, occluded, truncated = self.difficulties
+        tall = labels.box[:, 3:] - labels.box[:, 1:2] > height
+        return tall & (labels.occluded[:, None] <= occluded) & (labels.truncated[:, None] <= truncated)
+
+    def too_small(self, detections: KittiDetections) -> Tensor:
+        """[detections, difficulties]. Whatever its class, such a detection is ignored and can use up a label."""
+        return (detections.box[:, 3:] - detections.box[:, 1:2]).abs_() < self.difficulties[0]

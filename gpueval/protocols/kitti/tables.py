@@ -47,8 +47,9 @@ def no_box_3d(like: Tensor) -> Tensor:
 
 
 def has_ground(box_3d: Tensor) -> Tensor:
-    return (box_3d[:, 0] != NO_PLACE) & (box_3d[:, 2] != NO_PLACE) & (box_3d[:, 3] > 0) & (box_3d[:, 5] > 0)
+    return has_axes(box_3d)[:, ::2].all(1)
 
 
-def has_volume(box_3d: Tensor) -> Tensor:
-    return has_ground(box_3d) & (box_3d[:, 1] != NO_PLACE) & (box_3d[:, 4] > 0)
+def has_axes(box_3d: Tensor) -> Tensor:
+    """[N, 3]: whether x, y and z each have a place and a size."""
+    return (box_3d[:, :3] != NO_PLACE) & (box_3d[:, 3:6] > 0)
