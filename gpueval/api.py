@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from gpueval.default_device import shielded
 from gpueval.engine.devices import autocast_dtype, choose_device, require_precision
 from gpueval.engine.fingerprint import describe_setting, fingerprint
 from gpueval.engine.journal import Journal
@@ -30,6 +31,7 @@ from gpueval.suites.base import Suite
 from gpueval.version import __version__
 
 
+@shielded()
 def evaluate(
     model: Any,
     benchmark: str,
@@ -105,6 +107,7 @@ def evaluate(
     return result
 
 
+@shielded()
 def score(
     predictions: Any,
     benchmark: str,
@@ -217,7 +220,7 @@ def _conclude(entry: Benchmark, suite: Suite[Any], predictions: Any, folder: Pat
     made = provenance(session.device, session.backend)
     made["_steps"] = session.stopwatch.steps()
     reports = session.ranks.exchange((session.stopwatch.totals(), made))
-    troubles = {kind: text for own in session.ranks.exchange(session.troubles) for kind, text in own.items()}
+    troubles = {kind: text for own in session.ranks.exchange(session.warnings) for kind, text in own.items()}
     stages = dict.fromkeys(stage for timings, _ in reports for stage in timings)
     result = Result(
         benchmark=entry.name,
@@ -239,5 +242,5 @@ def _conclude(entry: Benchmark, suite: Suite[Any], predictions: Any, folder: Pat
         session.ranks.on_first(lambda: result.save(folder))
     if session.ranks.rank == 0:
         for text in result.warnings:
-            warnings.warn(text, GpuevalWarning, stacklevel=3)
+            warnings.warn(text, GpuevalWarning, stacklevel=4)
     return result

@@ -73,6 +73,7 @@ def _parser() -> argparse.ArgumentParser:
     doctor.add_argument("--split", help="default: the one that papers report")
     doctor.add_argument("--categories", type=names, help="your own data's class names, separated by commas")
     doctor.add_argument("--strict", action="store_true", help="with --target, fail if that GPU could not run here")
+    doctor.add_argument("--require-gpu", action="store_true", help="fail without a usable GPU")
     doctor.add_argument("--device", help="cpu, cuda or cuda:N")
     doctor.add_argument("--target", metavar="sm_NN", help="compile every kernel for this GPU, which need not be here")
 
@@ -166,10 +167,13 @@ def _present(compute: Any, *inputs: Any, json: Path | None = None, **arguments: 
 def _doctor(**arguments: Any) -> int:
     from gpueval.doctor import check_data_set, check_machine
 
-    for_machine = {name: arguments.pop(name) for name in ("device", "target", "strict") if name in arguments}
+    for_machine = {
+        name: arguments.pop(name) for name in ("device", "target", "strict", "require_gpu") if name in arguments
+    }
     if arguments and "benchmark" not in arguments:
         raise OptionError("Name the benchmark whose data set to check, as in: gpueval doctor voc07 --root DIR")
-    return check_data_set(**arguments) if arguments else check_machine(**for_machine)
+    status = check_machine(**for_machine) if not arguments or "require_gpu" in for_machine else 0
+    return status or (check_data_set(**arguments) if arguments else 0)
 
 
 def _list() -> None:

@@ -49,10 +49,14 @@ def check_data_set(benchmark: str, root: str | None = None, split: str | None = 
     return int(not all(complete))
 
 
-def check_machine(device: str | None = None, target: str | None = None, strict: bool = False) -> int:
+def check_machine(
+    device: str | None = None, target: str | None = None, strict: bool = False, require_gpu: bool = False
+) -> int:
     """Print the report, and return the exit status: 1 if a kernel fails."""
     capability = None if target is None else _capability(target)
     chosen = choose_device(device)
+    if require_gpu:
+        _require_gpu(chosen)
     has_triton = importlib.util.find_spec("triton") is not None
     if target is not None and not has_triton:
         raise BackendError("Compiling for a GPU needs Triton, which is not installed.")
@@ -81,6 +85,18 @@ def check_machine(device: str | None = None, target: str | None = None, strict: 
     return int(not sound)
 
 
+def _require_gpu(device: torch.device) -> None:
+    if device.type != "cuda":
+        cause = "--device names the CPU" if torch.cuda.is_available() else f"torch {torch.__version__} sees none"
+        raise BackendError(
+            f"A GPU is required, but {cause}. Check nvidia-smi, docker's --gpus and CUDA_VISIBLE_DEVICES."
+        )
+    try:
+        torch.ones(1, device=device).add_(1).item()
+    except RuntimeError as error:
+        raise BackendError(f"A GPU is required, but torch cannot compute on {device}: {error}") from error
+
+
 def _capability(target: str) -> int:
     found = re.fullmatch(r"sm_(\d+)", target)
     if not found or int(found[1]) not in _CAPABILITIES:
@@ -91,6 +107,7 @@ def _capability(target: str) -> int:
 def _cautions(device: torch.device, target: int | None) -> Iterator[str | None]:
     if target is not None or device.type == "cuda":
         yield health.missing_bfloat16(target or health.capability_of(device))
+    yield health.opencv_clash()
     if (free := health.free_shared_bytes()) < health.AMPLE_SHARED_BYTES:
         yield f"{health.SHARED_MEMORY} has only {free / 1e6:.0f} MB for loader workers. {health.MORE_SHARED_MEMORY}"
 

@@ -105,7 +105,7 @@ class Evaluator:
         stopwatch = Stopwatch(device)
         with torch.cuda.device(device if device.type == "cuda" else -1):
             ranks = Ranks.join(device) if self._distributed else Ranks()
-            with stopwatch.on_host("gathering"):
+            with ranks.together(), stopwatch.on_host("gathering"):
                 ids, claimed = zip(*ranks.exchange((_on_host(self._ids), _on_host(self._claimed_ids))), strict=True)
                 _require_pairs(chain(*ids), chain(*claimed))
                 names, frames, notes = _number_images(ids)

@@ -137,6 +137,7 @@ def pretended_gpu():
         set_rng_state=lambda state, device: None,
         is_current_stream_capturing=lambda: False,
         is_bf16_supported=lambda: True,
+        memory_reserved=lambda device=None: 1,
         synchronize=lambda device=None: None,
         Event=_Event,
     )

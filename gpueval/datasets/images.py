@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
 from gpueval.errors import DataError
-from gpueval.files import read_bytes
+from gpueval.files import naming_failures, read_bytes
 
 Image = NDArray[np.uint8]
 
@@ -23,6 +23,17 @@ def read_rgb(path: Path) -> Image:
     if image is None:
         raise DataError(f"{path} is not a readable image. It may be damaged or cut short: copy it again.")
     return np.asarray(cv2.cvtColor(image, cv2.COLOR_BGR2RGB), np.uint8)
+
+
+def read_image_shape(path: Path) -> tuple[int, int]:
+    """Height and width, from the file's header alone."""
+    from PIL import Image
+
+    try:
+        with naming_failures("read the size of", path), Image.open(path) as image:
+            return image.height, image.width
+    except Image.DecompressionBombError as error:
+        raise DataError(f"{path} may be damaged: {error}") from None
 
 
 class ImageFiles(Dataset[Any]):

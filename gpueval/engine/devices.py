@@ -7,6 +7,7 @@ import torch
 
 from gpueval.engine import health
 from gpueval.errors import BackendError, OptionError
+from gpueval.ops.backend import LARGE_SCORING_ROWS
 
 _PRECISIONS = {"float16": torch.float16, "bfloat16": torch.bfloat16}
 
@@ -25,13 +26,27 @@ def choose_device(requested: torch.device | str | int | None, homes: Collection[
         raise OptionError(f"Scoring needs float64 and runs on cpu or cuda, not on {device}.")
     if not torch.cuda.is_available():
         raise BackendError(f"{device} was asked for, but torch {torch.__version__} sees no CUDA GPU. Use device='cpu'.")
-    index = device.index if device.index is not None else int(os.environ.get("LOCAL_RANK", torch.cuda.current_device()))
+    index = device.index
+    if index is None:  # a launcher may show each rank its own GPU alone
+        index = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())) if torch.cuda.device_count() > 1 else 0
     if index >= torch.cuda.device_count():
         raise BackendError(f"There is no cuda:{index} among {torch.cuda.device_count()} GPUs. Start one rank for each.")
     device = torch.device("cuda", index)
     if not torch.version.hip and (problem := health.missing_code(health.capability_of(device))):
         raise BackendError(problem)
     return device
+
+
+def scoring_device(requested: torch.device | str | int | None, rows: int) -> tuple[torch.device, list[str]]:
+    """For scoring alone, with any warning. Starting CUDA takes longer than a small scoring does on the CPU."""
+    try:
+        device = choose_device(requested)
+    except BackendError as error:
+        if requested is not None:
+            raise
+        return torch.device("cpu"), [f"Scored on the CPU. {error}"]
+    idle = requested is None and device.type == "cuda" and not torch.cuda.memory_reserved(device)
+    return torch.device("cpu") if idle and rows < LARGE_SCORING_ROWS else device, []
 
 
 def require_precision(device: torch.device, *dtypes: torch.dtype | None) -> None:

@@ -40,6 +40,16 @@ def describe_setting(value: Any) -> str:
     )
 
 
+def modules_in(value: Any, depth: int = 2) -> Iterator[nn.Module]:
+    """The modules that a model is or holds, as a function holds one in its closure."""
+    if isinstance(value, nn.Module):
+        yield value
+    elif depth > 0 and not isinstance(value, str | ModuleType | type):
+        members = _members(value)
+        for member in [*members, *(one for own in members if isinstance(own, list | tuple) for one in own)]:
+            yield from modules_in(member, depth - 1) if callable(member) else ()
+
+
 def _parts(value: Any, depth: int, seen: dict[int, Any]) -> Iterator[bytes]:
     if isinstance(value, int | float | np.number):
         yield f"{value},".encode()

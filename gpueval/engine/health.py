@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from importlib import metadata
 from pathlib import Path
 
 import torch
@@ -40,6 +41,15 @@ def missing_bfloat16(capability: int) -> str | None:
         f"An sm_{capability} card has no bfloat16, and its float16 is slow. "
         "Leave autocast off, and convert the model with .float()."
     )
+
+
+def opencv_clash() -> str | None:
+    """OpenCV's packages all install `cv2`, over each other's files."""
+    names = {str(package.metadata["Name"]).lower().replace("_", "-") for package in metadata.distributions()}
+    found = sorted(name for name in names if re.fullmatch(r"opencv(-contrib)?-python(-headless)?", name))
+    if len(found) < 2:
+        return None
+    return f"Several OpenCV packages overwrite each other. Run: pip uninstall {' '.join(found)}, and install one again."
 
 
 def free_shared_bytes() -> int:

@@ -24,6 +24,14 @@ def provenance(device: torch.device, backend: str) -> dict[str, Any]:
     return {"device": describe_device(device), "backend": resolve_backend(backend, device), "versions": versions}
 
 
+def tf32_settings() -> dict[str, bool]:
+    """Whether float32 products and convolutions may be rounded to TF32, which moves a model's outputs."""
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    if hasattr(cudnn, "conv"):  # from torch 2.9 on, where the older switches raise once these were set
+        return {"matmul": matmul.fp32_precision == "tf32", "cudnn": cudnn.conv.fp32_precision == "tf32"}
+    return {"matmul": matmul.allow_tf32, "cudnn": cudnn.allow_tf32}
+
+
 def spelled_options(options: Mapping[str, Any]) -> str:
     """The scoring options that a user set, short enough to print under the table."""
     given = {name: value for name, value in options.items() if value is not None and name not in _NOT_SETTINGS}

@@ -3,10 +3,13 @@
 import atexit
 import contextlib
 import os
+import socket
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -33,7 +36,8 @@ class Ranks:
                 return cls()
             if device.type == "cuda":
                 torch.cuda.set_device(device)
-            dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+            # NCCL is for the user's own collectives. It connects only when they first use it.
+            dist.init_process_group("nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo")
             # Left open for later calls: a second rendezvous on the same store is not reliable.
             atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
         return cls(dist.get_rank(), dist.get_world_size())
@@ -60,43 +64,32 @@ class Ranks:
             self._watch.check()
 
     def exchange(self, value: Value) -> list[Value]:
-        """Every rank's small Python value, in rank order."""
+        """Every rank's Python value, in rank order."""
         if self.count == 1:
             return [value]
-        if self._watch is not None:
-            return self._watch.exchange(value)
-        values: list[Any] = [None] * self.count
-        # In inference mode gloo's own threads could not fill the buffers.
-        with torch.inference_mode(False):
-            dist.all_gather_object(values, value)
-        return values
+        assert self._watch is not None, "ranks exchange values only within `together`"
+        return self._watch.exchange(value)
 
     def gather(self, table: AnyTable) -> AnyTable:
-        """All ranks' rows in rank order, in the same few collectives whatever the table holds.
-
-        The columns must have the same types and row shapes on every rank, empty ranks included.
-        """
+        """All ranks' rows in rank order. They go over gloo, so that NCCL is not first tried after hours of work."""
         if self.count == 1:
             return table
-        lengths = self.exchange(len(table))
-        if max(lengths) == 0:
-            return table
-        columns = table.columns()
-        widths = [column.shape[1:].numel() * column.element_size() for column in columns.values()]
-        with torch.inference_mode(False):
-            packed = torch.zeros(max(lengths), sum(widths), dtype=torch.uint8, device=_wire(table.device))
-            if len(table):
-                for place, column in zip(packed[: len(table)].split(widths, 1), columns.values(), strict=True):
-                    place.copy_(_dense(column).view(torch.uint8).view(len(table), -1))
-            parts = [torch.empty_like(packed) for _ in lengths]
-            dist.all_gather(parts, packed)
-        rows = torch.cat([part[:length] for part, length in zip(parts, lengths, strict=True)]).to(table.device)
-        return type(table)(
-            **{
-                name: _dense(raw).view(column.dtype).view(-1, *column.shape[1:])
-                for (name, column), raw in zip(columns.items(), rows.split(widths, 1), strict=True)
-            }
-        )
+        parts = self.exchange({name: column.cpu().numpy() for name, column in table.columns().items()})
+        columns = {name: torch.from_numpy(np.concatenate([part[name] for part in parts])) for name in parts[0]}
+        return type(table)(**columns).to(table.device)
+
+    def sharing_warning(self, device: torch.device) -> str | None:
+        """Ranks of one node that have several GPUs to choose from, and chose the same."""
+        choice = device.type == "cuda" and torch.cuda.device_count() > 1
+        seat = (socket.gethostname(), os.environ.get("CUDA_VISIBLE_DEVICES"), device.index) if choice else None
+        ranks = {(own, local) for own, local in self.exchange((seat, os.environ.get("LOCAL_RANK"))) if own}
+        for (*_, index), count in sorted(Counter(own for own, _ in ranks).items(), key=str):
+            if count > 1:
+                return (
+                    f"{count} ranks of one node share cuda:{index}, so its other GPUs idle. Leave the model on the CPU "
+                    "and device= unset, or move it to cuda:$LOCAL_RANK."
+                )
+        return None
 
     def on_first(self, action: Callable[[], object], of_each_node: bool = False) -> None:
         """Do something on rank 0 while the others wait. If it fails, it fails on every rank."""
@@ -109,16 +102,3 @@ class Ranks:
         for other in self.exchange(failure):
             if other is not None:
                 raise failure or other
-
-
-def _dense(tensor: torch.Tensor) -> torch.Tensor:
-    """A flat copy at the start of its own storage, which can be viewed as any type."""
-    return tensor.new_empty(tensor.shape).copy_(tensor).view(-1)
-
-
-def _wire(device: torch.device) -> torch.device:
-    """Where the group's backend wants its tensors."""
-    backend = str(dist.get_backend())
-    if "nccl" in backend and device.type == "cuda":
-        return device
-    return torch.device("cuda", torch.cuda.current_device()) if backend == "nccl" else torch.device("cpu")

@@ -1,20 +1,23 @@
 """The settings of one call, and the stream of batches that a model runs on."""
 
 import contextlib
-import os
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from fractions import Fraction
+from itertools import groupby
+from typing import TYPE_CHECKING, NoReturn, TypeVar
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import Dataset
 
-from gpueval.engine import health
+from gpueval.default_device import unshielded
 from gpueval.engine.journal import Journal
+from gpueval.engine.loader import Item, choose_workers, load
 from gpueval.engine.ranks import Ranks
 from gpueval.engine.timing import Stopwatch
-from gpueval.errors import GpuevalError
+
+if TYPE_CHECKING:
+    from tqdm import tqdm
 
 Output = TypeVar("Output")
 
@@ -30,20 +33,27 @@ class Session:
     autocast: torch.dtype | None = None
     progress: bool = False
     journal: Journal | None = None
-    troubles: dict[str, str] = field(default_factory=dict)  # one warning for each kind
+    warnings: dict[str, str] = field(default_factory=dict)  # one warning for each kind
 
     @contextlib.contextmanager
     def running_model(self) -> Iterator[None]:
         """Time a forward pass, under autocast if that was asked for."""
         precision = torch.autocast(self.device.type, self.autocast) if self.autocast else contextlib.nullcontext()
-        with self.stopwatch.on_device("model"), precision:
+        with self.stopwatch.on_device("model"), precision, unshielded():
             yield
 
     def map_batches(
-        self, dataset: Dataset[Any], indices: Sequence[int], step: Callable[[list[int], list[Any]], Output]
+        self,
+        dataset: Dataset[Item],
+        indices: Sequence[int],
+        step: Callable[[list[int], list[Item]], Output],
+        shapes: Sequence[Fraction] | None = None,
     ) -> Generator[Output, None, None]:
-        """`step(indices, items)` for each batch. A batch that does not fit the GPU is run again in halves."""
-        with contextlib.closing(self.batches(dataset, indices)) as batches:
+        """`step(indices, items)` for each batch. A batch that does not fit the GPU is run again in halves.
+
+        With `shapes`, the aspect ratio at each of `indices`, frames of like shape share a batch.
+        """
+        with contextlib.closing(self.batches(dataset, indices, shapes)) as batches:
             for batch, items in batches:
                 while batch:
                     size = min(self.batch_size, len(batch))
@@ -60,81 +70,50 @@ class Session:
         """Answer a lack of GPU memory. False if the batch cannot get smaller."""
         if failed_size > 1:
             self.batch_size = failed_size // 2
-            self.troubles["memory"] = f"The GPU ran out of memory, so the batch size was cut to {self.batch_size}."
+            self.warnings["memory"] = f"The GPU ran out of memory, so the batch size was cut to {self.batch_size}."
         return failed_size > 1
 
     def batches(
-        self, dataset: Dataset[Any], indices: Sequence[int]
-    ) -> Generator[tuple[list[int], list[Any]], None, None]:
+        self, dataset: Dataset[Item], indices: Sequence[int], shapes: Sequence[Fraction] | None = None
+    ) -> Generator[tuple[list[int], list[Item]], None, None]:
         """The dataset's items at `indices`, a batch at a time, with their tensors on the device."""
-        batches = [list(indices[first : first + self.batch_size]) for first in range(0, len(indices), self.batch_size)]
-        loader = DataLoader(
-            _ErrorsAsItems(dataset),
-            batch_sampler=batches,
-            collate_fn=list,
-            num_workers=self._workers_that_fit(dataset, batches),
-            pin_memory=self.device.type == "cuda",
-            generator=torch.Generator(),  # leaves the caller's random state alone
-        )
+        batches = _cut(indices, self.batch_size) if shapes is None else _by_shape(indices, shapes, self.batch_size)
+        workers = choose_workers(self.num_workers, dataset, batches, self.device)
+        if workers.warning:
+            self.warnings["workers"] = workers.warning
         with self.stopwatch.on_host("loading"):
-            stream = iter(loader)
+            stream = load(dataset, batches, workers.number, self.device)
         try:
             with self.progress_bar(len(indices)) as bar:
                 for batch in batches:
                     with self.stopwatch.on_host("loading"):
-                        items = self._to_device(next(stream))
+                        items = next(stream)
                     self.ranks.check()
                     yield batch, items
                     bar.update(len(batch))
         finally:
             del stream  # stops the workers now: a traceback would keep them alive
 
-    def progress_bar(self, frames: int) -> Any:
+    def progress_bar(self, frames: int) -> "tqdm[NoReturn]":
         from tqdm.auto import tqdm
 
         return tqdm(total=frames, unit="frame", leave=False, disable=not self.progress or self.ranks.rank > 0)
 
-    def _to_device(self, items: list[Any]) -> Any:
-        for item in items:
-            if isinstance(item, GpuevalError):
-                raise item
-        return tree_map_only(torch.Tensor, lambda tensor: tensor.to(self.device, non_blocking=True), items)
 
-    def _workers_that_fit(self, dataset: Dataset[Any], batches: list[list[int]]) -> int:
-        wanted = min(self._workers(), len(batches))
-        if not wanted or (free := health.free_shared_bytes()) >= health.AMPLE_SHARED_BYTES:
-            return wanted
-        item_bytes = sum(leaf.nbytes for leaf in tree_leaves(dataset[batches[0][0]]) if isinstance(leaf, torch.Tensor))
-        # A worker has two batches waiting and one in use; the fourth allows for larger frames.
-        each = 4 * len(batches[0]) * item_bytes * _local_ranks()
-        if (fitting := min(wanted, free // max(each, 1))) < wanted:
-            self.troubles["shared memory"] = (
-                f"{health.SHARED_MEMORY} has only {free / 1e6:.0f} MB free, so {fitting} loader workers ran "
-                f"instead of {wanted}. {health.MORE_SHARED_MEMORY}"
-            )
-        return fitting
-
-    def _workers(self) -> int:
-        if self.num_workers is not None:
-            return self.num_workers
-        if self.device.type == "cpu":  # the model itself uses every core
-            return 0
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        return max(1, min(8, cores // _local_ranks() - 1))
+def _cut(indices: Sequence[int], size: int) -> list[list[int]]:
+    return [list(indices[first : first + size]) for first in range(0, len(indices), size)]
 
 
-def _local_ranks() -> int:
-    return int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-
-
-class _ErrorsAsItems(Dataset[Any]):
-    """Returns our errors, because the DataLoader would bury a raised one's message in a worker's traceback."""
-
-    def __init__(self, dataset: Dataset[Any]) -> None:
-        self.dataset = dataset
-
-    def __getitem__(self, index: int) -> Any:
-        try:
-            return self.dataset[index]
-        except GpuevalError as error:
-            return error
+def _by_shape(indices: Sequence[int], shapes: Sequence[Fraction], size: int) -> list[list[int]]:
+    """Whole batches of one aspect ratio. What is left of each ratio stays together, beside the nearest ones."""
+    batches: list[list[int]] = []
+    rests: list[list[int]] = []
+    for _, group in groupby(sorted(zip(shapes, indices, strict=True)), lambda pair: pair[0]):
+        for batch in _cut([index for _, index in group], size):
+            if len(batch) == size:
+                batches.append(batch)
+            elif rests and len(rests[-1]) + len(batch) <= size:
+                rests[-1] += batch
+            else:
+                rests.append(batch)
+    return batches + rests

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from gpueval.default_device import unshielded
 from gpueval.engine.lockstep import Lockstep, Run, empty_tracks
 from gpueval.engine.session import Session
 from gpueval.engine.work import Piece, share_work
@@ -46,7 +47,8 @@ def run_tracker(
         factory = None if _is_tracker(model) else model
         if factory is not None:
             stack.enter_context(torch.inference_mode(False))
-            model = _made_by(factory)
+            with unshielded():
+                model = _made_by(factory)
             stack.enter_context(borrowed(model, session.device))
         tracker = _batched(session, model, tracker_config, crops)
         if (family := family_of(model)) is not None:

@@ -5,7 +5,7 @@ import contextlib
 import queue
 import threading
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch.distributed as dist
@@ -81,9 +81,11 @@ class Watch:
         while True:
             with contextlib.suppress(queue.Empty):
                 own = self._outbox.get(timeout=0 if own else _TICK_SECONDS)
-            posts: list[Any] = [None] * dist.get_world_size(self._group)
             try:
-                dist.all_gather_object(posts, own, self._group)
+                # A value may be a large table, so it travels once, when every rank has one.
+                posts = self._gather(own and replace(own, value=None))
+                if own and all(post and not post.failure for post in posts):
+                    posts = self._gather(own)
             except RuntimeError as error:
                 lost = (
                     f"Another rank died or cannot be reached; its own log may say why. Rank {self._rank} saw: {error}"
@@ -95,3 +97,8 @@ class Watch:
                 if self._failure or posts[0].last:
                     return
                 own = None
+
+    def _gather(self, own: _Post | None) -> list[Any]:
+        posts: list[Any] = [None] * dist.get_world_size(self._group)
+        dist.all_gather_object(posts, own, self._group)
+        return posts

@@ -30,6 +30,8 @@ class Detector:
     Other families override the steps that differ.
     """
 
+    needs_equal_shapes = False  # in one forward pass
+
     def __init__(self, model: Any, preprocess: Preprocess | None = None, decode: Decode | None = None) -> None:
         self.model, self.custom_preprocess, self.custom_decode = model, preprocess, decode
         self.dtype = input_dtype(model)

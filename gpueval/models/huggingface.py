@@ -4,6 +4,7 @@ import copy
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,6 +16,7 @@ from gpueval.models.state import CLASS_NAMES, module_of
 
 # Where `load_model` leaves the processor that came with the weights.
 PROCESSOR = "_gpueval_processor"
+_RESIZE_ONLY = {"do_rescale": False, "do_normalize": False}
 
 
 def is_huggingface(model: Any) -> bool:
@@ -50,9 +52,25 @@ def _own_processor(module: Any) -> Any:
     return next(filter(None, family.values() if isinstance(family, dict) else family))()
 
 
-def _process(processor: Any, image: Image) -> Sample:
-    inputs = processor(images=image, return_tensors="pt", input_data_format="channels_last")
+def _process(processor: Any, settings: dict[str, bool], image: Image) -> Sample:
+    inputs = processor(images=image, return_tensors="pt", input_data_format="channels_last", **settings)
     return inputs["pixel_values"][0], (image.shape[0], image.shape[1])
+
+
+def _look_up(table: Tensor, pixels: Tensor) -> Tensor:
+    return table.gather(1, pixels.flatten(1).long()).view(pixels.shape)
+
+
+def _normalisation(processor: Any) -> Tensor | None:
+    """[3, 256]: what the processor makes of each byte, if resizing bytes and then looking them up is all it does."""
+    ramp = np.arange(256, dtype=np.uint8).reshape(16, 16, 1).repeat(3, 2)
+    noise = np.random.default_rng(0).integers(0, 256, (37, 53, 3), np.uint8)
+    try:
+        table = _process(processor, {"do_resize": False}, ramp)[0].reshape(3, 256)
+        resized, whole = (_process(processor, settings, noise)[0] for settings in (_RESIZE_ONLY, {}))
+        return table if resized.dtype == torch.uint8 and _look_up(table, resized).equal(whole) else None
+    except (TypeError, ValueError, RuntimeError):  # it lacks those settings, or pads
+        return None
 
 
 class HuggingFaceDetector(Detector):
@@ -63,11 +81,18 @@ class HuggingFaceDetector(Detector):
         module: Any = module_of(model)
         self.classes = module.config.id2label
         self.processor: Any = processor or (None if preprocess and decode else _own_processor(module))
+        self.table = None if preprocess else _normalisation(self.processor)
         if preprocess is None:
-            self.prepare = partial(_process, self.processor)
+            self.prepare = partial(_process, self.processor, {} if self.table is None else _RESIZE_ONLY)
+            self.needs_equal_shapes = True
 
     def preprocess(self, samples: list[Tensor]) -> Any:
-        return super().preprocess(samples) if self.custom_preprocess else [s.to(self.dtype) for s in samples]
+        if self.custom_preprocess:
+            return super().preprocess(samples)
+        if self.table is None:
+            return [sample.to(self.dtype) for sample in samples]
+        self.table = self.table.to(samples[0].device, self.dtype)
+        return [_look_up(self.table, sample) for sample in samples]
 
     def forward(self, inputs: Any) -> Any:
         if self.custom_preprocess:
@@ -78,7 +103,8 @@ class HuggingFaceDetector(Detector):
         rows: dict[int, tuple[Tensor, Tensor]] = {}
         for indices in by_shape.values():
             output = self.model(pixel_values=torch.stack([inputs[index] for index in indices]))
-            rows |= dict(zip(indices, zip(output.logits, output.pred_boxes, strict=True), strict=True))
+            # Copied, because a model that replays a CUDA graph overwrites its output in the next call.
+            rows |= dict(zip(indices, zip(output.logits.clone(), output.pred_boxes.clone(), strict=True), strict=True))
         logits, boxes = (torch.stack(column) for column in zip(*(rows[index] for index in sorted(rows)), strict=True))
         return type(output)(logits=logits, pred_boxes=boxes)
 

@@ -13,18 +13,20 @@ from typing import Any
 
 from torch import nn
 
+from gpueval.default_device import shielded, unshielded
 from gpueval.errors import GpuevalWarning, ModelError, OptionError, require_choice
 from gpueval.files import PathLike, read_lines
 from gpueval.models.checkpoints import class_count, load_weights, read_weights
 from gpueval.models.huggingface import PROCESSOR, load_processor
 from gpueval.models.ssd300 import SSD300
-from gpueval.models.state import CLASS_NAMES
+from gpueval.models.state import CLASS_NAMES, set_mode
 from gpueval.models.tracking.pysot_config import read_config
 from gpueval.models.tracking.siamrpn_network import SiamRPN
 
 Config = Mapping[str, Any] | PathLike
 
 
+@shielded()
 def load_model(name: str, checkpoint: PathLike | None = None, config: Config | None = None) -> Any:
     """Build a model, load its checkpoint strictly, and return it in eval mode.
 
@@ -43,12 +45,16 @@ def load_model(name: str, checkpoint: PathLike | None = None, config: Config | N
     elif family == "hf":
         model = _with_weights(_huggingface(member, _settings(config)), path)
     elif member:
-        model = _with_weights(_call(import_object(name), name, _settings(config)), path)
+        with unshielded():
+            model = _call(import_object(name), name, _settings(config))
+        model = _with_weights(model, path)
     else:
         raise OptionError(
             f"Unknown model {name!r}. Choose from: ssd300, siamrpn, torchvision:NAME, hf:NAME, package.module:factory."
         )
-    return model.eval() if isinstance(model, nn.Module) else model
+    if isinstance(model, nn.Module):
+        set_mode(model, training=False)
+    return model
 
 
 def import_object(name: str) -> Any:

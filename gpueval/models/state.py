@@ -1,15 +1,20 @@
 """Borrowing a user's model and giving it back as it was."""
 
 import contextlib
-from collections.abc import Iterator
+import inspect
+from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
+
+from gpueval.errors import ModelError
 
 # Where `load_model` leaves the class names that came with the weights.
 CLASS_NAMES = "_gpueval_classes"
+_MODE_NAMES = ("mode", "flag", "train", "training", "is_train", "is_training")
 
 
 def unwrap(model: Any) -> Any:
@@ -38,18 +43,57 @@ def input_dtype(model: Any) -> torch.dtype:
 
 @contextlib.contextmanager
 def borrowed(model: Any, device: torch.device) -> Iterator[None]:
-    """Eval and inference mode on `device`. A model that is spread over several devices stays where it is."""
+    """Eval mode on `device`, without gradients. A model that is spread over several devices stays where it is."""
     with contextlib.ExitStack() as restore:
+        # Not inference mode: a tensor that the model caches there could never be trained through.
+        restore.enter_context(torch.no_grad())
         module = module_of(model)
         if module is not None:
-            # One by one: a model in training often has frozen parts in eval mode.
-            for part in module.modules():
-                restore.callback(setattr, part, "training", part.training)
+            for parameter in module.parameters():
+                restore.callback(setattr, parameter, "requires_grad", parameter.requires_grad)
             homes = devices_of(module)
             if len(homes) == 1 and homes != {device}:
                 restore.callback(module.to, homes.pop())
                 module.to(device)
-            module.eval()
-        # Entered last: weights moved in inference mode could not be trained again.
-        with torch.inference_mode():
-            yield
+            restore.callback(_restore_modes, [(part, part.training) for part in module.modules()])
+            set_mode(module, training=False)
+        yield
+
+
+def set_mode(module: nn.Module, training: bool) -> None:
+    """Through the modules' own `train`, in which a LoRA layer merges its weights, unless that starts a training run."""
+    if all(map(_train_sets_mode, module.modules())):
+        module.train(True) if training else module.eval()
+        return
+    module.training = training
+    for child in module.children():
+        set_mode(child, training)
+
+
+def _restore_modes(modes: list[tuple[nn.Module, bool]]) -> None:
+    """Parents come first, and then the frozen parts that a model in training often keeps in eval mode."""
+    for part, training in modes:
+        if part.training != training:
+            set_mode(part, training)
+            part.training = training
+
+
+def _train_sets_mode(module: nn.Module) -> bool:
+    """Ultralytics' is `train(trainer=None, **settings)`."""
+    if getattr(module.train, "__func__", None) is nn.Module.train:
+        return True
+    parameters = list(inspect.signature(module.train).parameters.values())
+    return any(
+        own.name in _MODE_NAMES or isinstance(own.default, bool) or own.kind is own.VAR_POSITIONAL
+        for own in parameters[:1]
+    )
+
+
+def require_unsharded(modules: Iterable[nn.Module]) -> None:
+    """Each forward pass of FSDP is a collective, and ranks do not have equal numbers of batches."""
+    kinds = {kind.__name__ for module in modules for part in module.modules() for kind in type(part).__mro__}
+    if kinds & {"FullyShardedDataParallel", "FSDPModule"} and dist.is_initialized() and dist.get_world_size() > 1:
+        raise ModelError(
+            "This model is sharded with FSDP, and would hang once one rank runs out of frames. Load its full state "
+            "dict into an unsharded copy, or use gpueval.Evaluator in your own validation loop."
+        )

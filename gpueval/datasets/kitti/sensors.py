@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from gpueval.datasets.images import read_rgb
+from gpueval.datasets.images import read_image_shape, read_rgb
 from gpueval.datasets.kitti.layout import frame_files
 from gpueval.datasets.kitti.text import to_number
 from gpueval.errors import DataError, ModelError
-from gpueval.files import PathLike, naming_failures, read_bytes, read_lines
+from gpueval.files import PathLike, read_bytes, read_lines
 from gpueval.protocols.kitti.geometry import Cameras
 
 Voxelize = Callable[[Tensor], Any]
@@ -49,17 +49,6 @@ def read_cloud(path: PathLike) -> NDArray[np.float32]:
     if len(data) % 16:
         raise DataError(f"{path} is not rows of four float32 numbers. It may be cut short: copy it again.")
     return np.frombuffer(data, "<f4").reshape(-1, 4).astype(np.float32)
-
-
-def read_image_shape(path: Path) -> tuple[int, int]:
-    """Height and width, from the file's header alone."""
-    from PIL import Image
-
-    try:
-        with naming_failures("read the size of", path), Image.open(path) as image:
-            return image.height, image.width
-    except Image.DecompressionBombError as error:
-        raise DataError(f"{path} may be damaged: {error}") from None
 
 
 def as_cameras(calibrations: Sequence[Mapping[str, Tensor]], shapes: Tensor) -> Cameras:

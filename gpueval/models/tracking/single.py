@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from gpueval.datasets.images import Image
+from gpueval.default_device import unshielded
 from gpueval.errors import ModelError, require_choice
+from gpueval.models.state import set_mode
 
 
 def has_methods(model: Any, *names: str) -> bool:
@@ -44,10 +46,10 @@ class SingleTracker:
 
     def renew(self) -> None:
         if self.factory is not None:
-            with torch.inference_mode(False):
+            with torch.inference_mode(False), unshielded():
                 self.tracker = self.factory()
                 if isinstance(self.tracker, torch.nn.Module):
-                    self.tracker.to(self.device).eval()
+                    set_mode(self.tracker.to(self.device), training=False)
 
     def start(self, slots: Sequence[int], frames: Sequence[Any], boxes: Tensor) -> None:
         # Trackers that learn online, or refine boxes by gradient, need autograd.
