@@ -17,7 +17,7 @@ test-oldest: .venv-oldest/ready
 # Every kernel for the GTX 1080 Ti with that stack's Triton, without installing its torch.
 compile-oldest: .venv/dev .venv/oldest-triton
 	PYTHONPATH=.venv/oldest-triton $(BIN)/python -c 'import triton; assert triton.__version__ == "3.3.1"'
-	PYTHONPATH=.venv/oldest-triton $(BIN)/python -m pytest -q tests/test_kernels.py -k 'compiles and 61'
+	PYTHONPATH=.venv/oldest-triton $(BIN)/python -m pytest -q tests/kernels/test_proofs.py -k 'compiles and 61'
 
 .venv/oldest-triton: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-deps --target $@ triton==3.3.1

@@ -4,7 +4,6 @@ import argparse
 import importlib
 import json
 import os
-import pkgutil
 import platform
 import subprocess
 import sys
@@ -17,16 +16,26 @@ from typing import Any
 
 import torch
 
-from benchmarks import families
 from benchmarks.cases import Absent
 from benchmarks.harness import Bench
 from benchmarks.page import table
 from gpueval import GpuevalWarning
 from gpueval.engine.devices import choose_device, describe_device
 
+_FAMILIES = {
+    "coco": "tasks.detection.coco",
+    "kernels": "kernels.counts",
+    "ptx": "kernels.ptx",
+    "kitti": "tasks.detection3d.kitti",
+    "posetrack": "tasks.pose.posetrack",
+    "ssd": "tasks.detection.ssd",
+    "tracking": "tasks.tracking.tracking",
+    "voc": "tasks.detection.voc",
+}
+
 
 def main() -> None:
-    known = [module.name for module in pkgutil.iter_modules(families.__path__)]
+    known = list(_FAMILIES)
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Time gpueval beside its peers.")
     parser.add_argument("families", nargs="*", metavar="FAMILY", help=f"{', '.join(known)} (default: all)")
     parser.add_argument("-k", default="", metavar="TEXT", help="only measurements whose name contains this")
@@ -51,7 +60,7 @@ def main() -> None:
 
 def _measure(name: str, keyword: str, device: torch.device) -> dict[str, Any]:
     warnings.simplefilter("ignore", GpuevalWarning)
-    module, bench = importlib.import_module(f"benchmarks.families.{name}"), Bench(device)
+    module, bench = importlib.import_module(f"benchmarks.{_FAMILIES[name]}"), Bench(device)
     for measure in (m for m in module.MEASUREMENTS if keyword in m.__name__):
         try:
             measure(bench)

@@ -5,15 +5,15 @@ from types import SimpleNamespace
 
 import torch
 
-from benchmarks.families.ssd import head_outputs
 from benchmarks.harness import Work
-from gpueval.models.detectors import Detector
-from gpueval.models.kitti.heads import AnchorHead
-from gpueval.models.pose import TopDown
-from gpueval.models.ssd_adapter import SsdDetector
-from gpueval.models.tracking.pysot_config import read_config
-from gpueval.models.tracking.siamrpn import SiamRpnTracker
-from gpueval.protocols.posetrack.joints import Skeleton
+from benchmarks.tasks.detection.ssd import head_outputs
+from gpueval.networks.pysot_config import read_config
+from gpueval.structures.joints import Skeleton
+from gpueval.tasks.detection.adapters.base import Detector
+from gpueval.tasks.detection.adapters.ssd import SsdDetector
+from gpueval.tasks.detection3d.adapters.heads import AnchorHead
+from gpueval.tasks.pose.adapters.top_down import TopDown
+from gpueval.tasks.tracking.adapters.siamrpn import SiamRpnTracker
 
 
 def anchor_outputs(anchors: int, device: torch.device) -> list[torch.Tensor]:

@@ -9,8 +9,8 @@ from gpueval.version import __version__
 if TYPE_CHECKING:
     from gpueval import compat, ops
     from gpueval.api import evaluate, score
+    from gpueval.engine.building import load_model
     from gpueval.evaluator import Evaluator
-    from gpueval.models.loading import load_model
     from gpueval.report.comparison import compare
     from gpueval.report.result import Result, load_result
 
@@ -35,7 +35,7 @@ _HOMES = {
     "score": "api",
     "Evaluator": "evaluator",
     "compare": "report.comparison",
-    "load_model": "models.loading",
+    "load_model": "engine.building",
     "Result": "report.result",
     "load_result": "report.result",
 }

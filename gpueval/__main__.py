@@ -1,6 +1,6 @@
 import sys
 
-from gpueval.cli import main
+from gpueval.cli.commands import main
 
 if __name__ == "__main__":
     sys.exit(main())

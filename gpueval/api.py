@@ -11,23 +11,23 @@ from typing import Any
 import torch
 
 from gpueval.default_device import shielded
+from gpueval.engine.building import load_model
 from gpueval.engine.devices import autocast_dtype, choose_device, require_precision
 from gpueval.engine.fingerprint import describe_setting, fingerprint
 from gpueval.engine.journal import Journal
+from gpueval.engine.models import borrowed, devices_of, input_dtype, module_of, unwrap
 from gpueval.engine.provenance import provenance, spelled_options
 from gpueval.engine.ranks import Ranks
 from gpueval.engine.session import Session
 from gpueval.engine.timing import Stopwatch
 from gpueval.errors import GpuevalWarning, OptionError, require_count
 from gpueval.files import PathLike, require_writable, staged
-from gpueval.models.labels import Classes
-from gpueval.models.loading import load_model
-from gpueval.models.state import borrowed, devices_of, input_dtype, module_of, unwrap
 from gpueval.ops.backend import resolve_backend
 from gpueval.registry import find_benchmark, require_known
 from gpueval.registry.entries import Benchmark, Option
 from gpueval.report.result import Result, forget_saved, require_own_files
 from gpueval.suites.base import Suite
+from gpueval.tasks.labels import Classes
 from gpueval.version import __version__
 
 

@@ -19,13 +19,13 @@ from gpueval.engine.provenance import provenance, spelled_options
 from gpueval.engine.ranks import Ranks
 from gpueval.engine.timing import Stopwatch
 from gpueval.errors import DataError, GpuevalWarning, OptionError, listing, require_choice
-from gpueval.models.labels import Classes
 from gpueval.ops.backend import BACKENDS
 from gpueval.registry import BENCHMARKS, find_benchmark, require_known
 from gpueval.registry.entries import Benchmark
 from gpueval.report.result import Result
+from gpueval.structures.tables import Table
 from gpueval.suites.training import Batch, TrainingRules
-from gpueval.tables import Table
+from gpueval.tasks.labels import Classes
 
 _ImageId = int | str | None
 

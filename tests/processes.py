@@ -25,7 +25,7 @@ def python(*arguments, check=True, **environment):
 
 
 def torchrun(ranks, *arguments, **settings):
-    """`torchrun` on the CPU, such as `torchrun(2, "-m", "tests.voc.ranks_job", folder)`."""
+    """`torchrun` on the CPU, such as `torchrun(2, "-m", "tests.tasks.detection.voc.ranks_job", folder)`."""
     launcher = ["-m", "torch.distributed.run", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
     flags = ["--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
     return python(*launcher, *flags, *arguments, CUDA_VISIBLE_DEVICES="", **settings)

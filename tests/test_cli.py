@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from gpueval.cli import main
+from gpueval.cli.commands import main
 from gpueval.demo.drawings import write_data_set
 from gpueval.demo.network import CHECKPOINT
 from tests.processes import python, torchrun

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import gpueval
-from gpueval import cli
+from gpueval.cli import commands as cli
 from gpueval.compat import poseval, pysot_eval
 from gpueval.registry import BENCHMARKS
 from gpueval.report.comparison import Comparison

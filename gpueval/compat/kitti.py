@@ -17,11 +17,11 @@ from gpueval.datasets.kitti.text import read_objects
 from gpueval.engine.devices import choose_device
 from gpueval.errors import DataError, GpuevalWarning, OptionError, require_choice
 from gpueval.files import PathLike
-from gpueval.protocols.kitti.checks import slot_warnings
-from gpueval.protocols.kitti.counting import Slots, average_precision
-from gpueval.protocols.kitti.protocol import KittiProtocol
-from gpueval.protocols.kitti.rules import DIFFICULTIES, LOOSE, MIN_OVERLAPS, STRICT, TESTS
-from gpueval.protocols.kitti.tables import NO_ANGLE
+from gpueval.structures.kitti import NO_ANGLE
+from gpueval.tasks.detection3d.checks import slot_warnings
+from gpueval.tasks.detection3d.protocols.kitti.counting import Slots, average_precision
+from gpueval.tasks.detection3d.protocols.kitti.rules import DIFFICULTIES, LOOSE, MIN_OVERLAPS, STRICT, TESTS
+from gpueval.tasks.detection3d.protocols.kitti.scoring import KittiScorer
 
 _Curves = dict[str, NDArray[np.float64]]  # [class, difficulty, strict or loose, slot]
 
@@ -50,7 +50,7 @@ def get_official_eval_result(
         raise OptionError(f"difficultys must be a list from 0, 1 and 2, not {difficultys!r:.100}.")
     given: Any = current_classes if isinstance(current_classes, list | tuple | np.ndarray) else [current_classes]
     by_index = dict(enumerate(MIN_OVERLAPS))
-    protocol = KittiProtocol([by_index.get(int(c), str(c)) if isinstance(c, int | np.integer) else c for c in given])
+    protocol = KittiScorer([by_index.get(int(c), str(c)) if isinstance(c, int | np.integer) else c for c in given])
 
     truth, found = from_annos(gt_annos, "gt_annos", LABEL_KEYS), from_annos(dt_annos, "dt_annos", ())
     if len(truth.counts) != len(found.counts):

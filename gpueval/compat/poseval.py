@@ -12,7 +12,7 @@ from gpueval.engine.session import Session
 from gpueval.engine.timing import Stopwatch
 from gpueval.errors import DataError, GpuevalError
 from gpueval.files import require_writable, write_file
-from gpueval.protocols.posetrack.joints import GROUPS, JOINTS
+from gpueval.structures.joints import GROUPS, JOINTS
 from gpueval.suites.posetrack import PoseTrackSuite
 
 

@@ -13,9 +13,9 @@ from gpueval.engine.devices import choose_device
 from gpueval.engine.session import Session
 from gpueval.engine.timing import Stopwatch
 from gpueval.errors import DataError, GpuevalError, require_choice
-from gpueval.protocols.scores import Layout
 from gpueval.registry import BENCHMARKS
 from gpueval.report.tables import Page, as_text
+from gpueval.structures.scores import Layout
 
 _DATASETS = {name: name for name in BENCHMARKS if name.startswith(("otb", "vot"))}
 _DATASETS |= {"otb2015": "otb100", "cvpr13": "otb2013"}

@@ -5,10 +5,10 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from gpueval.datasets.voc import read_image_list, read_objects
-from gpueval.datasets.voc_results import read_class_files
+from gpueval.datasets.voc.annotations import read_image_list, read_objects
+from gpueval.datasets.voc.results import read_class_files
 from gpueval.files import PathLike
-from gpueval.protocols.voc import VocProtocol
+from gpueval.tasks.detection.protocols.voc.scoring import VocScorer
 
 
 def voc_eval(
@@ -25,7 +25,7 @@ def voc_eval(
     `detpath` has a {} for the class name and `annopath` one for the image id. `cachedir` is unused:
     a cache of annotations goes stale.
     """
-    protocol = VocProtocol([classname], use_07_metric, "py-faster-rcnn", ovthresh)
+    protocol = VocScorer([classname], use_07_metric, "py-faster-rcnn", ovthresh)
     ids = read_image_list(Path(imagesetfile))
     objects, _ = read_objects([str(annopath).format(name) for name in ids], [classname])
     detections = read_class_files([Path(str(detpath).format(classname))], ids)

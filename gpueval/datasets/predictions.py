@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gpueval.errors import DataError, listing
-from gpueval.tables import Detections
+from gpueval.structures.tables import Detections
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from pathlib import Path
 from gpueval.api import evaluate
 from gpueval.demo.drawings import SHAPES, write_data_set
 from gpueval.demo.network import CHECKPOINT
-from gpueval.models.loading import load_model
+from gpueval.engine.building import load_model
 from gpueval.report.result import Result
 
 _FRAMES = 120

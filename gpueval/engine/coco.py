@@ -4,13 +4,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from gpueval.datasets.coco_outputs import Outputs
+from gpueval.datasets.coco.outputs import Outputs
 from gpueval.datasets.images import ImageFiles
 from gpueval.engine.session import Session
 from gpueval.engine.work import Piece, share_work
 from gpueval.errors import OptionError
-from gpueval.models.detectors import Decode, Detector, Preprocess, Sample
-from gpueval.models.huggingface import HuggingFaceDetector, is_huggingface
+from gpueval.tasks.detection.adapters.base import Decode, Detector, Preprocess, Sample
+from gpueval.tasks.detection.adapters.huggingface import HuggingFaceDetector, is_huggingface
 
 
 def find_shapes(

@@ -16,7 +16,7 @@ import torch
 from gpueval.engine.ranks import Ranks
 from gpueval.errors import OptionError, listing
 from gpueval.files import write_file
-from gpueval.tables import AnyTable, Table
+from gpueval.structures.tables import AnyTable, Table
 
 _LONGEST_GAP_SECONDS = 30
 

@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from gpueval.engine.watch import Watch
 from gpueval.errors import GpuevalError
-from gpueval.tables import AnyTable
+from gpueval.structures.tables import AnyTable
 
 Value = TypeVar("Value")
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gpueval.engine.session import Session
-from gpueval.tables import AnyTable
+from gpueval.structures.tables import AnyTable
 
 # Dropping padding needs a host read, so it waits until this many rows (about 60 MB) have piled up.
 _PADDED_ROWS = 1 << 20

@@ -1,4 +1,4 @@
-"""VOC's matching rule: a box goes to the best-ranked detection that picks it."""
+"""VOC's and COCO's matching. The bits of an int64 are 4 size ranges of 16 thresholds."""
 
 import torch
 import triton
@@ -6,6 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from gpueval.kernels.launch import kernel, launch, program_rows
+
+_EVERY_SIZE = tl.constexpr(0x0001_0001_0001_0001)
 
 
 @kernel
@@ -33,3 +35,69 @@ def claim_boxes(picks: Tensor, ignored: Tensor) -> Tensor:
     arguments = (sorted_picks, pickers, ignored.view(torch.int8), outcomes, len(picks))
     launch(_claim_boxes, triton.cdiv(len(picks), block), *arguments, BLOCK=block)
     return outcomes
+
+
+@kernel
+def _match_greedy(
+    heads: tl.tensor,
+    groups: tl.tensor,
+    ranks: tl.tensor,
+    objects: tl.tensor,
+    passed: tl.tensor,
+    counted: tl.tensor,
+    crowd: tl.tensor,
+    claimed: tl.tensor,
+    granted_out: tl.tensor,
+    matched_out: tl.tensor,
+    hits_out: tl.tensor,
+    group_count: tl.tensor,
+    pair_count: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    # Each lane walks one group, and goes through a detection's pairs twice: for counted objects, then for the rest.
+    own = program_rows(BLOCK)
+    active = own < group_count
+    first = tl.load(heads + own, active, 0)
+    pair, group = first, tl.load(groups + first, active, 0)
+    served, again = tl.zeros([BLOCK], tl.int64), own < 0
+    while tl.max(active.to(tl.int32)) > 0:
+        rank, wanted = tl.load(ranks + pair, active, 0), tl.load(objects + pair, active, 0)
+        sizes = tl.zeros([BLOCK], tl.int64)
+        for size in tl.static_range(4):
+            sizes |= tl.load(counted + wanted * 4 + size, active, 0).to(tl.int64) << (16 * size)
+        wish = tl.where(again, sizes ^ _EVERY_SIZE, sizes) * ((1 << tl.load(passed + pair, active, 0)) - 1)
+        taken = tl.load(claimed + wanted, active, 0)
+        granted = wish ^ (wish & (taken | served))
+        served |= granted
+        tl.store(granted_out + pair, granted | tl.load(granted_out + pair, active & again, 0), active)
+        tl.store(claimed + wanted, taken | granted, tl.load(crowd + wanted, active, 1) == 0)
+
+        ends = active & (tl.load(ranks + pair + 1, active & (pair + 1 < pair_count), -1) != rank)
+        tl.store(tl.where(again, matched_out + rank, hits_out + rank), served, ends)
+        pair = tl.where(ends & ~again, first, pair + 1)
+        first, served = tl.where(ends & again, pair, first), tl.where(ends & again, 0, served)
+        again = again != ends
+        active = tl.load(groups + pair, active & (pair < pair_count), -1) == group
+        tl.debug_barrier()  # the next step reads this claim, and Triton may give that load to another thread
+
+
+def match_greedy(
+    groups: Tensor,
+    ranks: Tensor,
+    objects: Tensor,
+    overlaps: Tensor,
+    counted: Tensor,
+    crowd: Tensor,
+    thresholds: Tensor,
+    detections: int,
+) -> tuple[Tensor, Tensor, Tensor]:
+    heads = torch.searchsorted(groups, groups).unique_consecutive()
+    claimed, matched, hits = ranks.new_zeros(len(crowd) + 2 * detections).split([len(crowd), detections, detections])
+    # As many lanes as threads: a smaller block would have several threads read and write each claim.
+    granted, passed, block = torch.empty_like(ranks), torch.bucketize(overlaps, thresholds, right=True), 128
+    inputs = (heads, groups, ranks, objects, passed, counted.view(torch.int8), crowd.view(torch.int8))
+    counts = (len(heads), len(ranks))
+    launch(
+        _match_greedy, triton.cdiv(len(heads), block), *inputs, claimed, granted, matched, hits, *counts, BLOCK=block
+    )
+    return granted, matched, hits

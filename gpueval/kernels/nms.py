@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from gpueval.kernels.boxes import corner_areas, iou, load_boxes
+from gpueval.kernels.iou import corner_areas, iou, load_boxes
 from gpueval.kernels.launch import divide, kernel, launch
 
 ROWS = 128  # of a program that tests pairs: one for each thread

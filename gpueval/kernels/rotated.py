@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from gpueval.kernels.boxes import iou
+from gpueval.kernels.iou import iou
 from gpueval.kernels.launch import kernel, launch, program_rows
 from gpueval.kernels.nms import ROWS, ranked_rows, suppress
 

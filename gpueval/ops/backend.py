@@ -31,10 +31,9 @@ LARGE_SCORING_ROWS = 2_000_000
 
 @dataclass(frozen=True)
 class Operation(Generic[Output]):
-    """A twin, and the launcher of the same name and signature in `gpueval.kernels.<module>`."""
+    """A twin, and the launcher of the same name and signature in its namesake in `gpueval.kernels`."""
 
     twin: Callable[..., Output]
-    module: str
     make_examples: Examples
     tolerance: float
     library_instructions: tuple[str, ...]  # fused or approximate PTX that comes from inside exp, sin and the like
@@ -45,7 +44,8 @@ class Operation(Generic[Output]):
 
     @property
     def kernel(self) -> Callable[..., Output]:
-        launcher: Callable[..., Output] = getattr(importlib.import_module(f"gpueval.kernels.{self.module}"), self.name)
+        module = importlib.import_module(self.twin.__module__.replace(".ops.", ".kernels."))
+        launcher: Callable[..., Output] = getattr(module, self.name)
         return launcher
 
     def __call__(self, *arguments: Any, backend: str) -> Output:
@@ -130,12 +130,12 @@ def _fault(check: Callable[[], None]) -> str | None:
 
 
 def twin(
-    module: str, examples: Examples, tolerance: float = 0.0, library_instructions: tuple[str, ...] = ()
+    examples: Examples, tolerance: float = 0.0, library_instructions: tuple[str, ...] = ()
 ) -> Callable[[Callable[..., Output]], Operation[Output]]:
     """Declare a function as the twin of a kernel. `doctor` and the kernel proofs then cover it."""
 
     def declare(function: Callable[..., Output]) -> Operation[Output]:
-        operation = Operation(function, module, examples, tolerance, library_instructions)
+        operation = Operation(function, examples, tolerance, library_instructions)
         _operations.append(operation)
         return operation
 
@@ -145,7 +145,7 @@ def twin(
 def all_operations() -> list[Operation[Any]]:
     for module in pkgutil.iter_modules(importlib.import_module("gpueval.ops").__path__):
         importlib.import_module(f"gpueval.ops.{module.name}")
-    return sorted(_operations, key=lambda operation: (operation.module, operation.name))
+    return sorted(_operations, key=lambda operation: operation.name)
 
 
 def missing_build_tools() -> str | None:

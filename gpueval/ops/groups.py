@@ -7,6 +7,9 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+# The integral makes about a hundred passes over its scratch columns, which at this length stay in a CPU's cache.
+_CPU_PAIRS = 1 << 14
+
 # Bounds a twin's scratch memory to a few hundred megabytes, however crowded one frame is.
 PAIRS_PER_CHUNK = 1 << 21
 CACHED_BOX_PAIRS = 1 << 16  # chunks that stay in a CPU's cache take half the time
@@ -95,3 +98,13 @@ def chunked_pairs(starts: Tensor, counts: Tensor, on_cpu: int = PAIRS_PER_CHUNK)
     for first, last in pairwise(cuts):
         owners, members = expand_ranges(starts[first:last], counts[first:last])
         yield owners.add_(first) if first else owners, members
+
+
+def cached_parts(pairs: Tensor) -> Iterator[slice]:
+    step = _CPU_PAIRS if pairs.device.type == "cpu" else PAIRS_PER_CHUNK // 8
+    return (slice(first, first + step) for first in range(0, len(pairs), step))
+
+
+def columns_at(columns: Tensor, rows: Tensor) -> Tensor:
+    """`columns[:, rows]`, several times as fast on a CPU."""
+    return columns.gather(1, rows.expand(len(columns), -1))

@@ -49,7 +49,7 @@ def _examples(generator: torch.Generator) -> Iterator[tuple[Any, ...]]:
         yield maps, quarter
 
 
-@twin("heatmaps", _examples)
+@twin(_examples)
 def heatmap_peaks(maps: Tensor, quarter: bool) -> tuple[Tensor, Tensor]:
     """The x, y of each float32 [H, W] map's first maximum, and its value, which is NaN if any pixel is."""
     _, height, width = maps.shape

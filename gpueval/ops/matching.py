@@ -1,4 +1,8 @@
-"""VOC's matching rule: a box goes to the best-ranked detection that picks it."""
+"""Matching by score: in VOC a box goes to the first detection that picks it, and in COCO a detection may fall back.
+
+A COCO setting is a threshold in a size range. Each is one bit of an int64: the t-th threshold of the s-th range is
+bit t of the s-th int16. One bitwise operation then decides a match in all settings.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -7,14 +11,17 @@ import torch
 from torch import Tensor
 
 from gpueval.ops.backend import twin
-from gpueval.ops.curves import IGNORED
+from gpueval.ops.groups import narrowed, places_in_runs
+from gpueval.structures.scores import IGNORED
+
+SIZES, MOST_THRESHOLDS = 4, 15
 
 
 def _examples(generator: torch.Generator) -> Iterator[tuple[Any, ...]]:
     yield torch.randint(-1, 90, (600,), generator=generator), torch.rand(90, generator=generator) < 0.3
 
 
-@twin("matching", _examples)
+@twin(_examples)
 def claim_boxes(picks: Tensor, ignored: Tensor) -> Tensor:
     """The int8 outcome of each ranked detection, given the box that it picks (-1 for none).
 
@@ -25,3 +32,102 @@ def claim_boxes(picks: Tensor, ignored: Tensor) -> Tensor:
     first = picks.new_full((len(ignored) + 1,), len(picks)).scatter_reduce_(0, slots, ranks, "amin")
     hit = (first[slots] == ranks) & (picks >= 0)
     return hit.to(torch.int8).masked_fill_(torch.nn.functional.pad(ignored, (1, 0))[slots], IGNORED)
+
+
+def pack_settings(by_size: Tensor) -> Tensor:
+    """[N] int64 from [N, SIZES] bits of thresholds."""
+    return by_size.to(torch.int16).reshape(-1).view(torch.int64)
+
+
+def unpack_settings(settings: Tensor, thresholds: int, sizes: int = SIZES) -> Tensor:
+    """[sizes, thresholds, N] of 0 and 1."""
+    by_size = settings.view(torch.int16).view(-1, SIZES).T[:sizes].contiguous()
+    shifts = torch.arange(thresholds, dtype=torch.int16, device=settings.device)
+    return (by_size[:, None] >> shifts[:, None]).bitwise_and_(1)
+
+
+def example_settings(count: int, generator: torch.Generator) -> Tensor:
+    return pack_settings(torch.randint(0, 1 << MOST_THRESHOLDS, (count, SIZES), generator=generator))
+
+
+def _pair_examples(generator: torch.Generator) -> Iterator[tuple[Any, ...]]:
+    groups, turns, options = (torch.rand(140, 3, 3, generator=generator) < 0.6).nonzero().T.contiguous()
+    overlaps, counted = (
+        torch.rand(len(groups), generator=generator).double(),
+        torch.rand(420, SIZES, generator=generator),
+    )
+    pairs = groups, groups * 3 + turns, groups * 3 + (options + turns) % 3, overlaps
+    thresholds = torch.tensor([0.1, 0.2, 0.5], dtype=torch.float64)
+    yield *pairs, counted < 0.7, torch.rand(420, generator=generator) < 0.2, thresholds, 425
+
+
+@twin(_pair_examples)
+def match_greedy(
+    groups: Tensor,
+    ranks: Tensor,
+    objects: Tensor,
+    overlaps: Tensor,
+    counted: Tensor,
+    crowd: Tensor,
+    thresholds: Tensor,
+    detections: int,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The settings in which each pair is a match, in which each rank is matched, and in which that is a hit.
+
+    Pairs come by group, then by their detection's rank, then by its preference, and groups share no object. In each
+    setting a detection takes its first object that is free and `counted` [objects, SIZES], or else its first free one.
+    A crowd stays free.
+    """
+    passed = torch.bucketize(overlaps, thresholds, right=True)
+    reached = pack_settings(((1 << passed) - 1)[:, None].expand(-1, SIZES))
+    preferred = reached & pack_settings(counted * -1).index_select(0, objects)
+
+    # A detection goes through its pairs twice, and takes an ignored object only the second time.
+    choice = places_in_runs(ranks)
+    options = choice + places_in_runs(ranks.flip(0)).flip(0) + 1
+    rows = torch.arange(len(choice), device=choice.device)
+    detection = (choice == 0).cumsum(0)
+    turn = detection - detection.index_select(0, rows - places_in_runs(groups))
+    first = 2 * rows - choice
+    second = first + options
+
+    def both(early: Tensor, late: Tensor) -> Tensor:
+        return early.new_empty(2 * len(early)).scatter_(0, first, early).scatter_(0, second, late)
+
+    wishes, wanted = both(preferred, reached ^ preferred), both(objects, objects)
+    granted = _grant(wishes, wanted, crowd, both(turn, turn), both(choice, choice + options))
+    found = granted.index_select(0, first)
+    granted = granted.index_select(0, second).bitwise_or_(found)
+    # A detection is granted each setting once at most, so a sum is a union.
+    matched, hits = (ranks.new_zeros(detections).index_add_(0, ranks, bits) for bits in (granted, found))
+    return granted, matched, hits
+
+
+def _grant(wishes: Tensor, objects: Tensor, crowd: Tensor, turns: Tensor, choices: Tensor) -> Tensor:
+    """The settings in which each wish is its detection's first for a free object. Turns and choices count from 0."""
+    if not len(wishes):
+        return wishes
+    # Each round serves one turn of every group, so the rounds are as many as one group's detections.
+    rounds = turns.new_zeros(2, len(turns))
+    rounds[0].index_add_(0, turns, torch.ones_like(turns))
+    rounds[1].scatter_reduce_(0, turns, choices, "amax")
+    counts, depths = rounds[:, : int(turns.max()) + 1].tolist()
+    order = narrowed(turns, len(counts)).argsort(stable=True)
+    granted, objects, choices = (column.index_select(0, order) for column in (wishes, objects, choices))
+    lasting = (~crowd).index_select(0, objects)
+    free = wishes.new_full((len(crowd),), -1)
+    columns = (column.split(counts) for column in (granted, objects, choices, lasting))
+    for depth, wish, wanted, choice, lasts in zip(depths, *columns, strict=True):
+        wish &= free.index_select(0, wanted)
+        wish &= ~_earlier_choices(wish, choice, depth)
+        free.index_add_(0, wanted, wish * lasts, alpha=-1)  # the bits are set there, so subtracting clears them
+    return torch.empty_like(wishes).scatter_(0, order, granted)
+
+
+def _earlier_choices(wishes: Tensor, choices: Tensor, depth: int) -> Tensor:
+    """For each wish, the union of its detection's earlier ones, found by doubling the reach."""
+    earlier, reach = wishes.roll(1).mul_(choices > 0), 1
+    while reach < depth:
+        earlier |= earlier.roll(reach).mul_(choices > reach)
+        reach *= 2
+    return earlier

@@ -9,8 +9,8 @@ from torch import Tensor
 from gpueval.errors import DataError
 from gpueval.ops.arguments import as_floats, constants, require_one_device, require_shape
 from gpueval.ops.backend import twin
-from gpueval.ops.boxes import areas, example_boxes, iou
 from gpueval.ops.groups import by_falling_score, expand_ranges
+from gpueval.ops.iou import areas, example_boxes, iou
 
 _LEADERS = 16
 
@@ -84,7 +84,7 @@ def _examples(generator: torch.Generator) -> Iterator[tuple[Any, ...]]:
         yield example_boxes(150, dtype, generator), starts, counts, 100, torch.tensor([0.5], dtype=dtype), ssd_rule
 
 
-@twin("nms", _examples)
+@twin(_examples)
 def suppress_boxes(
     boxes: Tensor, starts: Tensor, counts: Tensor, largest: int, threshold: Tensor, ssd_rule: bool
 ) -> Tensor:

@@ -48,7 +48,7 @@ def _near_examples(generator: torch.Generator) -> Iterator[tuple[Any, ...]]:
         yield poses, targets, sizes, starts, counts, torch.tensor([0.5], dtype=torch.float64), most
 
 
-@twin("pose_matching", _near_examples)
+@twin(_near_examples)
 def near_joints(
     poses: Tensor, targets: Tensor, sizes: Tensor, starts: Tensor, counts: Tensor, limit: Tensor, most: int
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -80,7 +80,7 @@ def _assignment_examples(generator: torch.Generator) -> Iterator[tuple[Any, ...]
     yield pose, target, close, torch.randint(3, 7, (140,), generator=generator), pose_frames, target_frames
 
 
-@twin("pose_matching", _assignment_examples)
+@twin(_assignment_examples)
 def assign_poses(
     pose: Tensor, target: Tensor, close: Tensor, joints: Tensor, pose_frames: Tensor, target_frames: Tensor
 ) -> Tensor:

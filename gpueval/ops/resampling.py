@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from gpueval.ops.curves import FALSE_POSITIVE, TRUE_POSITIVE
 from gpueval.ops.groups import group_offsets
+from gpueval.structures.scores import FALSE_POSITIVE, TRUE_POSITIVE
 
 _CELLS_AT_ONCE = 1 << 22
 

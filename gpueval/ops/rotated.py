@@ -14,12 +14,9 @@ from torch import Tensor
 
 from gpueval.ops.arguments import as_floats, constants, require_shape
 from gpueval.ops.backend import twin
-from gpueval.ops.boxes import FLOATS, iou
-from gpueval.ops.groups import PAIRS_PER_CHUNK
+from gpueval.ops.groups import PAIRS_PER_CHUNK, cached_parts, columns_at
+from gpueval.ops.iou import FLOATS, iou
 from gpueval.ops.nms import keep_by_group, suppress
-
-# The integral makes about a hundred passes over its scratch columns, which at this length stay in a CPU's cache.
-_CPU_PAIRS = 1 << 14
 
 
 def rotated_iou(boxes1: Tensor, boxes2: Tensor, *, aligned: bool = False, backend: str = "auto") -> Tensor:
@@ -72,7 +69,7 @@ def _box_examples(generator: torch.Generator) -> Iterator[tuple[Any, ...]]:
         yield (boxes,)
 
 
-@twin("rotated", _box_examples)
+@twin(_box_examples)
 def as_solids(boxes: Tensor) -> Tensor:
     """float64 [N, 10] from float64 rectangles [N, 5], which get height 1, or from upright boxes [N, 7].
 
@@ -89,16 +86,6 @@ def as_solids(boxes: Tensor) -> Tensor:
     along, across, cos, sin = length.clamp(min=0) / 2, width.clamp(min=0) / 2, angle.cos(), angle.sin()
     reach_x, reach_y = cos.abs() * along + sin.abs() * across, sin.abs() * along + cos.abs() * across
     return torch.stack([x, y, reach_x, reach_y, along, across, cos, sin, z, height.clamp(min=0)]).T.contiguous()
-
-
-def cached_parts(pairs: Tensor) -> Iterator[slice]:
-    step = _CPU_PAIRS if pairs.device.type == "cpu" else PAIRS_PER_CHUNK // 8
-    return (slice(first, first + step) for first in range(0, len(pairs), step))
-
-
-def columns_at(columns: Tensor, rows: Tensor) -> Tensor:
-    """`columns[:, rows]`, several times as fast on a CPU."""
-    return columns.gather(1, rows.expand(len(columns), -1))
 
 
 def _near(a: Tensor, b: Tensor) -> Tensor:
@@ -171,7 +158,7 @@ def _paired_examples(generator: torch.Generator) -> Iterator[tuple[Any, ...]]:
     yield solids, solids[:20], *(torch.randint(0, end, (261,), generator=generator) for end in (30, 20))
 
 
-@twin("rotated", _paired_examples)
+@twin(_paired_examples)
 def paired_solid_iou(a: Tensor, b: Tensor, rows_a: Tensor, rows_b: Tensor) -> Tensor:
     """[2, pairs]: the ground IoU and the volume IoU of each listed pair of solids."""
     near, bounds_a, bounds_b = torch.empty_like(rows_a, dtype=torch.bool), a.T[:4].contiguous(), b.T[:4].contiguous()
@@ -181,9 +168,7 @@ def paired_solid_iou(a: Tensor, b: Tensor, rows_a: Tensor, rows_b: Tensor) -> Te
     return a.new_zeros(2, len(rows_a)).index_copy_(1, pairs, _near_ious(a, b, rows_a[pairs], rows_b[pairs]))
 
 
-@twin(
-    "rotated", lambda generator: ((_example_solids(19, generator), _example_solids(21, generator), t) for t in FLOATS)
-)
+@twin(lambda generator: ((_example_solids(19, generator), _example_solids(21, generator), t) for t in FLOATS))
 def pairwise_solid_iou(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
     ious, bounds_b = a.new_zeros(len(a), len(b), dtype=dtype), b.T[:4, None].contiguous()
     step = max(1, PAIRS_PER_CHUNK // 8 // max(1, len(b)))
@@ -199,7 +184,7 @@ def _nms_examples(generator: torch.Generator) -> Iterator[tuple[Any, ...]]:
     yield _example_solids(50, generator), starts, counts, 35, torch.tensor([0.2], dtype=torch.float64)
 
 
-@twin("rotated", _nms_examples)
+@twin(_nms_examples)
 def suppress_solids(solids: Tensor, starts: Tensor, counts: Tensor, largest: int, threshold: Tensor) -> Tensor:
     """`suppress_boxes` for solids, by the IoU of their ground rectangles."""
 

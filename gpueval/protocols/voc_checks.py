@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpueval.protocols.scores import Scores
-from gpueval.protocols.voc import VocProtocol
-from gpueval.tables import Detections, Objects
+from gpueval.structures.scores import Scores
+from gpueval.structures.tables import Detections, Objects
+from gpueval.tasks.detection.protocols.voc.scoring import VocScorer
 
 _SUSPECT_BELOW = 0.35  # a detector that scores more is spared the trials
 _SAMPLE_FRAMES = 200
@@ -20,7 +20,7 @@ _SHIFTED = "The labels look shifted by one (too {}); check the class order, or p
 
 
 def find_slips(
-    protocol: VocProtocol, scores: Scores, detections: Detections, objects: Objects, backend: str
+    protocol: VocScorer, scores: Scores, detections: Detections, objects: Objects, backend: str
 ) -> list[str]:
     if not len(detections):
         return ["There are no detections at all."]

@@ -26,3 +26,16 @@ def require_known(given: Iterable[str], valid: Collection[str], benchmark: Bench
         if name not in valid:
             guess = "".join(f" Did you mean {near}?" for near in difflib.get_close_matches(name, valid, 1))
             raise OptionError(f"Unknown option {name!r} for {benchmark.name}.{guess} Valid: {listing(valid, 100)}.")
+
+
+from gpueval.report import ANALYSES
+
+for _t, _f, _c in (
+    ("detection", "voc", "Voc"),
+    ("detection", "coco", "Coco"),
+    ("detection3d", "kitti", "Kitti"),
+    ("pose", "posetrack", "PoseTrack"),
+    ("tracking", "otb", "Otb"),
+    ("tracking", "vot", "Vot"),
+):
+    ANALYSES[_f] = f"gpueval.tasks.{_t}.diagnosis.{_f}:{_c}Analysis"

@@ -33,7 +33,7 @@ def names(text: str) -> list[str]:
 
 
 def function(text: str) -> Any:
-    from gpueval.models.loading import import_object
+    from gpueval.engine.building import import_object
 
     return import_object(text) if ":" in text else text
 

@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from gpueval.analysis.base import Analysis
-from gpueval.analysis.content import Cell, Sheet
 from gpueval.engine.devices import choose_device
 from gpueval.errors import DataError, OptionError, counted, listing, require_choice, require_count
 from gpueval.files import PathLike, write_file
 from gpueval.report import sheets
+from gpueval.report.analysis import Analysis
+from gpueval.report.content import Cell, Sheet
 from gpueval.report.diagnosis import records
 from gpueval.report.result import Result, by_name, load_result
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from html import escape
 from typing import Any
 
-from gpueval.analysis.content import Section, Sheet
 from gpueval.report import sheets
+from gpueval.report.content import Section, Sheet
 from gpueval.report.pictures import gallery
 
 _LONG = 25  # rows past which a table is cut in a terminal and folded in a page

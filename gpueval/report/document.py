@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from html import escape
 from pathlib import Path
 
-from gpueval.analysis.content import Section
 from gpueval.files import write_file
+from gpueval.report.content import Section
 from gpueval.report.diagnosis import STYLE, records, section_html
 from gpueval.report.storage import to_json
 from gpueval.report.tables import Page, as_html

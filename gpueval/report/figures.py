@@ -15,7 +15,7 @@ from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
 from matplotlib.font_manager import fontManager
 
-from gpueval.analysis.content import Chart, HeatMap, Plot, Series
+from gpueval.report.content import Chart, HeatMap, Plot, Series
 
 _CJK_FONTS = ("Noto Sans CJK SC", "Noto Sans CJK JP", "WenQuanYi Zen Hei", "PingFang SC", "Microsoft YaHei")
 _DASHES = ("-", "--", ":", "-.")

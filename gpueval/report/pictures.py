@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from gpueval.analysis.content import Outline, Picture
 from gpueval.datasets.images import read_rgb
 from gpueval.errors import DataError
+from gpueval.report.content import Outline, Picture
 
 _WIDTH = 900  # pixels of an embedded image, at most
 _LOOKS = {  # colour, dashes, meaning

@@ -10,17 +10,17 @@ import msgspec
 import numpy as np
 import torch
 
-from gpueval.analysis.base import Analysis, analyse
-from gpueval.analysis.content import Section
-from gpueval.analysis.timing import time_section
 from gpueval.errors import DataError, OptionError, counted, require_choice
 from gpueval.files import PathLike, naming_failures, read_bytes, read_lines, staged, write_file
-from gpueval.protocols.evidence import Evidence
-from gpueval.protocols.scores import Curve, Layout
 from gpueval.report import sheets, storage
+from gpueval.report.analysis import Analysis, analyse
+from gpueval.report.content import Section
 from gpueval.report.diagnosis import Diagnosis
 from gpueval.report.document import REPORT, REPORT_FACTS, write_report
 from gpueval.report.tables import Page, as_html, as_text
+from gpueval.report.timing import time_section
+from gpueval.structures.evidence import Evidence
+from gpueval.structures.scores import Curve, Layout
 
 _FORMAT_VERSION = 1
 _FILE_NAME, _EVIDENCE_NAME = "result.json", "evidence.npz"

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from html import escape
 from typing import Any
 
-from gpueval.analysis.content import Cell, Sheet
+from gpueval.report.content import Cell, Sheet
 
 Rows = Sequence[Sequence[str]]  # the heading comes first
 

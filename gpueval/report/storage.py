@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 import torch
 
-from gpueval.protocols.evidence import Columns, Evidence
+from gpueval.structures.evidence import Columns, Evidence
 
 
 def to_json(content: Any) -> bytes:

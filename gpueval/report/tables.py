@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from html import escape
 
-from gpueval.protocols.scores import Layout
 from gpueval.report import sheets
+from gpueval.structures.scores import Layout
 
 
 @dataclass(frozen=True)

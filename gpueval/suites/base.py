@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from gpueval.engine.session import Session
-from gpueval.models.labels import Classes
-from gpueval.protocols.evidence import Evidence
-from gpueval.protocols.scores import Scores
+from gpueval.structures.evidence import Evidence
+from gpueval.structures.scores import Scores
+from gpueval.tasks.labels import Classes
 
 Predictions = TypeVar("Predictions")
 

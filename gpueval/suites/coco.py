@@ -9,31 +9,31 @@ from typing import Any
 
 import torch
 
-from gpueval.datasets import coco
-from gpueval.datasets.coco_json import Numbering, show
-from gpueval.datasets.coco_masks import mask_iou, pack
-from gpueval.datasets.coco_outputs import Outputs
-from gpueval.datasets.coco_results import ResultReader, Results, unknown_images, write_results
+from gpueval.datasets.coco import annotations as coco
+from gpueval.datasets.coco.masks import mask_iou, pack
+from gpueval.datasets.coco.outputs import Outputs
+from gpueval.datasets.coco.records import Numbering, show
+from gpueval.datasets.coco.results import ResultReader, Results, unknown_images, write_results
 from gpueval.datasets.predictions import by_own_ids, require_finite
 from gpueval.datasets.roots import data_folders
 from gpueval.engine.coco import find_shapes
-from gpueval.engine.detection import DetectionRun
 from gpueval.engine.session import Session
 from gpueval.errors import DataError, OptionError, listing
 from gpueval.files import PathLike
 from gpueval.limits import require_frame_sizes
-from gpueval.models.huggingface import own_classes
-from gpueval.models.labels import Classes, LabelMap
-from gpueval.protocols.coco import CocoProtocol
-from gpueval.protocols.coco_checks import find_slips, sparse_coverage, unknown_categories
-from gpueval.protocols.coco_settings import BOXES, KEYPOINTS, MASKS, CocoSettings
-from gpueval.protocols.coco_summary import summary_text
-from gpueval.protocols.coco_tables import from_corners, scored_boxes
-from gpueval.protocols.evidence import Evidence
-from gpueval.protocols.scores import Scores
+from gpueval.structures.coco import BOXES, KEYPOINTS, MASKS, from_corners, scored_boxes
+from gpueval.structures.evidence import Evidence
+from gpueval.structures.scores import Scores
+from gpueval.structures.tables import AnyTable
 from gpueval.suites.base import Suite
 from gpueval.suites.voc import category_names
-from gpueval.tables import AnyTable
+from gpueval.tasks.detection.adapters.huggingface import own_classes
+from gpueval.tasks.detection.checks import find_slips, sparse_coverage, unknown_categories
+from gpueval.tasks.detection.protocols.coco.scoring import CocoScorer
+from gpueval.tasks.detection.protocols.coco.settings import CocoSettings
+from gpueval.tasks.detection.protocols.coco.summary import summary_text
+from gpueval.tasks.detection.running import DetectionRun
+from gpueval.tasks.labels import Classes, LabelMap
 
 _OFFICIAL_FRAMES = {"val2017": 5000, "val2014": 40504, "train2017": 118287, "train2014": 82783}
 _OFFICIAL_IDS = sorted(set(range(1, 91)) - {12, 26, 29, 30, 45, 66, 68, 69, 71, 83})
@@ -183,7 +183,7 @@ class CocoSuite(Suite[Results]):
         masks = None
         if self.settings.kind == MASKS:
             masks = partial(mask_iou, predictions.masks, self.truth.masks, self.truth.objects.crowd)
-        protocol = CocoProtocol(self.settings, self.details["categories"], self.frames, masks)
+        protocol = CocoScorer(self.settings, self.details["categories"], self.frames, masks)
         ids = [int(name) if isinstance(name, float) and name.is_integer() else name for name in ids]
         if len(ids) > known:
             self.warnings += unknown_categories(rows.label.bincount(minlength=len(ids)).tolist(), ids, known)

@@ -8,30 +8,32 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gpueval.datasets.coco_outputs import binary_masks, keypoints_field
+from gpueval.datasets.coco.outputs import binary_masks, keypoints_field
 from gpueval.datasets.predictions import BOXES, LABELS, SCORES, Field, require_finite, send
 from gpueval.errors import DataError, listing
 from gpueval.limits import require_frame_sizes
-from gpueval.models.labels import Classes, LabelMap, names_by_label
-from gpueval.protocols.coco import CocoProtocol
-from gpueval.protocols.coco_checks import find_slips
-from gpueval.protocols.coco_settings import KEYPOINTS, MASKS, CocoSettings
-from gpueval.protocols.coco_summary import summary_text
-from gpueval.protocols.coco_tables import (
+from gpueval.structures.coco import (
+    KEYPOINTS,
+    MASKS,
     CocoDetections,
     CocoObjects,
-    ListedOverlaps,
     box_area,
     from_corners,
     numbered,
     scored_boxes,
     scored_poses,
 )
-from gpueval.protocols.scores import Scores
+from gpueval.structures.scores import Scores
+from gpueval.structures.tables import Table
 from gpueval.suites.coco import distinct_names
 from gpueval.suites.training import TARGETS, Batch, TrainingRules, inverted_targets, require_finite_targets
 from gpueval.suites.voc import category_names
-from gpueval.tables import Table
+from gpueval.tasks.detection.checks import find_slips
+from gpueval.tasks.detection.protocols.coco.matching import ListedOverlaps
+from gpueval.tasks.detection.protocols.coco.scoring import CocoScorer
+from gpueval.tasks.detection.protocols.coco.settings import CocoSettings
+from gpueval.tasks.detection.protocols.coco.summary import summary_text
+from gpueval.tasks.labels import Classes, LabelMap, names_by_label
 
 _FLAGS = (LABELS, Field("iscrowd", default=0), Field("area", default=math.nan))
 
@@ -100,7 +102,7 @@ class Rules(TrainingRules):
                     "A list counts from 0; for category ids pass a mapping."
                 )
         notes += inverted_targets(objects.box[:, 2:])
-        protocol = CocoProtocol(self.settings, categories, len(names), masks)
+        protocol = CocoScorer(self.settings, categories, len(names), masks)
         scored = detections if len(ids) == len(categories) else detections.where(detections.label < len(categories))
         scores = protocol.score(scored, objects, backend)
         self.evidence = protocol.evidence(

@@ -14,23 +14,23 @@ import torch
 from gpueval.datasets.kitti import layout, sensors
 from gpueval.datasets.kitti.annos import LABEL_KEYS, from_annos, is_anno, require_order
 from gpueval.datasets.kitti.text import Lines, read_objects, write_results
-from gpueval.engine.detection import DetectionRun
-from gpueval.engine.kitti import SpatialRun
 from gpueval.engine.session import Session
 from gpueval.errors import DataError, OptionError, listing, require_choice
 from gpueval.files import PathLike, write_file
-from gpueval.models.kitti import outputs
-from gpueval.models.kitti.heads import AnchorHead
-from gpueval.models.kitti.inputs import Caller
-from gpueval.models.labels import Classes
-from gpueval.protocols.evidence import Evidence
-from gpueval.protocols.kitti.checks import lacks_image_box
-from gpueval.protocols.kitti.geometry import PROJECTIONS, Cameras, image_boxes
-from gpueval.protocols.kitti.protocol import KittiProtocol
-from gpueval.protocols.kitti.rules import USUAL_CATEGORIES
-from gpueval.protocols.kitti.tables import KittiDetections, KittiLabels
-from gpueval.protocols.scores import Scores
+from gpueval.structures.cameras import PROJECTIONS, Cameras, image_boxes
+from gpueval.structures.evidence import Evidence
+from gpueval.structures.kitti import KittiDetections, KittiLabels
+from gpueval.structures.scores import Scores
 from gpueval.suites.base import Suite
+from gpueval.tasks.detection.running import DetectionRun
+from gpueval.tasks.detection3d.adapters import outputs
+from gpueval.tasks.detection3d.adapters.heads import AnchorHead
+from gpueval.tasks.detection3d.adapters.inputs import Caller
+from gpueval.tasks.detection3d.checks import lacks_image_box
+from gpueval.tasks.detection3d.protocols.kitti.rules import USUAL_CATEGORIES
+from gpueval.tasks.detection3d.protocols.kitti.scoring import KittiScorer
+from gpueval.tasks.detection3d.running import SpatialRun
+from gpueval.tasks.labels import Classes
 
 
 class KittiSuite(Suite[KittiDetections]):
@@ -48,7 +48,7 @@ class KittiSuite(Suite[KittiDetections]):
         ground_truth: Any = None,
     ) -> None:
         super().__init__(session)
-        self.protocol, self.projection, self.split = KittiProtocol(categories), projection, str(split or "val")
+        self.protocol, self.projection, self.split = KittiScorer(categories), projection, str(split or "val")
         require_choice("projection", projection or "exact", PROJECTIONS)
         self.part = None if ground_truth is not None and root is None else layout.find_part(root, self.split)
         given = None if ground_truth is None else from_annos(ground_truth, "ground_truth", LABEL_KEYS)

@@ -11,15 +11,15 @@ from torch import Tensor
 from gpueval.datasets.kitti.sensors import NEEDED_MATRICES, as_cameras
 from gpueval.datasets.predictions import BOXES, LABELS, Field, as_tensor, send
 from gpueval.errors import DataError, listing, require_choice
-from gpueval.models.kitti import outputs
-from gpueval.models.kitti.outputs import ALPHA, CAMERA, LIDAR, ModelRows
-from gpueval.models.labels import Classes, LabelMap
-from gpueval.protocols.kitti import geometry
-from gpueval.protocols.kitti.protocol import KittiProtocol
-from gpueval.protocols.kitti.rules import USUAL_CATEGORIES
-from gpueval.protocols.kitti.tables import NO_ANGLE, KittiLabels, no_box_3d
-from gpueval.protocols.scores import Scores
+from gpueval.structures import cameras as geometry
+from gpueval.structures.kitti import NO_ANGLE, KittiLabels, no_box_3d
+from gpueval.structures.scores import Scores
 from gpueval.suites.training import TARGETS, Batch, TrainingRules, inverted_targets, require_finite_targets
+from gpueval.tasks.detection3d.adapters import outputs
+from gpueval.tasks.detection3d.adapters.outputs import ALPHA, CAMERA, LIDAR, ModelRows
+from gpueval.tasks.detection3d.protocols.kitti.rules import USUAL_CATEGORIES
+from gpueval.tasks.detection3d.protocols.kitti.scoring import KittiScorer
+from gpueval.tasks.labels import Classes, LabelMap
 
 _UNKNOWN = -1  # as in KITTI's files; it passes every difficulty
 _FLAGS = (Field("truncated", default=_UNKNOWN), Field("occluded", default=_UNKNOWN))
@@ -36,7 +36,7 @@ class Rules(TrainingRules):
         projection: str | None = None,
     ) -> None:
         require_choice("projection", projection or "exact", geometry.PROJECTIONS)
-        self.protocol, self.classes, self.projection = KittiProtocol(categories), classes, projection
+        self.protocol, self.classes, self.projection = KittiScorer(categories), classes, projection
         self.labels = LabelMap(outputs.FORMS["plain"].classes if classes is None else classes, outputs.KNOWN_NAMES)
         self.details = {"categories": self.protocol.categories}
 

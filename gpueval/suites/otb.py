@@ -10,20 +10,20 @@ from gpueval.datasets.images import read_rgb
 from gpueval.datasets.tracking import otb_results
 from gpueval.datasets.tracking.otb import read_otb
 from gpueval.datasets.tracking.otb_catalogue import TARGETS
+from gpueval.datasets.tracking.otb_starts import SHIFTS, TRE_RUNS, shifted_box, temporal_starts
 from gpueval.datasets.tracking.rows import BOXES, Rows
 from gpueval.datasets.tracking.videos import Video, split_tracks
-from gpueval.engine.lockstep import Run
 from gpueval.engine.session import Session
 from gpueval.errors import DataError, OptionError, listing, require_choice
 from gpueval.files import PathLike
-from gpueval.models.labels import Classes
-from gpueval.protocols.evidence import Evidence
-from gpueval.protocols.otb import OtbProtocol
-from gpueval.protocols.otb_starts import SHIFTS, TRE_RUNS, shifted_box, temporal_starts
-from gpueval.protocols.scores import Scores
-from gpueval.protocols.tracking_tables import Tracks
-from gpueval.suites.otb_checks import box_form, candidates, misplaced
+from gpueval.structures.evidence import Evidence
+from gpueval.structures.scores import Scores
+from gpueval.structures.tracks import Tracks
 from gpueval.suites.tracking import TrackingSuite, runs_in_memory
+from gpueval.tasks.labels import Classes
+from gpueval.tasks.tracking.checks import box_form, candidates, misplaced
+from gpueval.tasks.tracking.lockstep import Run
+from gpueval.tasks.tracking.protocols.otb.scoring import OtbScorer
 
 _RUN_COUNTS = {"ope": 1, "tre": TRE_RUNS, "sre": len(SHIFTS)}
 _SEVERAL_RUNS = "Only the first of several runs was scored. For TRE's, pass protocol='tre'."
@@ -54,7 +54,7 @@ class OtbSuite(TrackingSuite):
             attribute: [number for number, video in enumerate(self.videos) if attribute in video.attributes]
             for attribute in sorted({attribute for video in self.videos for attribute in video.attributes})
         }
-        self.protocol = OtbProtocol(self.names, attributes, self.convention, bool(round_boxes))
+        self.protocol = OtbScorer(self.names, attributes, self.convention, bool(round_boxes))
         self.details |= {"protocol": self.experiment, "round_boxes": bool(round_boxes)}
 
         official = {title: target.frames for title, target in TARGETS.items() if name in target.benchmarks}

@@ -11,22 +11,28 @@ import numpy as np
 import torch
 
 from gpueval.datasets.posetrack import results
+from gpueval.datasets.posetrack.annotations import (
+    choose_sequences,
+    find_annotations,
+    image_paths,
+    read_split,
+    sequence_files,
+)
 from gpueval.datasets.posetrack.documents import Listing, as_pose_file, repeated_track
 from gpueval.datasets.posetrack.outputs import Candidates, from_pose_dicts
 from gpueval.datasets.posetrack.pairing import Pairing
-from gpueval.datasets.posetrack.split import choose_sequences, find_annotations, image_paths, read_split, sequence_files
 from gpueval.engine.session import Session
 from gpueval.errors import DataError, OptionError
 from gpueval.files import PathLike, naming_failures
 from gpueval.limits import require_frame_sizes
-from gpueval.models.labels import Classes
-from gpueval.protocols.evidence import Evidence
-from gpueval.protocols.posetrack.joints import Skeleton
-from gpueval.protocols.posetrack.protocol import PoseTrackProtocol
-from gpueval.protocols.posetrack.tables import NO_SCORE, Poses
-from gpueval.protocols.scores import Scores
+from gpueval.structures.evidence import Evidence
+from gpueval.structures.joints import Skeleton
+from gpueval.structures.poses import NO_SCORE, Poses
+from gpueval.structures.scores import Scores
 from gpueval.suites.base import Suite
 from gpueval.suites.posetrack_models import PoseSettings
+from gpueval.tasks.labels import Classes
+from gpueval.tasks.pose.protocols.posetrack.scoring import PoseTrackScorer
 
 # PoseTrack18's labels v0.2 have 74 sequences in val, and v0.45 has 170.
 _OFFICIAL_SEQUENCES: dict[str, dict[str, tuple[int, ...]]] = {
@@ -52,7 +58,7 @@ class PoseTrackSuite(Suite[Poses]):
     ) -> None:
         super().__init__(session)
         self.year, self.convention = name[-2:], convention
-        self.protocol = PoseTrackProtocol(self.year == "21", convention, joint_threshold)
+        self.protocol = PoseTrackScorer(self.year == "21", convention, joint_threshold)
         self.skeleton = None if joints is None else Skeleton.named(joints)
         folder, self.split = find_annotations(root, self.year, split)
         files = sequence_files(folder)

@@ -8,26 +8,26 @@ from typing import Any
 
 import torch
 
+from gpueval.datasets.posetrack.annotations import image_paths, require_images
 from gpueval.datasets.posetrack.outputs import Candidates, box_around
 from gpueval.datasets.posetrack.pairing import Pairing
 from gpueval.datasets.posetrack.results import read_boxes
-from gpueval.datasets.posetrack.split import image_paths, require_images
-from gpueval.engine.detection import DetectionRun
-from gpueval.engine.pose import Finish, PoseRun
-from gpueval.engine.pose_linking import Linker
+from gpueval.engine.building import load_model
+from gpueval.engine.models import borrowed, unwrap
 from gpueval.engine.session import Session
 from gpueval.errors import OptionError, require_choice
 from gpueval.files import PathLike
-from gpueval.models.detectors import Detector
-from gpueval.models.labels import Classes
-from gpueval.models.loading import load_model
-from gpueval.models.pose import TopDown
-from gpueval.models.state import borrowed, unwrap
 from gpueval.ops.heatmaps import METHODS
-from gpueval.protocols.posetrack.joints import Skeleton
-from gpueval.protocols.posetrack.protocol import require_number
-from gpueval.protocols.posetrack.tables import People
-from gpueval.tables import Detections
+from gpueval.structures.joints import Skeleton
+from gpueval.structures.poses import People
+from gpueval.structures.tables import Detections
+from gpueval.tasks.detection.adapters.base import Detector
+from gpueval.tasks.detection.running import DetectionRun
+from gpueval.tasks.labels import Classes
+from gpueval.tasks.pose.adapters.top_down import TopDown
+from gpueval.tasks.pose.linking import Linker
+from gpueval.tasks.pose.protocols.posetrack.scoring import require_number
+from gpueval.tasks.pose.running import Finish, PoseRun
 
 _TRUTH = "ground-truth"
 _TOP_DOWN_DEFAULTS = {"crop_size": (192, 256), "flip_test": False, "heatmap_decoding": "quarter"}

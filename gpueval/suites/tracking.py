@@ -9,14 +9,14 @@ from typing import Any
 
 from gpueval.datasets.tracking.rows import Rows, rows_from
 from gpueval.datasets.tracking.videos import Video, as_targets, as_tracks, name_key
-from gpueval.engine.lockstep import Run
 from gpueval.engine.session import Session
-from gpueval.engine.tracking import run_tracker
 from gpueval.errors import DataError, OptionError, listing, require_choice
-from gpueval.models.labels import Classes
-from gpueval.protocols.evidence import Columns, Evidence
-from gpueval.protocols.tracking_tables import BOX, Targets, Tracks
+from gpueval.structures.evidence import Columns, Evidence
+from gpueval.structures.tracks import BOX, Targets, Tracks
 from gpueval.suites.base import Suite
+from gpueval.tasks.labels import Classes
+from gpueval.tasks.tracking.lockstep import Run
+from gpueval.tasks.tracking.running import run_tracker
 
 
 class TrackingSuite(Suite[Tracks]):

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from gpueval.datasets.predictions import Field, dict_columns
 from gpueval.errors import DataError
-from gpueval.protocols.evidence import Evidence
-from gpueval.protocols.scores import Scores
-from gpueval.tables import Table
+from gpueval.structures.evidence import Evidence
+from gpueval.structures.scores import Scores
+from gpueval.structures.tables import Table
 
 TARGETS = " (targets)"  # follows a frame's name in messages about its ground truth
 

@@ -8,20 +8,21 @@ from typing import Any
 
 import numpy as np
 
-from gpueval.datasets import voc, voc_results
 from gpueval.datasets.predictions import by_own_ids, from_all_boxes, from_dicts, require_finite
-from gpueval.engine.detection import DetectionRun
+from gpueval.datasets.voc import annotations as voc
+from gpueval.datasets.voc import results as voc_results
 from gpueval.engine.session import Session
 from gpueval.errors import DataError, OptionError, listing
 from gpueval.files import PathLike
 from gpueval.limits import require_frame_sizes
-from gpueval.models.labels import Classes, LabelMap
-from gpueval.protocols.evidence import Evidence
-from gpueval.protocols.scores import Scores
-from gpueval.protocols.voc import VocProtocol
 from gpueval.protocols.voc_checks import find_slips
+from gpueval.structures.evidence import Evidence
+from gpueval.structures.scores import Scores
+from gpueval.structures.tables import Detections
 from gpueval.suites.base import Suite
-from gpueval.tables import Detections
+from gpueval.tasks.detection.protocols.voc.scoring import VocScorer
+from gpueval.tasks.detection.running import DetectionRun
+from gpueval.tasks.labels import Classes, LabelMap
 
 _EDITIONS = {"voc07": ("2007", "test"), "voc12": ("2012", "val")}  # year, default split
 _USUAL_COVERAGE = 0.7  # a detector leaves few frames without even a weak detection
@@ -44,7 +45,7 @@ class VocSuite(Suite[Detections]):
         self.year, usual_split = _EDITIONS[name]
         self.split, self.convention = split or usual_split, convention
         self.categories = list(voc.CLASSES) if categories is None else category_names(categories)
-        self.protocol = VocProtocol(self.categories, name == "voc07", convention, iou_threshold)
+        self.protocol = VocScorer(self.categories, name == "voc07", convention, iou_threshold)
         if download:
             session.ranks.on_first(lambda: voc.download_voc(root, self.year, self.split), of_each_node=True)
         self.root = voc.find_voc(root, self.year)

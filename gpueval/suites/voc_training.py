@@ -4,16 +4,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from gpueval.datasets import voc
 from gpueval.datasets.predictions import BOXES, LABELS, SCORES, Field, require_finite
+from gpueval.datasets.voc import annotations as voc
 from gpueval.limits import require_frame_sizes
-from gpueval.models.labels import Classes, LabelMap
-from gpueval.protocols.scores import Scores
-from gpueval.protocols.voc import VocProtocol
 from gpueval.protocols.voc_checks import find_slips
+from gpueval.structures.scores import Scores
+from gpueval.structures.tables import Detections, Objects
 from gpueval.suites.training import TARGETS, Batch, TrainingRules, inverted_targets, require_finite_targets
 from gpueval.suites.voc import category_names
-from gpueval.tables import Detections, Objects
+from gpueval.tasks.detection.protocols.voc.scoring import VocScorer
+from gpueval.tasks.labels import Classes, LabelMap
 
 
 class Rules(TrainingRules):
@@ -26,7 +26,7 @@ class Rules(TrainingRules):
         categories: Sequence[str] | None = None,
     ) -> None:
         categories = list(voc.CLASSES) if categories is None else category_names(categories)
-        self.protocol = VocProtocol(categories, name == "voc07", convention, iou_threshold)
+        self.protocol = VocScorer(categories, name == "voc07", convention, iou_threshold)
         self.labels = LabelMap(classes, categories)
         self.convention = convention
         self.details = {"iou_threshold": float(iou_threshold), "categories": categories}

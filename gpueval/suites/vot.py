@@ -12,16 +12,22 @@ from gpueval.datasets.tracking import vot_results
 from gpueval.datasets.tracking.rows import SHAPES_OR_MARKERS, Rows
 from gpueval.datasets.tracking.videos import Video, entries, split_tracks
 from gpueval.datasets.tracking.vot import OFFICIAL_FRAMES, OFFICIAL_SEQUENCES, image_size, read_vot, size_warnings
-from gpueval.engine.lockstep import Run
 from gpueval.engine.session import Session
 from gpueval.errors import OptionError, listing, require_count
 from gpueval.files import PathLike
-from gpueval.models.labels import Classes
-from gpueval.protocols.evidence import Evidence
-from gpueval.protocols.scores import Scores
-from gpueval.protocols.tracking_tables import Tracks
-from gpueval.protocols.vot import EAO_INTERVALS, ONE_PASS, TAGS, VotProtocol, running_polygons, start_boxes
+from gpueval.structures.evidence import Evidence
+from gpueval.structures.scores import Scores
+from gpueval.structures.tracks import TAGS, Tracks
 from gpueval.suites.tracking import TrackingSuite, runs_in_memory
+from gpueval.tasks.labels import Classes
+from gpueval.tasks.tracking.lockstep import Run
+from gpueval.tasks.tracking.protocols.vot.scoring import (
+    EAO_INTERVALS,
+    ONE_PASS,
+    VotScorer,
+    running_polygons,
+    start_boxes,
+)
 
 
 class VotSuite(TrackingSuite):
@@ -46,7 +52,7 @@ class VotSuite(TrackingSuite):
                 values = video.tags.get(tag, [])[: len(video)]  # a short list leaves the rest untagged
                 row[first : first + len(values)] = np.array(values, bool)
         sizes = torch.tensor([image_size(video) for video in self.videos], device=session.device)
-        self.protocol = VotProtocol(self.names, sizes, tags, interval)
+        self.protocol = VotScorer(self.names, sizes, tags, interval)
         self.details["eao_interval"] = list(interval)
         if (len(self.videos), self.frames) != (OFFICIAL_SEQUENCES, OFFICIAL_FRAMES[name]):
             self.not_comparable(

@@ -3,9 +3,9 @@ import torch
 import torchvision
 
 from gpueval import ops
-from tests.ops.test_boxes import random_boxes
+from tests.ops.test_iou import random_boxes
 from tests.proofs import work_done
-from tests.voc.reference import overlap
+from tests.tasks.detection.voc.reference import overlap
 
 
 def plain_nms(boxes, scores, groups, threshold):

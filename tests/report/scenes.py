@@ -3,7 +3,7 @@
 import random
 
 import gpueval
-from tests.voc import data
+from tests.tasks.detection.voc import data
 
 FRAMES = 12
 

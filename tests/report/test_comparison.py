@@ -7,10 +7,10 @@ import torch
 
 import gpueval
 from gpueval import GpuevalError
-from gpueval.cli import main
-from gpueval.protocols.voc import CONVENTIONS
+from gpueval.cli.commands import main
+from gpueval.tasks.detection.protocols.voc.scoring import CONVENTIONS
 from tests.report.scenes import perfect_detections, score, spaced_objects
-from tests.voc import data, reference
+from tests.tasks.detection.voc import data, reference
 
 HOSTILE = ["<script>alert(1)</script>", "=SUM(A1)", "$x_1$ 行人"]
 

@@ -6,7 +6,7 @@ import pytest
 
 import gpueval
 from tests.report.scenes import FRAMES, perfect_detections, score
-from tests.voc import data, reference
+from tests.tasks.detection.voc import data, reference
 
 
 def moved(box, right, down):

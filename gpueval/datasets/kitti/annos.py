@@ -12,7 +12,7 @@ from torch import Tensor
 from gpueval.datasets.kitti.layout import frame_id
 from gpueval.datasets.kitti.text import COLUMNS, Lines
 from gpueval.errors import DataError, listing
-from gpueval.protocols.kitti.tables import NO_ANGLE, NO_PLACE
+from gpueval.structures.kitti import NO_ANGLE, NO_PLACE
 
 LABEL_KEYS = ("bbox", "truncated", "occluded")
 _SOLID_KEYS = ("dimensions", "location", "rotation_y")

@@ -15,7 +15,7 @@ from gpueval.datasets.kitti.layout import frame_files
 from gpueval.datasets.kitti.text import to_number
 from gpueval.errors import DataError, ModelError
 from gpueval.files import PathLike, read_bytes, read_lines
-from gpueval.protocols.kitti.geometry import Cameras
+from gpueval.structures.cameras import Cameras
 
 Voxelize = Callable[[Tensor], Any]
 VOXEL_FIELDS = ("voxels", "voxel_coords", "voxel_num_points")

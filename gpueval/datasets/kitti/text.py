@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from gpueval.errors import DataError, listing
 from gpueval.files import PathLike, naming_failures, read_bytes, write_file
-from gpueval.protocols.kitti.tables import MISC, TYPES, KittiDetections, KittiLabels
+from gpueval.structures.kitti import MISC, TYPES, KittiDetections, KittiLabels
 
 _FIELDS = (
     "type", "truncated", "occluded", "alpha", "x1", "y1", "x2", "y2", "h", "w", "l", "x", "y", "z", "ry", "score",

@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 from gpueval.datasets.posetrack import schema
 from gpueval.datasets.typed_json import convert
 from gpueval.errors import DataError, OptionError, listing
-from gpueval.protocols.posetrack.joints import COUNT, JOINTS, Skeleton
-from gpueval.protocols.posetrack.tables import NO_SCORE, NO_TRACK, People
-from gpueval.tables import AnyTable
+from gpueval.structures.joints import COUNT, JOINTS, Skeleton
+from gpueval.structures.poses import NO_SCORE, NO_TRACK, People
+from gpueval.structures.tables import AnyTable
 
 Array = NDArray[Any]
 Polygon = tuple[Sequence[float], Sequence[float]]  # the x and the y of its corners

@@ -11,9 +11,9 @@ from torch import Tensor
 from gpueval.datasets.predictions import BOXES, Field, as_tensor, dict_columns
 from gpueval.errors import DataError, listing
 from gpueval.ops.pose_matching import bounds
-from gpueval.protocols.posetrack.joints import KNOWN, Skeleton
-from gpueval.protocols.posetrack.tables import NO_TRACK, Poses
-from gpueval.tables import Table
+from gpueval.structures.joints import KNOWN, Skeleton
+from gpueval.structures.poses import NO_TRACK, Poses
+from gpueval.structures.tables import Table
 
 _SYNONYMS = {"keypoint_scores": "keypoints_scores", "track_id": "track_ids"}
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from gpueval.datasets.posetrack.annotations import Split
 from gpueval.datasets.posetrack.documents import Listing
-from gpueval.datasets.posetrack.split import Split
 from gpueval.errors import DataError, counted, listing
 
 

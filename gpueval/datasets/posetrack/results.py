@@ -10,14 +10,14 @@ import numpy as np
 import torch
 
 from gpueval.datasets.posetrack import schema
+from gpueval.datasets.posetrack.annotations import Split, sequence_files
 from gpueval.datasets.posetrack.documents import Listing, PoseFile, join, read_pose_file, repeated_track
 from gpueval.datasets.posetrack.pairing import Pairing
-from gpueval.datasets.posetrack.split import Split, sequence_files
 from gpueval.errors import DataError
 from gpueval.files import read_bytes, write_file
-from gpueval.protocols.posetrack.joints import JOINTS, ORDERS, Skeleton
-from gpueval.protocols.posetrack.tables import NO_TRACK, Poses
-from gpueval.tables import Detections
+from gpueval.structures.joints import JOINTS, ORDERS, Skeleton
+from gpueval.structures.poses import NO_TRACK, Poses
+from gpueval.structures.tables import Detections
 
 _MARK = {"generator": "gpueval"}
 

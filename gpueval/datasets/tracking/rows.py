@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from gpueval.datasets.text_rows import line_of_row
 from gpueval.errors import DataError
 from gpueval.files import read_lines
-from gpueval.protocols.tracking_tables import BOX, FAILED, POLYGON, SKIPPED, STARTED
+from gpueval.structures.tracks import BOX, FAILED, POLYGON, SKIPPED, STARTED
 
 BOXES, SHAPES, SHAPES_OR_MARKERS = (BOX,), (BOX, POLYGON), (1, BOX, POLYGON)
 

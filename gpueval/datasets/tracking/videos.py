@@ -17,7 +17,7 @@ from gpueval.datasets.roots import find_root
 from gpueval.datasets.tracking.rows import Rows
 from gpueval.errors import DataError, OptionError, listing
 from gpueval.files import PathLike, naming_failures, read_lines
-from gpueval.protocols.tracking_tables import Targets, Tracks
+from gpueval.structures.tracks import Targets, Tracks
 
 Content = TypeVar("Content")
 Seconds = NDArray[np.float64]

@@ -22,8 +22,8 @@ from gpueval.datasets.tracking.videos import (
 )
 from gpueval.errors import DataError
 from gpueval.files import PathLike, read_lines
-from gpueval.ops.vot import LARGEST_IMAGE
-from gpueval.protocols.vot import TAGS
+from gpueval.ops.pixel_iou import LARGEST_IMAGE
+from gpueval.structures.tracks import TAGS
 
 OFFICIAL_SEQUENCES = 60
 OFFICIAL_FRAMES = {"vot2016": 21_455, "vot2017": 21_356, "vot2018": 21_356, "vot2019": 19_935}

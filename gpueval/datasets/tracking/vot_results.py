@@ -10,7 +10,7 @@ from gpueval.datasets.tracking.rows import SHAPES_OR_MARKERS, Rows, read_rows
 from gpueval.datasets.tracking.videos import Seconds, Video, entries, name_key, times_text
 from gpueval.errors import DataError, listing
 from gpueval.files import naming_failures, write_file
-from gpueval.protocols.tracking_tables import BOX, FAILED, SKIPPED, STARTED
+from gpueval.structures.tracks import BOX, FAILED, SKIPPED, STARTED
 
 _RUN_FILE = re.compile(r"(.+)_(\d{3,})\.txt", re.IGNORECASE)
 _AFTER_FAILURE = (FAILED, *[SKIPPED] * 4, STARTED)

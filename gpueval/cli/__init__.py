@@ -1,0 +1,5 @@
+"""The `gpueval` command."""
+
+from gpueval.cli.commands import main
+
+__all__ = ["main"]

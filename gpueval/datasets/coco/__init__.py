@@ -1,0 +1,1 @@
+"""COCO's JSON, and any data set in it."""

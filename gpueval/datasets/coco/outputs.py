@@ -1,0 +1,100 @@
+"""torchvision-style dicts with `keypoints` or `masks`, as flat tables."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpueval.datasets.coco import masks as coco_masks
+from gpueval.datasets.coco.annotations import Index
+from gpueval.datasets.coco.masks import Mask
+from gpueval.datasets.coco.records import show
+from gpueval.datasets.predictions import BOXES, LABELS, SCORES, Field, as_tensor, dict_columns, send
+from gpueval.errors import DataError
+from gpueval.structures.coco import KEYPOINTS, MASKS, CocoDetections, from_corners, numbered, scored_boxes, scored_poses
+from gpueval.structures.tables import Table
+from gpueval.tasks.detection.protocols.coco.settings import CocoSettings
+
+_LINE = 256  # bytes; about one mask's counts
+
+
+@dataclass(frozen=True)
+class MaskLines(Table):
+    """Masks' counts in lines of one width, so that they travel between ranks as any table does."""
+
+    label: Tensor
+    score: Tensor
+    opens: Tensor  # bool: a mask's first line
+    text: Tensor  # uint8 [N, _LINE], padded with zeros
+
+
+def keypoints_field(settings: CocoSettings) -> Field:
+    return Field("keypoints", (len(settings.sigmas), 3))
+
+
+def binary_masks(one: Mapping[str, Any], count: int, place: str) -> Tensor:
+    """bool [count, H, W] from a dict's masks, which may be probabilities and may have a channel axis."""
+    if one.get("masks") is None:
+        raise DataError(f"{place} has no masks. For boxes the benchmark is coco.")
+    masks = as_tensor(one["masks"], f"{place}: masks")
+    masks = masks.squeeze(1) if masks.ndim == 4 else masks
+    if not count and not masks.numel():
+        return masks.new_zeros(0, 1, 1, dtype=torch.bool)
+    if masks.ndim != 3 or len(masks) != count or not masks.numel():
+        raise DataError(f"{place}: masks must be [N, H, W] or [N, 1, H, W] with N = {count}, not {list(masks.shape)}.")
+    return masks if masks.dtype == torch.bool else masks > 0.5
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """Tabulates a model's dicts. Labels stay as given, in float64."""
+
+    index: Index
+    settings: CocoSettings
+    device: torch.device
+
+    def tabulate(self, dicts: Sequence[Any], frames: Sequence[int]) -> CocoDetections | MaskLines:
+        places = [f"Frame {show(self.index.image_ids[frame])}" for frame in frames]
+        if self.settings.kind == MASKS:
+            return self._mask_lines(dicts, frames, places)
+        posed = self.settings.kind == KEYPOINTS
+        fields = (keypoints_field(self.settings) if posed else BOXES, SCORES, LABELS)
+        frame, shape, score, label = dict_columns(dicts, fields, frames, places, self.device)
+        return (
+            scored_poses(frame, label, score, shape)
+            if posed
+            else scored_boxes(frame, label, score, from_corners(shape))
+        )
+
+    def _mask_lines(self, dicts: Sequence[Any], frames: Sequence[int], places: Sequence[str]) -> MaskLines:
+        frame, score, label = dict_columns(dicts, (SCORES, LABELS), frames, places, self.device)
+        texts = []
+        for one, own, place in zip(dicts, frames, places, strict=True):
+            masks, size = binary_masks(one, len(one["scores"]), place), self.index.size(own)
+            if len(masks) and masks.shape[1:] != size:
+                raise DataError(
+                    f"{place}: the masks are {list(masks.shape[1:])}, but the annotations give the image the height "
+                    f"and width {list(size)}. Pass decode= to resize them."
+                )
+            texts += coco_masks.compress(masks)
+        lines = [-(-len(text) // _LINE) for text in texts]
+        padded = b"".join(text.ljust(count * _LINE, b"\0") for text, count in zip(texts, lines, strict=True))
+        owners = np.repeat(np.arange(len(texts)), lines)
+        columns = (owners, np.diff(owners, prepend=-1) > 0, np.frombuffer(padded, np.uint8).reshape(-1, _LINE).copy())
+        owner, opens, text = (send(torch.from_numpy(column), self.device) for column in columns)
+        return MaskLines(frame[owner], label[owner], score[owner], opens, text)
+
+    def assemble(self, table: CocoDetections | MaskLines) -> tuple[CocoDetections, list[Mask]]:
+        """The detections in a table of whole frames, and their masks if they have any."""
+        if isinstance(table, CocoDetections):
+            return table, []
+        firsts = table.opens.nonzero().squeeze(1)
+        frame, label, score = (column[firsts] for column in (table.frame, table.label, table.score))
+        texts = np.split(table.text.cpu().numpy(), firsts.tolist())[1:]
+        sized = zip(self.index.sizes(frame), texts, strict=True)
+        masks = [{"size": list(size), "counts": text.tobytes().rstrip(b"\0")} for size, text in sized]
+        box, area = (column.to(self.device) for column in coco_masks.measure(masks))
+        return CocoDetections(frame, label, score, box, area, numbered(frame)), masks

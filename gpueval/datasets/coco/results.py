@@ -1,0 +1,255 @@
+"""COCO's results, from files and from memory, and back to a file."""
+
+import codecs
+import contextlib
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import msgspec
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpueval.datasets import typed_json
+from gpueval.datasets.coco import masks as coco_masks
+from gpueval.datasets.coco import records as coco_json
+from gpueval.datasets.coco.annotations import Index
+from gpueval.datasets.coco.masks import Mask
+from gpueval.datasets.coco.records import (
+    Box,
+    Id,
+    Numbering,
+    PlainBox,
+    Record,
+    Segmentation,
+    floats,
+    plain_columns,
+    show,
+)
+from gpueval.datasets.predictions import as_tensor
+from gpueval.errors import DataError, listing
+from gpueval.files import naming_failures, size_of, write_file
+from gpueval.structures.coco import (
+    BOXES,
+    KEYPOINTS,
+    MASKS,
+    CocoDetections,
+    box_area,
+    numbered,
+    scored_boxes,
+    scored_poses,
+)
+from gpueval.tasks.detection.protocols.coco.settings import CocoSettings
+
+# A file is parsed in pieces of about this size: their records stay in the cache, and memory does not pile up.
+_PIECE_BYTES = 1 << 18
+_SHORTEST_RECORD = len('{"image_id":1,"category_id":1,"bbox":[1,1,1,1],"score":1}')
+_PIECE_RECORDS = 10_000
+_COLUMNS: list[int | slice] = [0, slice(1, 5), 5, 6]  # of a row of seven: image, box, score and category
+_BETWEEN_RECORDS = re.compile(rb"\}\s*,\s*\{")
+
+
+class _Result(Record):
+    image_id: Id
+    category_id: Id
+    score: float
+
+
+class _Boxed(_Result):
+    bbox: Box
+
+
+class _Sized(_Result, kw_only=True):
+    bbox: list[float] | None = None
+    area: float | None = None
+
+
+class _Masked(_Sized):
+    segmentation: Segmentation
+
+
+class _Posed(_Sized):
+    keypoints: list[float]
+
+
+_Row = TypeVar("_Row")
+
+
+class _Wrapped(Record, Generic[_Row]):
+    annotations: list[_Row]
+
+
+_FORMS: dict[str, Any] = {
+    BOXES: (list[_Boxed], _Wrapped[_Boxed]),
+    MASKS: (list[_Masked], _Wrapped[_Masked]),
+    KEYPOINTS: (list[_Posed], _Wrapped[_Posed]),
+}
+_KEYS = {BOXES: "bbox", MASKS: "segmentation", KEYPOINTS: "keypoints"}
+
+
+@dataclass(frozen=True)
+class Results:
+    rows: CocoDetections
+    category_ids: list[Id]  # by label: the data set's, and then the unknown ones
+    masks: list[Mask] = field(default_factory=list)
+
+
+def file_name(kind: str) -> str:
+    return f"{kind}_results.json"
+
+
+class ResultReader:
+    """Reads one set of results."""
+
+    def __init__(self, index: Index, settings: CocoSettings) -> None:
+        self.index, self.kind, self.joints = index, settings.kind, len(settings.sigmas)
+        self.frames, self.labels = Numbering(index.image_ids), Numbering(index.category_ids)
+        self.source, self.masks = "The results", list[Mask]()
+        self.wanted = f"one list of results, each with image_id, category_id, score and {_KEYS[self.kind]}"
+        self.listed, wrapped = _FORMS[self.kind]
+        self.whole = self.listed | wrapped
+
+    def read(self, given: Any) -> Results:
+        if isinstance(given, str | os.PathLike):
+            rows = self._from_file(Path(given).expanduser())
+        elif isinstance(given, np.ndarray | Tensor):
+            rows = self._from_array(given)
+        else:
+            rows = self._from_objects(given)
+        return Results(rows, list(self.labels), self.masks)
+
+    def _from_file(self, path: Path) -> CocoDetections:
+        path = path / file_name(self.kind) if path.is_dir() else path
+        self.source, size = str(path), size_of(path)
+        # The quick way serves a well-formed list. The other takes the rarer forms, and says where a fault is.
+        with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+            return self._from_pieces(msgspec.json.decode, _cut(path), size // _SHORTEST_RECORD)
+        content = typed_json.decode(typed_json.read_json(path), self.whole, path, self.wanted)
+        return self._from_records(_in_pieces(content))
+
+    def _from_objects(self, given: Any) -> CocoDetections:
+        content = getattr(given, "dataset", given)
+        if not isinstance(content, list | tuple | Mapping):
+            raise DataError(
+                f"Cannot score the type {type(given).__name__}. Expected a file, an array, or {self.wanted}."
+            )
+        if self.kind == BOXES and isinstance(content, list):
+            with contextlib.suppress(msgspec.ValidationError):
+                return self._from_pieces(msgspec.convert, _in_pieces(content), len(content))
+        pieces = _in_pieces(typed_json.convert(content, self.whole, self.source, self.wanted))
+        # loadRes has given each result the area that it is judged by, and a box whether it had one or not.
+        return self._from_records(pieces, trust_area=content is not given)
+
+    def _from_pieces(self, parse: Callable[..., Any], pieces: Iterable[Any], most: int) -> CocoDetections:
+        if self.kind == BOXES and self.frames.fits_floats() and self.labels.fits_floats():
+            return self._from_columns(*plain_columns((parse(piece, type=list[PlainBox]) for piece in pieces), most))
+        return self._from_records(parse(piece, type=self.listed) for piece in pieces)
+
+    def _from_array(self, array: Any) -> CocoDetections:
+        if self.kind != BOXES or (array.shape[1:] != (7,) and array.shape != (0,)):
+            raise DataError(
+                "An array of results must be for boxes, with rows of image_id, x, y, width, height, score, "
+                f"category_id. Got the shape {list(array.shape)} for {self.kind}."
+            )
+        rows = as_tensor(array, self.source).double().reshape(-1, 7)
+        return self._from_columns(*(rows[:, own].contiguous() for own in _COLUMNS))
+
+    def _from_columns(self, *columns: Any) -> CocoDetections:
+        image_ids, box, score, category_ids = map(torch.as_tensor, columns)
+        frame, label = self.frames.of_numbers(image_ids), self.labels.of_numbers(category_ids)
+        self._require_known_images()
+        return scored_boxes(frame, label, score, box)
+
+    def _from_records(self, pieces: Iterable[Sequence[Any]], trust_area: bool = False) -> CocoDetections:
+        parts, done, boxed = [], 0, False
+        self.masks = []
+        for records in pieces:
+            if records and not done:  # as in pycocotools, the first result decides for all
+                boxed = bool(records[0].bbox)
+            parts.append(self._tabulate(records, done, boxed, trust_area))
+            done += len(records)
+        rows = CocoDetections.cat(parts)
+        return rows if self.kind == KEYPOINTS else replace(rows, shape=numbered(rows.frame))
+
+    def _tabulate(self, records: Sequence[Any], done: int, boxed: bool, trust_area: bool) -> CocoDetections:
+        def place(row: int) -> str:
+            return f"{self.source}: result {done + row} (image {show(records[row].image_id)})"
+
+        frame, label = self.frames.of_records(records, "image_id"), self.labels.of_records(records, "category_id")
+        self._require_known_images()
+        score = floats(records, "score")
+        if self.kind == BOXES:
+            return scored_boxes(frame, label, score, floats(records, "bbox", 4))
+        if self.kind == KEYPOINTS:
+            rows = scored_poses(frame, label, score, coco_json.keypoints(records, self.joints, place))
+        else:
+            masks = coco_masks.to_masks([record.segmentation for record in records], self.index.sizes(frame), place)
+            rows = CocoDetections(frame, label, score, *coco_masks.measure(masks), frame)
+            self.masks += masks
+        if trust_area and not (area := floats(records, "area")).isnan().any():
+            return replace(rows, area=area)
+        if not boxed:
+            return rows
+        if odd := [row for row, record in enumerate(records) if len(record.bbox or ()) != 4]:
+            raise DataError(f"{place(odd[0])} has no bbox of four numbers, but the first has. Give all one, or none.")
+        return replace(rows, area=box_area(floats(records, "bbox", 4)))
+
+    def _require_known_images(self) -> None:
+        if len(self.frames) > len(self.index.images):
+            raise unknown_images(self.source, list(self.frames)[len(self.index.images) :], self.index)
+
+
+def unknown_images(source: str, unknown: Sequence[Any], index: Index) -> DataError:
+    return DataError(
+        f"{source}: unknown image ids, such as {listing(map(show, unknown[:5]))}. The annotations have ids such as "
+        f"{listing(map(show, index.image_ids[:3]))}. Both must be of the same split and type."
+    )
+
+
+def _cut(path: Path) -> Iterator[bytes]:
+    """A JSON list of objects as several shorter lists. A cut inside an object gives a piece that does not parse."""
+    with naming_failures("read", path), open(path, "rb") as file:
+        waiting = [file.read(_PIECE_BYTES).removeprefix(codecs.BOM_UTF8)]
+        while block := file.read(_PIECE_BYTES):
+            if gap := _BETWEEN_RECORDS.search(block):
+                yield b"".join([*waiting, block[: gap.start()], b"}]"])
+                waiting, block = [b"[{"], block[gap.end() :]
+            waiting.append(block)
+    yield b"".join(waiting)
+
+
+def _in_pieces(content: Any) -> list[Sequence[Any]]:
+    records = content.annotations if isinstance(content, _Wrapped) else content
+    return [records[first : first + _PIECE_RECORDS] for first in range(0, len(records) or 1, _PIECE_RECORDS)]
+
+
+def write_results(folder: Path, results: Results, index: Index, kind: str) -> None:
+    """With every digit, and no box beside a mask or keypoints, so that the file scores as the rows do."""
+    rows, pieces = results.rows.to("cpu"), []
+    for first in range(0, len(rows), _PIECE_RECORDS):
+        part = rows.take(torch.arange(first, min(first + _PIECE_RECORDS, len(rows))))
+        columns = zip(
+            part.frame.tolist(), part.label.tolist(), _shapes(part, results, kind), part.score.tolist(), strict=True
+        )
+        records = [
+            {
+                "image_id": index.image_ids[frame],
+                "category_id": results.category_ids[label],
+                _KEYS[kind]: shape,
+                "score": score,
+            }
+            for frame, label, shape, score in columns
+        ]
+        pieces.append(msgspec.json.encode(records)[1:-1])
+    write_file(folder / file_name(kind), b"[%b]" % b",".join(pieces))
+
+
+def _shapes(rows: CocoDetections, results: Results, kind: str) -> Sequence[Sequence[float] | Mapping[str, Any]]:
+    if kind == MASKS:
+        masks = (results.masks[number] for number in rows.shape.tolist())
+        return [mask | {"counts": mask["counts"].decode()} for mask in masks]
+    return (rows.box if kind == BOXES else rows.shape.flatten(1)).tolist()

@@ -1,0 +1,1 @@
+"""Pascal VOC's folders and result files."""

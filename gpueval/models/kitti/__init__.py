@@ -1,1 +1,0 @@
-"""What 3D detectors take and return."""

@@ -1,1 +1,0 @@
-"""Single-object trackers: the interfaces that gpueval drives, and SiamRPN."""

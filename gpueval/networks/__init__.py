@@ -1,0 +1,1 @@
+"""SSD300 and SiamRPN, as plain modules."""

@@ -1,1 +1,0 @@
-"""KITTI object detection: bbox, bev, 3d and aos."""

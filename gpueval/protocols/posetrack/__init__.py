@@ -1,1 +1,0 @@
-"""The rules of poseval and of the PoseTrack21 kit."""

@@ -1,0 +1,1 @@
+"""The tables, and the other values that pass between the layers."""

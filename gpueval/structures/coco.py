@@ -1,0 +1,58 @@
+"""COCO's rows. Unlike everywhere else, `box` is x, y, width, height: its rounding is part of the rules."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from gpueval.structures.tables import Detections, Table
+
+BOXES, MASKS, KEYPOINTS = "bbox", "segm", "keypoints"
+
+
+@dataclass(frozen=True)
+class CocoDetections(Detections):
+    area: Tensor  # float64; decides in which size ranges a miss counts
+    shape: Tensor  # for keypoints float64 [N, K, 3]; otherwise the row's first number, which finds its mask
+
+
+@dataclass(frozen=True)
+class CocoObjects(Table):
+    """Ground truth. Row order breaks ties between equal overlaps."""
+
+    label: Tensor  # int64
+    box: Tensor  # float64 [N, 4]
+    area: Tensor
+    shape: Tensor
+    crowd: Tensor  # bool
+    ignored: Tensor  # bool: crowds, and people without keypoints
+
+
+def numbered(column: Tensor) -> Tensor:
+    return torch.arange(len(column), device=column.device)
+
+
+def from_corners(corners: Tensor) -> Tensor:
+    return torch.cat([corners[:, :2], corners[:, 2:] - corners[:, :2]], 1)
+
+
+def to_corners(box: Tensor) -> Tensor:
+    return torch.cat([box[:, :2], box[:, :2] + box[:, 2:]], 1)
+
+
+def around(points: Tensor) -> Tensor:
+    """The box around each row of keypoints."""
+    return from_corners(torch.cat(points[:, :, :2].aminmax(dim=1), 1))
+
+
+def box_area(box: Tensor) -> Tensor:
+    return box[:, 2] * box[:, 3]
+
+
+def scored_boxes(frame: Tensor, label: Tensor, score: Tensor, box: Tensor) -> CocoDetections:
+    return CocoDetections(frame, label, score, box, box_area(box), numbered(frame))
+
+
+def scored_poses(frame: Tensor, label: Tensor, score: Tensor, points: Tensor) -> CocoDetections:
+    box = around(points)
+    return CocoDetections(frame, label, score, box, box_area(box), points)

@@ -1,0 +1,38 @@
+"""The tables of single-object tracking. Frames are numbered through all sequences."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from gpueval.structures.tables import Table
+
+TAGS = ("camera_motion", "illum_change", "motion_change", "size_change", "occlusion")
+
+# What a row holds: one of VOT's three markers, or a region of this many numbers.
+SKIPPED, STARTED, FAILED, BOX, POLYGON = 0, 1, 2, 4, 8
+
+
+@dataclass(frozen=True)
+class Regions(Table):
+    kind: Tensor  # int8
+    region: Tensor  # float64 [N, 8]: x, y, w, h and four NaN, or four vertices
+
+
+@dataclass(frozen=True)
+class Targets(Regions):
+    """The ground truth: one row for each frame, in order."""
+
+    sequence: Tensor  # int64
+
+
+@dataclass(frozen=True)
+class Tracks(Regions):
+    """What a tracker gave. A run's rows are adjacent, in order, and go on to the end of its sequence."""
+
+    run: Tensor  # int64, rising from 0 without gaps
+    seconds: Tensor  # float64, NaN where unknown
+
+    def first_rows(self) -> Tensor:
+        """For each row, the row at which its run begins."""
+        return torch.searchsorted(self.run, self.run)

@@ -1,0 +1,1 @@
+"""All that is particular to a task, in one folder each."""

@@ -1,0 +1,1 @@
+"""Boxes, masks and keypoints in single images."""

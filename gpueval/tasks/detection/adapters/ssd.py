@@ -1,0 +1,106 @@
+"""SSD networks in the style of ssd.pytorch."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpueval.datasets.images import Image
+from gpueval.datasets.predictions import send
+from gpueval.engine.models import module_of
+from gpueval.errors import ModelError
+from gpueval.ops.arguments import constants
+from gpueval.ops.decoding import ssd_detect
+from gpueval.structures.tables import Detections
+from gpueval.tasks.detection.adapters.base import Decode, Detector, Preprocess, Sample, Size, describe
+
+_MEANS_RGB = (123.0, 117.0, 104.0)
+
+
+def has_ssd_parts(model: Any) -> bool:
+    module = module_of(model)
+    return hasattr(module, "priors") or (hasattr(module, "loc") and hasattr(module, "conf"))
+
+
+def is_ssd_output(output: Any) -> bool:
+    if isinstance(output, Tensor):
+        return output.ndim == 4 and output.shape[3] == 5
+    if not isinstance(output, list | tuple) or len(output) != 3 or not all(isinstance(part, Tensor) for part in output):
+        return False
+    loc, conf, priors = output
+    return bool(loc.ndim == 3 and conf.is_floating_point() and loc.shape[-1:] == priors.shape[-1:] == (4,))
+
+
+def _resize(size: Size, image: Image) -> Sample:
+    import cv2
+
+    return torch.from_numpy(cv2.resize(image, size[::-1])), (image.shape[0], image.shape[1])
+
+
+@contextlib.contextmanager
+def _raw_outputs(module: Any) -> Iterator[None]:
+    """ssd.pytorch's test phase ends in an autograd Function that current torch refuses; its other phase does not."""
+    legacy = (
+        isinstance(getattr(module, "detect", None), torch.autograd.Function) and getattr(module, "phase", "") == "test"
+    )
+    with contextlib.ExitStack() as restore:
+        if legacy:
+            restore.callback(setattr, module, "phase", "test")
+            module.phase = "train"
+        yield
+
+
+class SsdDetector(Detector):
+    """A stack of squares less the channel means goes in; (loc, conf, priors) or Detect's tensor comes out."""
+
+    def __init__(self, model: Any, preprocess: Preprocess | None, decode: Decode | None, backend: str) -> None:
+        super().__init__(model, preprocess, decode)
+        self.backend = backend
+        if preprocess is None:
+            size = getattr(module_of(model), "size", None)
+            side = size if isinstance(size, int) else 300
+            self.prepare = partial(_resize, (size[0], size[1]) if isinstance(size, tuple | list) else (side, side))
+
+    def preprocess(self, samples: list[Tensor]) -> Any:
+        if self.custom_preprocess:
+            return super().preprocess(samples)
+        pixels = torch.stack(samples).permute(0, 3, 1, 2).contiguous().float()
+        return pixels.sub_(constants(pixels, *_MEANS_RGB)[:, None, None]).to(self.dtype)
+
+    def forward(self, inputs: Any) -> Any:
+        with _raw_outputs(module_of(self.model)):
+            return super().forward(inputs)
+
+    def tabulate(
+        self, output: Any, sizes: list[Size], frames: Sequence[int], names: Sequence[object], device: torch.device
+    ) -> tuple[Detections, Tensor | None]:
+        if self.custom_decode or not is_ssd_output(output):
+            return super().tabulate(output, sizes, frames, names, device)
+        rows = output.to(device) if isinstance(output, Tensor) else self._detect(*(part.to(device) for part in output))
+        if len(rows) != len(frames):
+            raise ModelError(f"Expected detections for {len(frames)} images, but got {describe(rows)}.")
+        rows = rows[:, 1:].float()
+
+        facts = torch.from_numpy(np.array([(w, h, w, h, frame) for (h, w), frame in zip(sizes, frames, strict=True)]))
+        facts = send(facts, device)[:, None, None]
+        labels = torch.arange(1, rows.shape[1] + 1, device=device)[:, None]
+        frame, label, score = (part.flatten() for part in torch.broadcast_tensors(facts[..., 4], labels, rows[..., 0]))
+        boxes = (rows[..., 1:] * facts[..., :4]).reshape(-1, 4)
+        return Detections(frame, label, score.double(), boxes.double()), ~(score <= 0)
+
+    def _detect(self, loc: Tensor, conf: Tensor, priors: Tensor) -> Tensor:
+        priors = priors.reshape(-1, 4)
+        if loc.shape[1] != len(priors):
+            raise ModelError(
+                f"The model gave {loc.shape[1]:,} boxes for {len(priors):,} priors, so its input has the wrong size. "
+                "An SSD gets 300 x 300 pixels, unless it is a module with a `size` attribute or you pass preprocess=."
+            )
+        conf = conf.float().reshape(len(loc), len(priors), -1) if conf.ndim == 2 else conf.float()
+        # Some forks apply a softmax or a sigmoid themselves, and a second one would flatten every score.
+        is_score = (conf.amin((1, 2)) >= 0) & (conf.amax((1, 2)) <= 1)
+        scores = torch.where(is_score[:, None, None], conf, conf.softmax(2))
+        return ssd_detect(loc, scores, priors, backend=self.backend)

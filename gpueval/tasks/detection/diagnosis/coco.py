@@ -1,0 +1,198 @@
+"""COCO's boxes, masks and keypoints."""
+
+import os
+from dataclasses import replace
+from functools import cached_property
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gpueval.datasets.coco import masks as coco_masks
+from gpueval.ops.groups import chunked_pairs, find_groups
+from gpueval.ops.resampling import resampled_ap, resampled_counts
+from gpueval.report.analysis import Analysis
+from gpueval.report.content import Cell, Chart, Picture, Plot, Section, Series, Sheet, Strokes, rectangle
+from gpueval.structures.coco import KEYPOINTS, MASKS, CocoDetections, CocoObjects, to_corners
+from gpueval.structures.scores import TRUE_POSITIVE
+from gpueval.tasks.detection.diagnosis.errors import Matches
+from gpueval.tasks.detection.diagnosis.sections import DetectorDiagnosis
+from gpueval.tasks.detection.protocols.coco.matching import ListedOverlaps
+from gpueval.tasks.detection.protocols.coco.scoring import CocoScorer
+from gpueval.tasks.detection.protocols.coco.settings import CocoSettings
+from gpueval.tasks.detection.protocols.coco.summary import RECALL_LEVELS
+
+_USUAL_THRESHOLD = 0.5
+_MOST_CHARTS = 80
+# Chains of COCO's 17 keypoints: the head, the arms by way of the shoulders, the legs by way of the hips, the flanks.
+_SKELETON = ((3, 1, 0, 2, 4), (9, 7, 5, 6, 8, 10), (15, 13, 11, 12, 14, 16), (5, 11), (6, 12))
+
+
+class CocoAnalysis(Analysis):
+    @cached_property
+    def settings(self) -> CocoSettings:
+        own = self.evidence.settings
+        return CocoSettings(
+            own["kind"], *(tuple(own.get(k, ())) for k in ("iou_thresholds", "max_detections", "sigmas"))
+        )
+
+    @cached_property
+    def detections(self) -> CocoDetections:
+        """In frame order, in which their rows break ties between scores as the rules do."""
+        rows = self.table("detections", CocoDetections)
+        return rows.take(rows.frame.argsort(stable=True))
+
+    @cached_property
+    def objects(self) -> CocoObjects:
+        return self.table("objects", CocoObjects)
+
+    @property
+    def categories(self) -> list[str]:
+        return list(self.evidence.settings["categories"])
+
+    @property
+    def unit_count(self) -> int:
+        return len(self.evidence.facts["ids"])
+
+    def plots(self) -> list[Plot]:
+        def chart(title: str, curve: str, column: str = "precision") -> Chart:
+            precision = self.curves[curve][column]
+            return Chart(title, [Series("", self.curves[curve]["recall"], precision, float(precision.mean()))])
+
+        mean = f"mean over {self._overlap_name} thresholds"
+        single = [percent for percent in (50, 75) if f"precision{percent}" in self.curves["PR"]]
+        overall = [chart(f"{self._overlap_name} 0.{percent}", "PR", f"precision{percent}") for percent in single]
+        figures = {"PR curves": [chart(mean, "PR"), *overall]}
+        counts = dict(zip(self.categories, self._counts(self.objects.where(~self.objects.ignored)), strict=True))
+        present = [name for name in counts if f"PR/{name}" in self.curves]
+        if len(present) > 1:
+            shown = set(sorted(present, key=lambda name: -counts[name])[:_MOST_CHARTS])
+            title = f"of the {_MOST_CHARTS} commonest classes" if len(shown) < len(present) else "by class"
+            figures[f"PR curves {title}"] = [chart(name, f"PR/{name}") for name in present if name in shown]
+        return [Plot(title, "recall", "precision", charts, (0, 1), (0, 1)) for title, charts in figures.items()]
+
+    def breakdowns(self) -> list[Sheet]:
+        metrics = self.metrics
+        counts = self._counts(self.objects.where(~self.objects.ignored)), self._counts(self.detections)
+        classes: list[list[Cell]] = [
+            [name, metrics[f"AP/{name}"], metrics[f"AP50/{name}"], *own]
+            for name, *own in zip(self.categories, *counts, strict=True)
+        ]
+        sizes: list[list[Cell]] = [
+            [size, metrics[f"AP{size[0]}"], metrics[f"AR{size[0]}"]]
+            for size in ("small", "medium", "large")
+            if f"AP{size[0]}" in metrics
+        ]
+        return [
+            Sheet("class", ["class", "AP", "AP50", "objects", "detections"], classes),
+            Sheet("size", ["size", "AP", "AR"], sizes),
+        ]
+
+    def diagnose(self) -> list[Section]:
+        rows, objects = self.detections, self.objects
+        thresholds = self.settings.iou_thresholds
+        threshold = _USUAL_THRESHOLD if _USUAL_THRESHOLD in thresholds else thresholds[0]
+        protocol = replace(self._protocol, settings=replace(self.settings, iou_thresholds=(threshold,)))
+        (own,) = protocol.match(rows, objects, "torch")
+        outcomes, partners = own.outcomes(size=0, threshold=0)
+        found = torch.zeros_like(objects.crowd).index_fill_(0, partners[outcomes == TRUE_POSITIVE], True)
+        counted = own.candidates.counted[:, 0]
+        truth, outcomes = (
+            objects.where(counted),
+            torch.empty_like(outcomes).scatter_(0, own.candidates.ranking, outcomes),
+        )
+        matches = Matches(
+            *(rows.frame, rows.label, rows.score, outcomes, truth.frame, truth.label, found[counted]),
+            overlap=protocol.overlaps(rows, truth, "torch"),
+            threshold=rows.score.new_full((len(self.categories),), threshold),
+            levels=rows.score.new_tensor(RECALL_LEVELS),
+        )
+        diagnosis = DetectorDiagnosis(matches, self.categories, f"AP at {self._overlap_name} {threshold:g}")
+
+        def draw(frame: int, summary: str, shown: Tensor, targets: Tensor) -> list[Picture]:
+            strokes = self._strokes(rows.take(shown)), self._strokes(truth.take(targets))
+            caption = f"Image {self.evidence.facts['ids'][frame]}: {summary}"
+            return [Picture(caption, self._image(frame), diagnosis.outlines(shown, targets, *strokes))]
+
+        sections = [diagnosis.error_kinds()]
+        if (gap := diagnosis.errors.baseline - self.metrics["AP"]) >= 0.0005:
+            loss = (
+                f"Stricter {self._overlap_name} thresholds take {gap:.3f} off AP: the hits do not fit closely enough."
+            )
+            sections.append(Section("Closeness of the hits", [loss]))
+        if self.settings.kind != KEYPOINTS:
+            sections.append(diagnosis.box_bias(to_corners(rows.box), to_corners(truth.box)))
+        if len(self.categories) > 1:
+            sections.append(diagnosis.confusion())
+        return [*sections, diagnosis.thresholds(), diagnosis.worst_frames(draw)]
+
+    def resample(self, copies: Tensor) -> Tensor:
+        truth, ranked, each_threshold = self._ranked
+        positives = resampled_counts(truth.label, truth.frame, len(self.categories), copies)
+        levels = ranked.score.new_tensor(RECALL_LEVELS)
+        ap = [
+            resampled_ap(outcomes, ranked.label, ranked.frame, positives, levels, copies) for outcomes in each_threshold
+        ]
+        return torch.stack(ap).mean(0).sum(1) / (positives > 0).sum(1)
+
+    @cached_property
+    def _ranked(self) -> tuple[CocoObjects, CocoDetections, list[Tensor]]:
+        """The objects to find, the detections by rank, and their outcomes at each threshold."""
+        parts = list(self._protocol.match(self.detections, self.objects, "torch"))
+        outcomes = [matches.outcomes(0, step)[0] for matches in parts for step in range(len(matches.thresholds))]
+        pairs = parts[0].candidates
+        return self.objects.where(pairs.counted[:, 0]), self.detections.take(pairs.ranking), outcomes
+
+    @cached_property
+    def _protocol(self) -> CocoScorer:
+        masks = self._mask_overlaps().lookup() if self.settings.kind == MASKS else None
+        return CocoScorer(self.settings, self.categories, self.unit_count, masks)
+
+    def _mask_overlaps(self) -> ListedOverlaps:
+        """Within each frame and across classes, which the diagnosis needs and scoring does not."""
+        if "mask_overlaps" in self.evidence.predicted:
+            return ListedOverlaps(**{k: v.to(self.device) for k, v in self.evidence.predicted["mask_overlaps"].items()})
+        found, truth = self._masks[CocoDetections], self._masks[CocoObjects]
+        objects = self.objects.take(self.objects.frame.argsort(stable=True))
+        crowd = objects.crowd.new_zeros(len(truth)).index_copy_(0, objects.shape, objects.crowd)
+        parts = []
+        for targets, rows in chunked_pairs(*find_groups(self.detections.frame, objects.frame)):
+            pairs = self.detections.shape[rows], objects.shape[targets]
+            iou = coco_masks.mask_iou(found, truth, crowd, *pairs)
+            parts.append([column[iou > 0] for column in (*pairs, iou)])
+        return ListedOverlaps(*(torch.cat(column) for column in zip(*parts, strict=True)))
+
+    @cached_property
+    def _masks(self) -> dict[type, list[coco_masks.Mask]]:
+        sides = {CocoDetections: self.evidence.predicted, CocoObjects: self.evidence.truth}
+        return {kind: coco_masks.unpack(side["masks"]) for kind, side in sides.items() if "masks" in side}
+
+    @property
+    def _overlap_name(self) -> str:
+        return "OKS" if self.settings.kind == KEYPOINTS else "IoU"
+
+    def _counts(self, rows: CocoDetections | CocoObjects) -> list[int]:
+        return rows.label.bincount(minlength=len(self.categories)).tolist()
+
+    def _strokes(self, rows: CocoDetections | CocoObjects) -> list[Strokes]:
+        if self.settings.kind == KEYPOINTS:
+            return [_skeleton(pose, predicted=isinstance(rows, CocoDetections)) for pose in rows.shape.tolist()]
+        if self._masks:
+            return [coco_masks.contours(self._masks[type(rows)][number]) for number in rows.shape.tolist()]
+        return [rectangle(*box) for box in to_corners(rows.box).tolist()]
+
+    def _image(self, frame: int) -> str | None:
+        facts = self.evidence.facts
+        name = facts["files"][frame] or "" if "files" in facts else ""
+        paths = (Path(folder, name) for folder in facts.get("folders", ()))
+        return next(map(str, filter(os.path.isfile, paths)), None)
+
+
+def _skeleton(pose: list[Any], predicted: bool) -> Strokes:
+    """The limbs of COCO's own skeleton, and a small diamond on each point. Unlabelled points are left out."""
+    points = {joint: (x, y) for joint, (x, y, visible) in enumerate(pose) if predicted or visible > 0}
+    limbs = [limb for chain in (_SKELETON if len(pose) == 17 else ()) for limb in pairwise(chain)]
+    diamonds = [[(x - 1, y), (x, y - 1), (x + 1, y), (x, y + 1), (x - 1, y)] for x, y in points.values()]
+    return diamonds + [[points[a], points[b]] for a, b in limbs if a in points and b in points]

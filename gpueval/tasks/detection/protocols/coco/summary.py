@@ -1,0 +1,95 @@
+"""COCO's metrics, curves and tables. Sums of floats are taken here, on the host, so that no device changes them."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpueval.structures.coco import KEYPOINTS
+from gpueval.structures.scores import Curve, Layout, Scores
+from gpueval.tasks.detection.protocols.coco.matching import SIZE_RANGES
+from gpueval.tasks.detection.protocols.coco.settings import CocoSettings
+
+RECALL_LEVELS = np.arange(101) * 0.01  # ten of these differ from k / 100, as they do in pycocotools
+_MOST_PRINTED = 25  # more classes would bury the summary
+
+
+class _Metric(NamedTuple):
+    name: str  # starts with AP or AR
+    cap: int
+    size: str = "all"
+    threshold: float | None = None  # None: the mean over all
+
+
+def _metrics(settings: CocoSettings) -> list[_Metric]:
+    """In the order of pycocotools' `stats`."""
+    cap, keypoints = settings.max_detections[-1], settings.kind == KEYPOINTS
+
+    def by_threshold(stem: str) -> list[_Metric]:
+        return [_Metric(stem, cap), _Metric(f"{stem}50", cap, "all", 0.5), _Metric(f"{stem}75", cap, "all", 0.75)]
+
+    def by_size(stem: str) -> list[_Metric]:
+        return [_Metric(stem + size[0], cap, size) for size in list(SIZE_RANGES)[1 + keypoints :]]
+
+    recalls = by_threshold("AR") if keypoints else [_Metric(f"AR{own}", own) for own in settings.max_detections]
+    return by_threshold("AP") + by_size("AP") + recalls + by_size("AR")
+
+
+def summarize(
+    settings: CocoSettings, categories: Sequence[str], precision: NDArray[Any], recall: NDArray[Any]
+) -> Scores:
+    """From precision [sizes, thresholds, categories, levels] and recall [sizes + lower caps, thresholds, categories].
+
+    Recall is NaN where a category has nothing to find.
+    """
+    ap = np.where(np.isnan(recall[: len(precision)]), np.nan, precision.mean(3))
+    thresholds, lower_caps = np.array(settings.iou_thresholds), settings.max_detections[:-1]
+
+    def by_category(metric: _Metric) -> NDArray[Any]:
+        row = (
+            len(ap) + lower_caps.index(metric.cap) if metric.cap in lower_caps else list(SIZE_RANGES).index(metric.size)
+        )
+        values = (ap if metric.name.startswith("AP") else recall)[row]
+        return _mean(values if metric.threshold is None else values[abs(thresholds - metric.threshold) < 1e-9])
+
+    columns = {metric.name: by_category(metric) for metric in _metrics(settings)}
+    metrics = {name: float(_mean(values[~np.isnan(values)])) for name, values in columns.items()}
+    for stem in ("AP", "AP50"):
+        metrics |= {f"{stem}/{name}": value for name, value in zip(categories, columns[stem].tolist(), strict=True)}
+
+    present = ~np.isnan(columns["AP"])
+    names = [name for name, there in zip(categories, present, strict=True) if there]
+    own = precision[0].swapaxes(0, 1)[present]
+    curves = {f"PR/{name}": _curve(thresholds, values) for name, values in zip(names, own, strict=True)}
+    layouts = []
+    if 1 < len(names) <= _MOST_PRINTED:
+        layouts.append(Layout("class", ["AP", "AP50"], [(n, [f"AP/{n}", f"AP50/{n}"]) for n in names], 1))
+    for stem in ("AP", "AR"):
+        heads = [name for name in columns if name.startswith(stem)]
+        layouts.append(Layout("", heads, [(settings.kind, [*heads])], 1))
+    notes = [] if names else ["There is no ground truth to find, so every metric is NaN."]
+    return Scores(metrics, {"PR": _curve(thresholds, _mean(own))} | curves, layouts, notes)
+
+
+def _mean(values: NDArray[Any]) -> NDArray[Any]:
+    return np.asarray(values.mean(0)) if len(values) else np.full(values.shape[1:], np.nan)
+
+
+def _curve(thresholds: NDArray[Any], precision: NDArray[Any]) -> Curve:
+    each = {f"precision{threshold * 100:g}": row for threshold, row in zip(thresholds.tolist(), precision, strict=True)}
+    return {"recall": RECALL_LEVELS.copy(), "precision": precision.mean(0), **each}
+
+
+def summary_text(settings: CocoSettings, metrics: Mapping[str, float]) -> str:
+    """The lines that pycocotools prints, for the scripts that parse them. Here alone, undefined is -1."""
+    lines, thresholds = [], settings.iou_thresholds
+    for name, cap, size, threshold in _metrics(settings):
+        title = "Precision" if name.startswith("AP") else "Recall"
+        span = f"{thresholds[0]:.2f}:{thresholds[-1]:.2f}" if threshold is None else f"{threshold:.2f}"
+        value = -1 if math.isnan(metrics[name]) else metrics[name]
+        lines.append(
+            f" Average {title:10} ({name[:2]}) @[ IoU={span:9} | area={size:>6} | maxDets={cap:3} ] = {value:.3f}"
+        )
+    return "\n".join(lines)

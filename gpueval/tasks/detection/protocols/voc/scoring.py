@@ -1,0 +1,152 @@
+"""Pascal VOC's detection rules. Boxes here are in the devkit's 1-based, inclusive pixels."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from gpueval.errors import OptionError, listing, require_choice
+from gpueval.ops.curves import precision_at_recall, precision_scan
+from gpueval.ops.groups import find_groups, group_offsets, rank_within
+from gpueval.ops.iou import best_overlap
+from gpueval.ops.matching import claim_boxes
+from gpueval.structures.evidence import Evidence
+from gpueval.structures.scores import IGNORED, TRUE_POSITIVE, Curve, Layout, Scores
+from gpueval.structures.tables import Detections, Objects
+
+
+@dataclass(frozen=True)
+class Convention:
+    """Where the widely copied evaluators differ. The defaults are the VOCdevkit's."""
+
+    strictly_above: bool = False  # an IoU equal to the threshold is a miss
+    inclusive_sides: bool = True  # a side is max - min + 1
+    truth_shift: float = 0.0  # added to every ground-truth coordinate
+    max_corner_shift: float = 0.0  # added to a model's x2 and y2; x1 and y1 always gain 1
+    empty_class_ap: float = 0.0  # for a class without detections
+    undefined_precision: float = np.nan  # while every detection so far is ignored
+
+
+CONVENTIONS = {
+    "devkit": Convention(),
+    "py-faster-rcnn": Convention(strictly_above=True, undefined_precision=0.0),
+    "ssd.pytorch": Convention(
+        strictly_above=True,
+        inclusive_sides=False,
+        truth_shift=-1.0,
+        max_corner_shift=1.0,
+        empty_class_ap=-1.0,
+        undefined_precision=0.0,
+    ),
+}
+
+
+@dataclass(frozen=True)
+class VocScorer:
+    categories: Sequence[str]
+    eleven_point: bool
+    convention: str = "devkit"
+    iou_threshold: float = 0.5
+
+    def __post_init__(self) -> None:
+        require_choice("convention", self.convention, CONVENTIONS)
+        if not isinstance(self.iou_threshold, int | float | np.floating) or not 0 < self.iou_threshold <= 1:
+            raise OptionError(f"iou_threshold must be a number above 0 and at most 1, not {self.iou_threshold!r}.")
+
+    @property
+    def quirks(self) -> Convention:
+        return CONVENTIONS[self.convention]
+
+    def from_continuous(self, boxes: Tensor) -> Tensor:
+        """A model's continuous, 0-based boxes as this convention writes them to result files."""
+        return torch.cat([boxes[:, :2] + 1, boxes[:, 2:] + self.quirks.max_corner_shift], 1)
+
+    def match(self, detections: Detections, objects: Objects, backend: str) -> tuple[Tensor, Tensor, Tensor]:
+        """The detections' rows by class and falling score, and at each rank the outcome and the object picked."""
+        classes = len(self.categories)
+        groups, order = (objects.frame * classes + objects.label).sort(stable=True)
+        starts, counts = find_groups(groups, detections.frame * classes + detections.label)
+        targets = objects.box[order] + self.quirks.truth_shift
+        overlap, choice = best_overlap(
+            detections.box, targets, starts, counts, self.quirks.inclusive_sides, backend=backend
+        )
+        threshold = float(self.iou_threshold)
+        picks = torch.where(overlap > threshold if self.quirks.strictly_above else overlap >= threshold, choice, -1)
+        ranking = rank_within(detections.label, detections.score)
+        picks = torch.nn.functional.pad(order, (1, 0), value=-1).index_select(0, picks.index_select(0, ranking) + 1)
+        return ranking, claim_boxes(picks, objects.difficult, backend=backend), picks
+
+    def levels(self, device: torch.device) -> Tensor | None:
+        """The recalls at which AP is read. As in the devkit, k * 0.1 lands just above 0.3, 0.6 and 0.7."""
+        return torch.arange(11, dtype=torch.float64, device=device) * 0.1 if self.eleven_point else None
+
+    def score(self, detections: Detections, objects: Objects, backend: str) -> Scores:
+        classes = len(self.categories)
+        ranking, outcomes, _ = self.match(detections, objects, backend)
+        offsets = group_offsets(detections.label.index_select(0, ranking), classes)
+        positives = offsets.new_zeros(classes).index_add_(0, objects.label, (~objects.difficult).long())
+        hits, precision, envelope = precision_scan(outcomes, offsets, backend=backend)
+
+        # Sums of floats are left to the host, where their order is the same whatever the device.
+        bounds, totals, outcome = (column.cpu().numpy() for column in (offsets, positives, outcomes))
+        labels = np.repeat(np.arange(classes), np.diff(bounds))
+        judged = np.bincount(labels[outcome != IGNORED], minlength=classes)
+        if (levels := self.levels(offsets.device)) is not None:
+            ap = precision_at_recall(hits, envelope, offsets, positives, levels).cpu().numpy().mean(1)
+            ap[(judged == 0) & (totals > 0)] = self.quirks.undefined_precision
+        else:
+            steps = outcome == TRUE_POSITIVE
+            area = np.bincount(labels[steps], envelope.cpu().numpy()[steps], classes)
+            ap = _ratio(area, totals)
+        ap[np.diff(bounds) == 0] = self.quirks.empty_class_ap
+
+        columns = {
+            "recall": _ratio(hits.cpu().numpy(), totals[labels]),
+            "precision": precision.cpu().numpy(),
+            "score": detections.score.index_select(0, ranking).cpu().numpy(),
+        }
+        metrics = {"mAP": float(ap.mean())} | {f"AP/{n}": v for n, v in zip(self.categories, ap.tolist(), strict=True)}
+        rows: list[tuple[str, list[str | None]]] = [(name, [f"AP/{name}"]) for name in self.categories]
+        layout = Layout("class", ["AP"], [*rows, ("mAP", ["mAP"])])
+        return Scores(metrics, self._curves(columns, outcome, bounds), [layout], self._warnings(ap, totals))
+
+    def evidence(self, detections: Detections, objects: Objects, ids: Sequence[str], root: str | None) -> Evidence:
+        settings = vars(self) | {"categories": list(self.categories), "iou_threshold": float(self.iou_threshold)}
+        return Evidence.of("voc", {"objects": objects}, {"detections": detections}, settings, ids=ids, root=root)
+
+    def _curves(self, columns: Curve, outcome: NDArray[np.int8], bounds: NDArray[np.int64]) -> dict[str, Curve]:
+        curves = {}
+        for name, (start, end) in zip(self.categories, pairwise(bounds.tolist()), strict=True):
+            curves[f"PR/{name}"] = curve = {key: column[start:end] for key, column in columns.items()}
+            curve["precision"][np.logical_and.accumulate(outcome[start:end] == IGNORED)] = (
+                self.quirks.undefined_precision
+            )
+        return curves
+
+    def _warnings(self, ap: NDArray[np.float64], totals: NDArray[np.int64]) -> list[str]:
+        names, present, notes = np.array(self.categories), totals > 0, []
+        if not present.all():
+            effect = "make mAP NaN" if np.isnan(ap[~present]).any() else "lower mAP"
+            rest = f" Over the other classes it is {ap[present].mean():.4f}." if present.any() else ""
+            notes.append(
+                f"No non-difficult ground truth for {listing(names[~present])}. "
+                f"As in the devkit, such classes stay in the mean and {effect}.{rest}"
+            )
+        if (undefined := np.isnan(ap) & present).any():
+            notes.append(
+                f"Every detection of {listing(names[undefined])} lies on a difficult box, for which the 2007 devkit "
+                "gives AP NaN. convention='py-faster-rcnn' gives 0."
+            )
+        if (ap < 0).any():
+            notes.append(f"No detections of {listing(names[ap < 0])}: ssd.pytorch averages an AP of -1 into mAP.")
+        return notes
+
+
+def _ratio(top: NDArray[Any], bottom: NDArray[np.int64]) -> NDArray[np.float64]:
+    with np.errstate(invalid="ignore"):
+        return np.asarray(top / bottom, np.float64)

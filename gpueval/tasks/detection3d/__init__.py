@@ -1,0 +1,1 @@
+"""3D boxes from point clouds and images."""

@@ -1,0 +1,194 @@
+"""The toolkits' output forms, as one table of KITTI detections."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gpueval.datasets.kitti.annos import from_annos, is_anno
+from gpueval.datasets.predictions import BOXES, LABELS, SCORES, Field, as_tensor, dict_columns, require_finite, send
+from gpueval.errors import DataError, ModelError, listing
+from gpueval.structures import cameras as geometry
+from gpueval.structures.cameras import PROJECTIONS, Cameras
+from gpueval.structures.kitti import NO_ANGLE, PEDESTRIAN, TYPES, KittiDetections, no_box_3d
+from gpueval.structures.tables import AnyTable
+from gpueval.tasks.detection3d.protocols.kitti.rules import USUAL_CATEGORIES
+from gpueval.tasks.labels import Classes, LabelMap, names_by_label
+
+LIDAR, CAMERA, ALPHA = Field("lidar_boxes", (7,)), Field("camera_boxes", (7,)), Field("alpha")
+
+# The names that a model's classes may have. The last is COCO's word for a pedestrian.
+KNOWN_NAMES = (*TYPES, "person")
+
+
+@dataclass(frozen=True)
+class Form:
+    """A toolkit's output for one frame."""
+
+    keys: dict[str, str]  # its names for our fields
+    classes: Classes  # unless the model or the user says otherwise
+    projection: str
+
+
+_FROM_ONE, _FROM_ZERO = dict(enumerate(TYPES, 1)), list(USUAL_CATEGORIES)
+FORMS = {
+    "plain": Form({}, _FROM_ONE, "exact"),
+    "annotation": Form({}, TYPES, "exact"),
+    "openpcdet": Form(
+        {"pred_boxes": "lidar_boxes", "pred_scores": "scores", "pred_labels": "labels"}, _FROM_ONE, "openpcdet"
+    ),
+    "mmdet3d": Form({}, ["Pedestrian", "Cyclist", "Car"], "mmdet3d"),
+    "second": Form({"box3d_lidar": "lidar_boxes", "scores": "scores", "label_preds": "labels"}, _FROM_ZERO, "second"),
+    "sa-ssd": Form(
+        {
+            "box3d_camera": "camera_boxes",
+            "scores": "scores",
+            "label_preds": "labels",
+            "bbox": "boxes",
+            "alphas": "alpha",
+        },
+        _FROM_ZERO,
+        "sa-ssd",
+    ),
+}
+
+
+@dataclass(frozen=True)
+class ModelRows(KittiDetections):
+    """Detections whose float64 labels are still the model's own."""
+
+    form: Tensor  # int64 position in FORMS
+    kept: Tensor  # false for padding, and for boxes that the projection drops
+
+
+def tabulate(
+    outputs: Sequence[Any],
+    frames: Sequence[int],
+    places: Sequence[str],
+    device: torch.device,
+    cameras: Callable[[], Cameras],
+    projection: str | None,
+) -> ModelRows:
+    """One output for each of `frames`, with no host read. `cameras` gives a row for each, if they are needed."""
+    read = [_plain(output, place) for output, place in zip(outputs, places, strict=True)]
+    filled = [index for index, (_, own) in enumerate(read) if _has_rows(own)]
+    form, first = read[filled[0]] if filled else ("plain", {})
+    given = {key for index in filled for key, value in read[index][1].items() if value is not None}
+    fields = [field for field in (LIDAR, CAMERA, BOXES, ALPHA) if field.key in given]
+    if filled and fields in ([], [ALPHA]):
+        raise ModelError(f"{places[filled[0]]}: the output has no boxes, lidar_boxes or camera_boxes.")
+    if getattr(first.get(BOXES.key), "shape", ())[1:] == (7,):
+        raise ModelError(f"{places[filled[0]]}: boxes is for 2D boxes. Name 3D ones lidar_boxes or camera_boxes.")
+    fields = [SCORES, LABELS, *fields]
+    position, *columns = dict_columns([read[i][1] for i in filled], fields, filled, [places[i] for i in filled], device)
+    return finish(form, position, dict(zip(fields, columns, strict=True)), frames, cameras, projection)
+
+
+def finish(
+    form: str,
+    position: Tensor,
+    columns: Mapping[Field, Tensor],
+    frames: Sequence[int],
+    cameras: Callable[[], Cameras],
+    projection: str | None,
+) -> ModelRows:
+    """Derive what the float64 `columns` lack. `position` is each row's place among `frames`."""
+    rules, score = PROJECTIONS[projection or FORMS[form].projection], columns[SCORES]
+    box_3d, alpha, box = no_box_3d(score), torch.full_like(score, NO_ANGLE), columns.get(BOXES)
+    dropped = torch.zeros_like(score, dtype=torch.bool)
+    if CAMERA in columns:
+        box_3d, alpha = columns[CAMERA], geometry.observation_angle(columns[CAMERA])
+    elif LIDAR in columns:
+        box_3d, alpha, dropped = geometry.lidar_to_camera(columns[LIDAR], cameras().take(position), rules)
+    if box is None:
+        box = score.new_zeros(len(score), 4)
+        if len(score):
+            box, unseen = geometry.image_boxes(box_3d, cameras().take(position), rules)
+            dropped = dropped | unseen
+    frame = send(torch.tensor(frames, dtype=torch.int64, device="cpu"), score.device)[position]
+    kept = ~dropped | ~(box_3d.isfinite().all(1) & score.isfinite())  # NaN must come to light
+    kind = torch.full_like(frame, list(FORMS).index(form))
+    return ModelRows(frame, columns[LABELS], score, box, columns.get(ALPHA, alpha), box_3d, kind, kept)
+
+
+def no_rows(device: torch.device) -> ModelRows:
+    own = KittiDetections.empty(device)
+    return ModelRows(**own.columns() | {"label": own.score, "form": own.frame, "kept": own.frame.bool()})
+
+
+def relabel(rows: ModelRows, classes: Classes | None, names: Sequence[object]) -> tuple[KittiDetections, list[str]]:
+    """Checked detections with KITTI's types, and the model's classes that KITTI lacks."""
+    rows = rows.where(rows.kept)
+    solid = rows.box_3d.isfinite().all(1) & rows.alpha.isfinite()
+    require_finite(replace(rows, box=rows.box.masked_fill(~solid[:, None], torch.nan)), names)
+    form = _form_of(rows)
+    own = FORMS[form].classes if classes is None or form == "annotation" else as_counted(classes, rows)
+    labels = LabelMap(own, KNOWN_NAMES)
+    detections = KittiDetections(rows.frame, rows.label, rows.score, rows.box, rows.alpha, rows.box_3d)
+    return as_types(labels.apply(detections, names)), labels.dropped
+
+
+def as_counted(classes: Classes, rows: ModelRows) -> Classes:
+    """OpenPCDet's CLASS_NAMES start at label 1. Any other list starts at 0."""
+    names = names_by_label(classes)
+    listed = not isinstance(classes, Mapping) and names[0].casefold() in map(str.casefold, TYPES)
+    return dict(enumerate(names.values(), 1)) if listed and _form_of(rows) == "openpcdet" else classes
+
+
+def _form_of(rows: ModelRows) -> str:
+    return list(FORMS)[int(rows.form[0])] if len(rows) else "plain"
+
+
+def as_types(table: AnyTable) -> AnyTable:
+    """From positions in KNOWN_NAMES to positions in TYPES."""
+    label = table.columns()["label"]
+    return type(table)(**table.columns() | {"label": label.masked_fill(label == len(TYPES), PEDESTRIAN)})
+
+
+def _has_rows(own: Mapping[str, Any]) -> bool:
+    return any(value is not None and _filled(value) for value in own.values())
+
+
+def _filled(value: Any) -> bool:
+    return 0 not in value.shape if hasattr(value, "shape") else value not in ([], ())
+
+
+def _plain(output: Any, place: str) -> tuple[str, dict[str, Any]]:
+    """The output's form, and its values under our names."""
+    instances = getattr(output, "pred_instances_3d", None)
+    if instances is not None:
+        boxes = instances.bboxes_3d
+        own = {"scores": instances.scores_3d, "labels": instances.labels_3d}
+        if type(boxes).__name__.startswith("Camera"):
+            return "mmdet3d", own | {CAMERA.key: boxes.tensor[:, :7]}
+        return "mmdet3d", own | {LIDAR.key: geometry.as_lidar(boxes.tensor[:, :7].double(), True, False)}
+    if is_anno(output):
+        rows = from_annos([output], f"{place}: output", ("bbox", "score")).as_detections()
+        own = {"scores": rows.score, "labels": rows.label, "boxes": rows.box, "alpha": rows.alpha}
+        return "annotation", own | {CAMERA.key: rows.box_3d}
+    if isinstance(output, Mapping):
+        if "scores" in output and "labels" in output:
+            return "plain", {
+                field.key: output.get(field.key) for field in (SCORES, LABELS, BOXES, LIDAR, CAMERA, ALPHA)
+            }
+        for name, form in FORMS.items():
+            if form.keys and form.keys.keys() <= output.keys():
+                return name, _renamed(output, name, place)
+        if "bbox" in output and output["bbox"] is None:  # SA-SSD found nothing
+            return "sa-ssd", {}
+    found = f"the keys {listing(output)}" if isinstance(output, Mapping) else f"a {type(output).__name__}"
+    raise ModelError(
+        f"{place}: expected a dict with scores, labels and lidar_boxes or camera_boxes, or the output of OpenPCDet, "
+        f"mmdet3d, SECOND or SA-SSD, but got {found}. Pass decode= to convert it."
+    )
+
+
+def _renamed(output: Mapping[str, Any], form: str, place: str) -> dict[str, Any]:
+    own = {ours: output[theirs] for theirs, ours in FORMS[form].keys.items()}
+    if own.get(LIDAR.key) is not None and _filled(boxes := as_tensor(own[LIDAR.key], f"{place}: the boxes")):
+        if boxes.ndim != 2 or boxes.shape[1] < 7:
+            raise DataError(f"{place}: the 3D boxes must have the shape [N, 7], not {list(boxes.shape)}.")
+        own[LIDAR.key] = geometry.as_lidar(boxes[:, :7].double(), False, old_style=form == "second")
+    return own

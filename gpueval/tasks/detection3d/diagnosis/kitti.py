@@ -1,0 +1,120 @@
+"""KITTI. Diagnosis and comparison use the headline's overlap, at the strict threshold and the moderate difficulty."""
+
+import contextlib
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+from torch import Tensor
+
+from gpueval.datasets.kitti.sensors import USUAL_SHAPE, read_calibration
+from gpueval.errors import DataError
+from gpueval.report.analysis import Analysis
+from gpueval.report.content import Cell, Chart, Outline, Picture, Plot, Section, Series, Sheet
+from gpueval.structures.kitti import KittiDetections, KittiLabels
+from gpueval.tasks.detection3d.diagnosis.outcomes import KittiMatches, find_outcomes
+from gpueval.tasks.detection3d.diagnosis.pictures import from_above, on_image, range_rings
+from gpueval.tasks.detection3d.diagnosis.sections import KittiDiagnosis
+from gpueval.tasks.detection3d.protocols.kitti.rules import DIFFICULTIES, STRICT
+from gpueval.tasks.detection3d.protocols.kitti.scoring import row_name
+
+_MOST_OTHERS = 50  # labels that do not count, in one picture
+
+
+class KittiAnalysis(Analysis):
+    @property
+    def categories(self) -> list[str]:
+        return list(self.evidence.settings["categories"])
+
+    @property
+    def overlap(self) -> str:
+        return str(self.evidence.settings["overlap"])
+
+    def plots(self) -> list[Plot]:
+        def chart(row: str) -> Chart:
+            curves = {level: self.curves[f"PR/{row}/{level}"] for level in DIFFICULTIES}
+            series = [
+                Series(level, curve["recall"], curve["precision"], self.metrics[f"{row}/{level}/R40"])
+                for level, curve in curves.items()
+            ]
+            return Chart(row.partition("/")[2], series)
+
+        return [
+            Plot(f"{name} PR curves", "recall", "precision", list(map(chart, self._rows(name))), (0, 1), (0, 1))
+            for name in self.categories
+        ]
+
+    def breakdowns(self) -> list[Sheet]:
+        m, names, levels = self._matches, self.categories, ("moderate", "easy", "hard")
+        labels, detections = (column.bincount(minlength=len(names)).tolist() for column in (m.truth_label, m.label))
+        by_class: list[list[Cell]] = [
+            [name, *(self.metrics[f"{row_name(name, self.overlap, STRICT)}/{level}/R40"] for level in levels), *counts]
+            for name, *counts in zip(names, labels, detections, strict=True)
+        ]
+        by_overlap: list[list[Cell]] = [
+            [row.replace("/", " "), *(self.metrics[f"{row}/{level}/R40"] for level in levels)]
+            for name in names
+            for row in self._rows(name)
+        ]
+        headings = [f"{self.overlap} {level}" for level in levels]
+        return [
+            Sheet("class", ["class", *headings, "moderate labels", "detections"], by_class),
+            Sheet("overlap", ["class and overlap", *levels], by_overlap),
+            *([self._diagnosis.distance_sheet()] if self.overlap != "bbox" else []),
+        ]
+
+    def diagnose(self) -> list[Section]:
+        own, m = self._diagnosis, self._matches
+        if not len(m.labels):
+            return [Section("Errors by kind", ["No label counts at the moderate difficulty, so there is no AP."])]
+        if self.overlap == "bbox":
+            geometry = [own.box_bias(m.detections.box, m.labels.box)]
+        else:
+            geometry = [own.ap_by_distance(), own.spatial_errors()]
+        return [own.error_kinds(), *geometry, own.confusion(), own.thresholds(), own.worst_frames(self._draw)]
+
+    @property
+    def unit_count(self) -> int:
+        return len(self.evidence.facts["ids"])
+
+    def resample(self, copies: Tensor) -> Tensor:
+        return self._matches.resample(copies)
+
+    def _rows(self, category: str) -> list[str]:
+        """Names such as Car/3d@0.70: the strict overlaps, and then aos and the loose ones."""
+        rows = dict.fromkeys(name.rsplit("/", 2)[0] for name in self.metrics if name.startswith(f"{category}/"))
+        strict = [row_name(category, overlap, STRICT) for overlap in ("bbox", "bev", "3d", "aos")]
+        return [row for row in dict.fromkeys([*strict, *rows]) if row in rows]
+
+    @cached_property
+    def _matches(self) -> KittiMatches:
+        tables = self.table("detections", KittiDetections), self.table("labels", KittiLabels)
+        return find_outcomes(*tables, self.categories, self.evidence.facts["ids"], self.overlap)
+
+    @cached_property
+    def _diagnosis(self) -> KittiDiagnosis:
+        names, present = self.categories, self._matches.truth_label.unique().tolist()
+        scope = f"{names[present[0]]}'s" if len(present) == 1 else "the classes' mean"
+        return KittiDiagnosis(self._matches, names, f"{scope} moderate {self.overlap} AP")
+
+    def _draw(self, frame: int, summary: str, rows: Tensor, objects: Tensor) -> list[Picture]:
+        m, name, root = self._matches, self.evidence.facts["ids"][frame], self.evidence.facts["root"]
+        others = m.others.take((m.others.frame == frame).nonzero().flatten()[:_MOST_OTHERS])
+        tables: list[KittiDetections | KittiLabels] = [others, m.detections.take(rows), m.labels.take(objects)]
+        image, projection = None if root is None else str(Path(root, "image_2", f"{name}.png")), None
+        if root is not None and self.overlap == "3d":
+            with contextlib.suppress(DataError):  # a saved result outlives its data set
+                projection = read_calibration(Path(root, "calib", f"{name}.txt"))["P2"].to(self.device)
+
+        views = [[on_image(table, projection) for table in tables]]
+        if self.overlap != "bbox":
+            views.append([from_above(table) for table in tables])
+        front, *above = (
+            [Outline("context", strokes) for strokes in context] + self._diagnosis.outlines(rows, objects, *scored)
+            for context, *scored in views
+        )
+        unlabelled = ([replace(outline, label="") for outline in own] for own in above)  # words would hide the boxes
+        return [
+            Picture(f"{name}: {summary}", image, front, (USUAL_SHAPE[1], USUAL_SHAPE[0])),
+            *(Picture(f"{name} from above", None, range_rings(own) + own) for own in unlabelled),
+        ]

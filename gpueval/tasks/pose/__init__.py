@@ -1,0 +1,1 @@
+"""Multi-person poses and their tracks in video."""

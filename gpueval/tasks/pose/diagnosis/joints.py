@@ -1,0 +1,201 @@
+"""What became of each joint in the matching behind PoseTrack's AP, and what each kind of error costs."""
+
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from gpueval.errors import listing
+from gpueval.ops.groups import by_falling_score, expand_ranges
+from gpueval.ops.pose_matching import lengths
+from gpueval.ops.resampling import resampled_ap, resampled_counts
+from gpueval.report.content import Cell, HeatMap, Section, Sheet
+from gpueval.structures.joints import COUNT, JOINTS, Skeleton
+from gpueval.structures.scores import FALSE_POSITIVE, IGNORED, TRUE_POSITIVE
+from gpueval.tasks.pose.protocols.posetrack.precision import match_poses, rank_joints
+from gpueval.tasks.pose.protocols.posetrack.scene import CLOSE, Scene, View
+
+_NOTABLE_SHIFT, _LEAST_SAMPLES, _MAP_REACH = 0.15, 10, 1.0  # the first and the last in head sizes
+_ADVICE = {
+    "swapped": "left and right are confused, so check the order of the joints and the flip test",
+    "misplaced": "people are found, but joints lie over half a head size from their place",
+    "unlabelled": "joints are predicted that the ground truth lacks, so hidden ones should score lower",
+    "duplicate": "people get more than one pose, so check NMS or lower oks_threshold",
+    "stray": "poses fit nobody who is labelled",
+    "joint missed": "people are found without some of their joints, so keep weak joints for AP",
+    "person missed": "people get no pose at all, so check the detector and box_threshold",
+}
+
+
+class JointMatches:
+    """Masks are [poses, 15] or [people, 15]."""
+
+    def __init__(self, scene: Scene, view: View, ap_without_truth: float) -> None:
+        self.scene, self.view, self.ap_without_truth = scene, view, ap_without_truth
+        self.outcomes, winners = match_poses(scene, view, "torch")
+        self.assigned = winners >= 0
+        self.person = self.assigned.nonzero()[:, 0]
+        self.pose = winners[self.person]
+        self.found = self._of_people(self.outcomes == TRUE_POSITIVE)
+
+    def resampled_map(self, copies: Tensor) -> Tensor:
+        """[R]: the mAP of data sets that hold each sequence `copies[r, s]` times, one whole copy after another."""
+        outcomes, joint, sequence, score = self._ranked(self.outcomes)
+        # Equal scores rank by their place in the data set, so a sequence's run of them is repeated as a whole.
+        # It is laid out once for each copy, under a unit that is present if the sequence has so many copies.
+        changes = (joint.diff() != 0) | (sequence.diff() != 0) | (score.diff() != 0)
+        starts = pad(changes, (1, 0), value=True)[: len(joint)].nonzero()[:, 0]
+        sizes, most = starts.diff(append=starts.new_full((1,), len(joint))), int(copies.max())
+        run, copy = expand_ranges((sizes > 1).long(), torch.where(sizes > 1, most, 1))
+        owner, rows = expand_ranges(starts[run], sizes[run])
+        units = sequence[rows] + copy[owner] * copies.shape[1]
+        present = torch.cat([copies, *((copies > earlier).to(copies.dtype) for earlier in range(most))], 1)
+
+        positives = resampled_counts(*self._labelled(self.view.truth.joints), COUNT, copies)
+        ap = resampled_ap(outcomes[rows], joint[rows], units, positives, None, present)
+        return self._by_the_rules(ap, positives, resampled_counts(joint, sequence, COUNT, copies)).nanmean(1)
+
+    def map_by_sequence(self, count: int) -> tuple[Tensor, Tensor]:
+        """The official mAP, which counts a joint that never occurs as 0, and the mean over the labelled joints."""
+        ap, positives, predicted = self._ap(self.outcomes, self.view.truth.joints, count)
+        return self._by_the_rules(ap, positives, predicted).nanmean(1), ap.masked_fill(positives == 0, np.nan).nanmean(
+            1
+        )
+
+    def error_section(self) -> Section:
+        false, missed = self._kinds
+        labelled = self.view.truth.joints
+        # A joint that lies in the wrong place is put right where the person has it. Other false ones are dropped.
+        has_place = self._of_poses(labelled)
+        repaired = torch.full_like(self.outcomes, IGNORED).masked_fill_(has_place, TRUE_POSITIVE)
+        before = self._ap(self.outcomes, labelled)
+        official, is_labelled = self._by_the_rules(*before), before[1] > 0
+        baseline = float(official.nanmean())
+
+        def price(outcomes: Tensor, labelled: Tensor) -> float:
+            ap, positives, predicted = self._ap(outcomes, labelled)
+            # A joint that was only ever missed has no fault left.
+            ap = ap.masked_fill(positives + predicted == 0, 1)
+            return float(torch.where(is_labelled, ap, official).nanmean()) - baseline
+
+        prices = {kind: price(torch.where(mask, repaired, self.outcomes), labelled) for kind, mask in false.items()}
+        prices |= {kind: price(self.outcomes, labelled & ~mask) for kind, mask in missed.items()}
+        counts = {kind: mask.sum(0).tolist() for kind, mask in (false | missed).items()}
+        ranked = sorted(prices, key=lambda kind: (-np.nan_to_num(prices[kind]), -sum(counts[kind])))
+
+        findings = ["No kind of error costs any AP."]
+        if prices[worst := ranked[0]] > 0:
+            findings = [
+                f"The costliest error is '{worst}': {_ADVICE[worst]}. It is commonest at "
+                f"{JOINTS[np.argmax(counts[worst])]}, and fixing it alone would raise mAP from {baseline:.3f} to "
+                f"{baseline + prices[worst]:.3f}."
+            ]
+        elif sum(counts[worst]):
+            findings = [f"No kind of error alone costs any AP. The commonest is '{worst}': {_ADVICE[worst]}."]
+        rows: list[list[Cell]] = [[kind, sum(counts[kind]), prices[kind]] for kind in ranked]
+        by_joint: list[list[Cell]] = [list(row) for row in zip(JOINTS, *counts.values(), strict=True)]
+        sheets = [
+            Sheet("errors", ["kind", "joints", "mAP regained"], rows),
+            Sheet("errors by joint", ["joint", *counts], by_joint),
+        ]
+        return Section("Errors by kind", findings, sheets)
+
+    def shift_section(self) -> Section:
+        """How far each joint of an assigned pose lies from its place. Swapped joints are left out."""
+        usable = (self.view.poses.joints & ~self._kinds[0]["swapped"])[self.pose] & self.view.truth.joints[self.person]
+        offsets, shown = self._offsets(list(range(COUNT))).cpu().numpy(), usable.cpu().numpy()
+        rows: list[list[Cell]] = []
+        shifts = []
+        for joint in np.flatnonzero(shown.any(0)):
+            own = offsets[shown[:, joint], joint]
+            x, y = np.median(own, 0).tolist()
+            rows.append([JOINTS[joint], x, y, float(np.median(np.hypot(*own.T)))])
+            for value, (low, high) in ((x, ("left", "right")), (y, ("up", "down"))):
+                if abs(value) >= _NOTABLE_SHIFT and len(own) >= _LEAST_SAMPLES:
+                    shifts.append((abs(value), f"{JOINTS[joint]} {high if value > 0 else low} by {abs(value):.2f}"))
+        if not rows:
+            return Section("Place of the joints", ["No pose fits a labelled person."])
+        named = listing((text for _, text in sorted(shifts, reverse=True)), 4)
+        finding = (
+            f"Joints are shifted, at the median and in head sizes: {named}."
+            if shifts
+            else f"No joint shows a steady shift of {_NOTABLE_SHIFT} head sizes or more."
+        )
+        reach = (-_MAP_REACH, _MAP_REACH)
+        right, down = offsets[shown].T
+        counts = np.histogram2d(down, right, bins=41, range=[reach, reach])[0]
+        plot = HeatMap("Joint error", "right / head size", "down / head size", counts, x_range=reach, y_range=reach)
+        sheet = Sheet("shifts", ["joint", "median right", "median down", "median distance"], rows)
+        return Section("Place of the joints", [finding], [sheet], [plot])
+
+    @cached_property
+    def best_threshold(self) -> float:
+        """The least score of the joints whose hits outnumber their false positives the most. -inf keeps all."""
+        outcomes, _, _, score = self._ranked(self.outcomes)
+        order = by_falling_score(score)
+        score, lead = score[order], (2 * outcomes[order].long() - 1).cumsum(0)
+        lead[:-1] *= score.diff() != 0  # no threshold parts equal scores
+        return float(score[lead.argmax()]) if len(lead) and lead.max() > lead[-1].clamp(min=0) else -np.inf
+
+    @cached_property
+    def _kinds(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """The false positives by kind, and the labelled joints that nothing aims at."""
+        scene, labelled, predicted = self.scene, self.view.truth.joints, self.view.poses.joints
+        false, mirrored = self.outcomes == FALSE_POSITIVE, Skeleton(JOINTS).mirrored
+        on_other_side = torch.zeros_like(false)
+        on_other_side[self.pose] = (lengths(self._offsets(mirrored)) <= CLOSE) & labelled[self.person][:, mirrored]
+        has_place, assigned = self._of_poses(labelled), self._of_poses(torch.ones_like(labelled))
+        close, on_someone = self.view.near & (scene.distance <= CLOSE), torch.zeros_like(false)
+        on_someone[scene.pose[close], scene.joint[close]] = True
+        repeats = (2 * on_someone.sum(1) >= predicted.sum(1))[:, None]
+        return {
+            "swapped": false & on_other_side,
+            "misplaced": false & ~on_other_side & has_place,
+            "unlabelled": false & ~on_other_side & ~has_place & assigned,
+            "duplicate": false & ~assigned & repeats,
+            "stray": false & ~assigned & ~repeats,
+        }, {
+            "joint missed": labelled & self._of_people(~predicted),
+            "person missed": labelled & ~self.assigned[:, None],
+        }
+
+    def _offsets(self, joints: list[int]) -> Tensor:
+        """[assigned, 15, 2]: from these joints of each person to the joints of their pose, in head sizes."""
+        true = self.scene.people.points[self.person][:, joints, :2]
+        return (self.scene.poses.points[self.pose, :, :2] - true) / self.scene.head_sizes[self.person, None, None]
+
+    def _of_people(self, of_poses: Tensor) -> Tensor:
+        return torch.zeros_like(self.view.truth.joints).index_copy_(0, self.person, of_poses[self.pose])
+
+    def _of_poses(self, of_people: Tensor) -> Tensor:
+        return torch.zeros_like(self.view.poses.joints).index_copy_(0, self.pose, of_people[self.person])
+
+    @cached_property
+    def _ranking(self) -> Tensor:
+        return rank_joints(self.scene.poses)
+
+    def _ranked(self, outcomes: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The outcome, joint, sequence and score of the joints that count, by joint and then rank."""
+        joint, rank = (outcomes.T.gather(1, self._ranking) != IGNORED).nonzero(as_tuple=True)
+        pose, poses = self._ranking[joint, rank], self.scene.poses
+        sequence = self.scene.truth.frames.sequence[poses.frame[pose]]
+        return outcomes[pose, joint], joint, sequence, poses.points[pose, joint, 2]
+
+    def _labelled(self, mask: Tensor) -> tuple[Tensor, Tensor]:
+        person, joint = mask.nonzero(as_tuple=True)
+        return joint, self.scene.truth.frames.sequence[self.scene.people.frame[person]]
+
+    def _ap(self, outcomes: Tensor, labelled: Tensor, sequences: int | None = None) -> list[Tensor]:
+        """AP, labelled joints and predicted joints, [sequences, 15] each, or [1, 15] for all together."""
+        ranked, joint, sequence, _ = self._ranked(outcomes)
+        true_joint, true_sequence = self._labelled(labelled)
+        stride, size = (0, COUNT) if sequences is None else (COUNT, sequences * COUNT)
+        lists, order = (sequence * stride + joint).sort(stable=True)
+        positives = (true_sequence * stride + true_joint).bincount(minlength=size)
+        ap = resampled_ap(ranked[order], lists, torch.zeros_like(lists), positives[None], None, lists.new_ones(1, 1))
+        return [values.view(-1, COUNT) for values in (ap, positives, lists.bincount(minlength=size))]
+
+    def _by_the_rules(self, ap: Tensor, positives: Tensor, predicted: Tensor) -> Tensor:
+        return ap.masked_fill((positives == 0) & (predicted > 0), self.ap_without_truth)

@@ -1,0 +1,188 @@
+"""PoseTrack."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from torch import Tensor
+
+from gpueval.datasets.posetrack.annotations import image_paths
+from gpueval.report.analysis import Analysis, pr_series
+from gpueval.report.content import Cell, Chart, Outline, Picture, Plot, Section, Series, Sheet, Strokes
+from gpueval.structures.joints import JOINTS
+from gpueval.structures.poses import Frames, People, Poses, Truth
+from gpueval.structures.scores import FALSE_POSITIVE, TRUE_POSITIVE
+from gpueval.tasks.pose.diagnosis.joints import JointMatches
+from gpueval.tasks.pose.diagnosis.tracks import TrackMatches
+from gpueval.tasks.pose.protocols.posetrack.scene import Array, Scene, ratio
+from gpueval.tasks.pose.protocols.posetrack.scoring import PoseTrackScorer
+
+_WORST, _MOST_DRAWN = 6, 30
+_FAIR_AP = "AP of labelled joints"
+# Across the legs, across the arms, the sides of the trunk, and the head. The nose is often not labelled.
+_LIMBS = (*pairwise(range(6)), *pairwise(range(6, 12)), (2, 8), (3, 9), (8, 12), (9, 12), (12, 13), (12, 14))
+
+_Kind = Literal["truth", "missed", "right", "wrong"]
+
+
+class PoseTrackAnalysis(Analysis):
+    unit = "sequences"
+
+    @property
+    def sequences(self) -> list[str]:
+        return list(self.evidence.facts["sequences"])
+
+    @property
+    def unit_count(self) -> int:
+        return len(self.sequences)
+
+    def plots(self) -> list[Plot]:
+        charts = [Chart(name, [pr_series(self.curves[f"PR/{name}"], self.metrics[f"AP/{name}"])]) for name in JOINTS]
+        plots = [Plot("PR curves", "recall", "precision", charts, (0, 1), (0, 1))]
+        if curve := self.curves.get("HOTA"):
+            names = ("HOTA", "DetA", "AssA")
+            charts = [Chart(name, [Series("", curve["alpha"], curve[name], self.metrics[name])]) for name in names]
+            plots.append(Plot("HOTA by alpha", "alpha, the least similarity", "score", charts, (0, 1), (0, 1)))
+        return plots
+
+    def breakdowns(self) -> list[Sheet]:
+        names = ("AP", "pose_precision", "pose_recall", "MOTA", "MOTP", "HOTA")
+        by_joint: dict[str, list[Any]] = {"joint": list(JOINTS)}
+        for name in (name for name in names if f"{name}/{JOINTS[0]}" in self.metrics):
+            by_joint[name] = [self.metrics[f"{name}/{joint}"] for joint in JOINTS]
+        by_joint["labelled"] = self._joints.view.truth.joints.sum(0).tolist()
+        return [_sheet("joint", by_joint), _sheet("sequence", self._by_sequence)]
+
+    def diagnose(self) -> list[Section]:
+        joints, tracks = self._joints, self._tracks
+        tracking = [tracks.section(self._place, joints.best_threshold)] if tracks else []
+        return [
+            joints.error_section(),
+            joints.shift_section(),
+            *tracking,
+            self._worst_sequences(),
+            self._worst_frames(),
+        ]
+
+    def resample(self, copies: Tensor) -> Tensor:
+        return self._joints.resampled_map(copies)
+
+    @cached_property
+    def _protocol(self) -> PoseTrackScorer:
+        return PoseTrackScorer(**self.evidence.settings, joint_threshold=self.evidence.facts["joint_threshold"])
+
+    @cached_property
+    def _joints(self) -> JointMatches:
+        polygons = (self.evidence.truth["polygons"][name].to(self.device) for name in ("offsets", "corners"))
+        truth = Truth(
+            self.evidence.facts["names"], self.table("frames", Frames), self.table("people", People), *polygons
+        )
+        scene = Scene.measure(self.table("poses", Poses), truth, "torch")
+        return JointMatches(scene, scene.view(self._protocol.kit), self._protocol.ap_without_truth)
+
+    @cached_property
+    def _tracks(self) -> TrackMatches | None:
+        if "MOTA" not in self.metrics:
+            return None
+        return TrackMatches(self._protocol, self._protocol.timelines(self._joints.scene, self._joints.view))
+
+    @cached_property
+    def _sequence_of(self) -> Array:
+        return self.evidence.truth["frames"]["sequence"].numpy()
+
+    @cached_property
+    def _by_sequence(self) -> dict[str, list[Any]]:
+        """Each sequence's metrics are those that it would get alone."""
+        count, scored = self.unit_count, self._joints.view.frames.cpu().numpy()
+        frames = np.bincount(self._sequence_of[scored], minlength=count)
+        official, fair = (ap.cpu().numpy() for ap in self._joints.map_by_sequence(count))
+        ap = {"mAP": np.where(frames > 0, official, np.nan).tolist(), _FAIR_AP: fair.tolist()}
+        tracking = self._tracks.by_sequence(count) if self._tracks else {}
+        return {"sequence": self.sequences, **ap, **tracking, "frames": frames.tolist()}
+
+    def _place(self, frame: int) -> list[Cell]:
+        image = self.evidence.facts["names"][frame].replace("\\", "/").rpartition("/")[2]
+        return [self.evidence.facts["sequences"][self._sequence_of[frame]], image]
+
+    def _per_frame(self, side: Poses, mask: Tensor) -> Array:
+        return np.bincount(side.frame.cpu().numpy(), mask.sum(1).cpu().numpy(), len(self._sequence_of)).astype(int)
+
+    def _worst_sequences(self) -> Section:
+        joints, columns = self._joints, self._by_sequence
+        labelled, found = (self._per_frame(joints.scene.people, m) for m in (joints.view.truth.joints, joints.found))
+        switching = self._tracks.counts.switches.sum(1) if self._tracks else np.zeros_like(found)
+
+        def worst(metric: str) -> list[int]:
+            values = np.array(columns.get(metric, []))
+            return [own for own in values.argsort(kind="stable").tolist() if not np.isnan(values[own])]
+
+        charts = []
+        for own in worst(_FAIR_AP)[:_WORST]:
+            frames = np.flatnonzero(self._sequence_of == own)
+            times = np.flatnonzero(labelled[frames])
+            series = Series("", times + 1, ratio(found, labelled)[frames[times]])
+            marks = (np.flatnonzero(switching[frames]) + 1).tolist()
+            heading = f"{self.sequences[own]}, AP {columns[_FAIR_AP][own]:.3f}"
+            charts.append(Chart(heading, [series], points=len(times) == 1, marks=marks))
+
+        findings = [
+            f"The worst sequences by {metric} are "
+            + ", ".join(f"{self.sequences[own]} ({columns[metric][own]:.3f})" for own in order[:3])
+            + "."
+            for metric in (_FAIR_AP, "MOTA")
+            if len(order := worst(metric)) > 1
+        ]
+        title = "Joints found over time" + ", with switches dotted" * bool(self._tracks)
+        plot = Plot(title, "frame", "share found", charts, y_range=(0, 1))
+        return Section("Worst sequences", findings, plots=[plot])
+
+    def _worst_frames(self) -> Section:
+        """Neighbouring frames look alike, so every sequence shows its worst before any shows a second."""
+        joints, scene = self._joints, self._joints.scene
+        right = joints.outcomes == TRUE_POSITIVE
+        false = (joints.outcomes == FALSE_POSITIVE) & (scene.poses.points[..., 2] >= joints.best_threshold)
+        missed = joints.view.truth.joints & ~joints.found
+        wrong, lost = self._per_frame(scene.poses, false), self._per_frame(scene.people, missed)
+        order = np.lexsort((-(wrong + lost), self._sequence_of))
+        order = order[(wrong + lost)[order] > 0]
+        turn = np.arange(len(order)) - np.searchsorted(self._sequence_of[order], self._sequence_of[order])
+        worst = order[np.lexsort((-(wrong + lost)[order], turn))[:_WORST]].tolist()
+
+        images = image_paths(Path(self.evidence.facts["folder"]), [scene.truth.names[frame] for frame in worst])
+        pictures = []
+        for frame, image in zip(worst, images, strict=True):
+            outlines = [
+                *_skeletons(scene.people, frame, {"truth": joints.found, "missed": missed}),
+                *_skeletons(scene.poses, frame, {"right": right, "wrong": false}),
+            ]
+            caption = "{}, {}".format(*self._place(frame)) + f": {wrong[frame]} false, {lost[frame]} missed"
+            pictures.append(Picture(caption, str(image), outlines))
+        return Section("The worst frames", pictures=pictures)
+
+
+def _sheet(title: str, columns: dict[str, list[Any]]) -> Sheet:
+    return Sheet(title, list(columns), [list(row) for row in zip(*columns.values(), strict=True)])
+
+
+def _skeletons(side: Poses, frame: int, kinds: dict[_Kind, Tensor]) -> Iterator[Outline]:
+    """`kinds` has the mask of the good joints and then that of the bad. A limb is bad if either end is."""
+    (good_kind, good), (bad_kind, bad) = kinds.items()
+    rows = ((side.frame == frame) & (good | bad).any(1)).nonzero()[:, 0]
+    rows = rows[side.points[rows, :, 2].nanmean(1).argsort(descending=True, stable=True)[:_MOST_DRAWN]]
+    for points, sound, faulty in zip(
+        side.points[rows, :, :2].tolist(), good[rows].tolist(), bad[rows].tolist(), strict=True
+    ):
+        shown = [joint for joint in range(len(JOINTS)) if sound[joint] or faulty[joint]]
+        radius = max(float(np.ptp([points[joint] for joint in shown], 0).max()) / 70, 1)
+        strokes: tuple[Strokes, Strokes] = [], []
+        for joint in shown:
+            x, y = points[joint]
+            diamond = [(x - radius, y), (x, y - radius), (x + radius, y), (x, y + radius), (x - radius, y)]
+            strokes[faulty[joint]].append(diamond)
+        for a, b in _LIMBS:
+            if a in shown and b in shown:
+                strokes[faulty[a] or faulty[b]].append([tuple(points[a]), tuple(points[b])])
+        yield from (Outline(kind, own) for kind, own in zip((good_kind, bad_kind), strokes, strict=True) if own)

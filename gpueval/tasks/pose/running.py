@@ -1,0 +1,173 @@
+"""Running a pose model over sequences of frames."""
+
+import contextlib
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpueval.datasets.images import ImageFiles
+from gpueval.datasets.posetrack.outputs import Candidates, from_pose_dicts, mark_broken
+from gpueval.engine.session import Session
+from gpueval.engine.work import Piece, share_work
+from gpueval.errors import ModelError
+from gpueval.ops.groups import group_offsets
+from gpueval.ops.oks import oks_nms, pose_scores
+from gpueval.structures.joints import SIGMAS, Skeleton
+from gpueval.structures.poses import NO_TRACK
+from gpueval.structures.tables import Detections
+from gpueval.tasks.detection.adapters.base import Detector, Sample, describe, keep_pixels
+from gpueval.tasks.pose.adapters.top_down import TopDown
+from gpueval.tasks.pose.linking import Linker, box_areas
+
+_CROPS_PER_FRAME = 8  # a top-down forward pass takes up to this many times the batch size
+_MOST_LINKED = 1000  # poses in a frame, each of which is compared with all of the frame before
+_NEEDS_BOXES = "A heatmap network needs boxes: pass detector= (--detector) or person_boxes= (--person-boxes)."
+
+# Takes frames of one sequence, in order, and their pixels.
+Step = Callable[[list[int], list[Sample]], Candidates]
+
+
+@dataclass(frozen=True)
+class Finish:
+    """What is done to a sequence's people once the model has seen all of its frames."""
+
+    box_threshold: float | None
+    oks_threshold: float | None
+    soft: bool
+    linker: Linker
+
+    def __call__(self, people: Candidates, frames: list[int], names: Sequence[str], backend: str) -> Candidates:
+        if len(inverted := people.frame[(people.box[:, 2:] < people.box[:, :2]).any(1)]):
+            raise ModelError(
+                f"Frame {names[int(inverted[0])]}: a box ends before it starts. Boxes are x1, y1, x2, y2, not xywh."
+            )
+        if self.box_threshold is not None:
+            people = people.where(people.score >= self.box_threshold)
+        if self.oks_threshold is not None:
+            scores = pose_scores(people.points[..., 2], people.score)
+            shapes = people.points[..., :2], box_areas(people.box)
+            settings: dict[str, Any] = {"sigmas": SIGMAS, "soft": self.soft, "backend": backend}
+            people = people.take(oks_nms(*shapes, scores, people.frame, self.oks_threshold, **settings).sort()[0])
+        if len(people) and (people.track == NO_TRACK).all():
+            _require_linkable(people.frame, names)
+            people = replace(people, track=self.linker.tracks(people, people.frame.new_tensor(frames), backend))
+        return people
+
+
+@dataclass(frozen=True)
+class PoseRun:
+    session: Session
+    paths: Sequence[Path]
+    names: Sequence[str]
+    sequences: Sequence[list[int]]  # the frames to run of each; none is empty
+    finish: Finish
+
+    def whole_frames(self, adapter: Detector, skeleton: Skeleton) -> Candidates:
+        """For a model that finds the people itself. If it has a `reset` method, that starts each sequence."""
+        session, timed = self.session, self.session.stopwatch.on_device
+        reset, firsts = getattr(adapter.model, "reset", None), {frames[0] for frames in self.sequences}
+
+        def step(frames: list[int], samples: list[Sample]) -> Candidates:
+            if frames[0] in firsts and callable(reset):
+                reset()
+            with timed("preprocessing"):
+                inputs = adapter.preprocess([pixels for pixels, _ in samples])
+            with session.running_model():
+                output = _forward(adapter, inputs)
+            with timed("postprocessing"):
+                dicts = (adapter.custom_decode or adapter.decode)(output, [size for _, size in samples])
+                if not isinstance(dicts, list | tuple) or len(dicts) != len(frames):
+                    raise ModelError(
+                        f"Expected a list with one {{keypoints, ...}} for each of {len(frames)} images, but got "
+                        f"{describe(dicts)}. Pass decode= to convert the model's output. {_NEEDS_BOXES}"
+                    )
+                return from_pose_dicts(dicts, frames, self.names, skeleton, session.device)
+
+        return self._run(step, self.sequences)
+
+    def top_down(self, network: TopDown, boxes: Detections) -> Candidates:
+        """For a heatmap network. `boxes` are sorted by frame; a frame without any is not read."""
+        session, timed = self.session, self.session.stopwatch.on_device
+        offsets: list[int] = group_offsets(boxes.frame, len(self.paths)).tolist()
+        windows = network.windows(boxes.box)
+
+        def points_of(rows: range, frames: list[int], samples: list[Sample]) -> Tensor:
+            with timed("preprocessing"):
+                counts = [len(range(max(offsets[f], rows.start), min(offsets[f + 1], rows.stop))) for f in frames]
+                crops = network.crop([pixels for pixels, _ in samples], counts, windows[rows.start : rows.stop])
+                inputs = network.prepare(crops)
+            with session.running_model():
+                heatmaps = network.forward(inputs, len(rows))
+            with timed("postprocessing"):
+                return network.skeleton.known(mark_broken(network.locate(heatmaps, windows[rows.start : rows.stop])))
+
+        def step(frames: list[int], samples: list[Sample]) -> Candidates:
+            rows, size = range(offsets[frames[0]], offsets[frames[-1] + 1]), session.batch_size * _CROPS_PER_FRAME
+            points = [points_of(rows[first : first + size], frames, samples) for first in range(0, len(rows), size)]
+            own = boxes.map(lambda column: column[rows.start : rows.stop])
+            return Candidates(own.frame, torch.full_like(own.frame, NO_TRACK), torch.cat(points), own.score, own.box)
+
+        return self._run(step, [[f for f in frames if offsets[f] < offsets[f + 1]] for frames in self.sequences])
+
+    def _run(self, step: Step, shown: Sequence[list[int]]) -> Candidates:
+        session = self.session
+        sequence_of = np.zeros(len(self.paths), np.int64)
+        for sequence, frames in enumerate(shown):
+            sequence_of[frames] = sequence
+
+        ready: dict[int, Candidates] = {}  # by the last frame of each part
+        seen: set[int] = set()
+
+        def by_sequence(frames: list[int], samples: list[Sample]) -> None:
+            """One loader serves all sequences, so a batch is cut where one ends.
+
+            A batch is tried again when memory runs out, and a model that tracks must not see a frame twice then.
+            """
+            fresh = [row for row, frame in enumerate(frames) if frame not in seen]
+            for part in (list(rows) for _, rows in groupby(fresh, lambda row: sequence_of[frames[row]])):
+                own = [frames[row] for row in part]
+                ready[own[-1]] = step(own, [samples[row] for row in part])
+                seen.update(own)
+
+        def work(share: list[int]) -> Generator[Piece[Candidates], None, None]:
+            if idle := [sequence for sequence in share if not shown[sequence]]:
+                yield Piece(idle, Candidates.empty(session.device))
+            order, waiting = [frame for sequence in share for frame in shown[sequence]], []
+            batches = session.map_batches(ImageFiles(self.paths, keep_pixels), order, by_sequence)
+            with contextlib.closing(batches):
+                for last in (last for _ in batches for last in list(ready)):
+                    waiting.append(ready.pop(last))
+                    if last == shown[sequence := int(sequence_of[last])][-1]:
+                        yield Piece([sequence], self._finished(Candidates.cat(waiting), sequence))
+                        waiting = []
+
+        return share_work(session, [len(frames) for frames in shown], Candidates.empty(session.device), work)
+
+    def _finished(self, people: Candidates, sequence: int) -> Candidates:
+        with self.session.stopwatch.on_device("postprocessing"):
+            people.require_finite(self.names)
+            return self.finish(people, self.sequences[sequence], self.names, self.session.backend)
+
+
+def _require_linkable(frame: Tensor, names: Sequence[str]) -> None:
+    later = frame[_MOST_LINKED:]
+    if len(later) and len(crowded := later[later == frame[:-_MOST_LINKED]]):
+        raise ModelError(
+            f"Frame {names[int(crowded[0])]} has over {_MOST_LINKED:,} poses, the limit for linking them into tracks. "
+            "Pass box_threshold= (--box-threshold)."
+        )
+
+
+def _forward(adapter: Detector, inputs: Any) -> Any:
+    try:
+        return adapter.forward(inputs)
+    except (TypeError, AttributeError) as error:  # how code that wants a tensor fails on a list
+        if adapter.custom_preprocess is None:
+            error.__notes__ = [f"gpueval passed a list of RGB float CHW tensors in 0..1. {_NEEDS_BOXES}"]
+        raise

@@ -1,0 +1,152 @@
+"""The trackers of pysot, got10k, pytracking and OpenCV, behind the batched interface with one slot."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpueval.datasets.images import Image
+from gpueval.default_device import unshielded
+from gpueval.engine.models import set_mode
+from gpueval.errors import ModelError, require_choice
+
+
+def has_methods(model: Any, *names: str) -> bool:
+    return not isinstance(model, type) and all(callable(getattr(model, name, None)) for name in names)
+
+
+def _as_bgr(image: Image) -> Any:
+    import cv2
+
+    return cv2.cvtColor(image, cv2.COLOR_RGB2BGR)
+
+
+def _as_pil(image: Image) -> Any:
+    import PIL.Image
+
+    return PIL.Image.fromarray(image)
+
+
+_IMAGE_TYPES: dict[str, Callable[[Image], Any]] = {"bgr": _as_bgr, "rgb": np.asarray, "pil": _as_pil}
+
+
+class SingleTracker:
+    """One run at a time, on the host. Each subclass speaks one toolkit's interface."""
+
+    usual_image = "bgr"
+
+    def __init__(
+        self, tracker: Any, factory: Callable[[], Any] | None, polygons: bool, device: torch.device, image: str | None
+    ) -> None:
+        self.tracker, self.factory, self.polygons, self.device = tracker, factory, polygons, device
+        require_choice("image_type", image or self.usual_image, _IMAGE_TYPES)
+        self.prepare = _IMAGE_TYPES[image or self.usual_image]  # runs in the loader
+
+    def renew(self) -> None:
+        if self.factory is not None:
+            with torch.inference_mode(False), unshielded():
+                self.tracker = self.factory()
+                if isinstance(self.tracker, torch.nn.Module):
+                    set_mode(self.tracker.to(self.device), training=False)
+
+    def start(self, slots: Sequence[int], frames: Sequence[Any], boxes: Tensor) -> None:
+        # Trackers that learn online, or refine boxes by gradient, need autograd.
+        with torch.inference_mode(False):
+            self._start(frames[0], boxes[0].tolist())
+
+    def step(self, slots: Sequence[int], frames: Sequence[Any]) -> Tensor:
+        with torch.inference_mode(False):
+            region = self._step(frames[0])
+        try:
+            flat = region.flatten().tolist() if isinstance(region, Tensor | np.ndarray) else region
+            return torch.tensor([[float(value) for value in flat]], dtype=torch.float64, device="cpu")
+        except (TypeError, ValueError):
+            raise ModelError(f"The tracker must return a box x, y, w, h, but returned {region!r:.100}.") from None
+
+    def _start(self, image: Any, box: list[float]) -> None:
+        raise NotImplementedError
+
+    def _step(self, image: Any) -> Any:
+        raise NotImplementedError
+
+
+class _Pysot(SingleTracker):
+    def _start(self, image: Any, box: list[float]) -> None:
+        self.tracker.init(image, box)
+
+    def _step(self, image: Any) -> Any:
+        output = self.tracker.track(image)
+        has_polygon = self.polygons and isinstance(output, Mapping) and output.get("polygon") is not None
+        return _field(output, "polygon" if has_polygon else "bbox")
+
+
+class _Got10k(SingleTracker):
+    usual_image = "pil"
+
+    def _start(self, image: Any, box: list[float]) -> None:
+        self.tracker.init(image, np.array(box))
+
+    def _step(self, image: Any) -> Any:
+        return self.tracker.update(image)
+
+
+class _Pytracking(SingleTracker):
+    usual_image = "rgb"
+
+    def _start(self, image: Any, box: list[float]) -> None:
+        self.previous = self.tracker.initialize(image, {"init_bbox": box}) or {}
+
+    def _step(self, image: Any) -> Any:
+        self.previous = self.tracker.track(image, {"previous_output": self.previous})
+        return _field(self.previous, "target_bbox")
+
+
+class _OpenCv(SingleTracker):
+    started = False
+
+    def renew(self) -> None:
+        super().renew()
+        self.started = False
+
+    def _start(self, image: Any, box: list[float]) -> None:
+        if self.started:  # OpenCV's legacy trackers can be started only once
+            self.renew()
+        # OpenCV's trackers take whole pixels, and fail on a box that leaves the image.
+        limits, rounded = np.array(image.shape[1::-1]), np.round(box).astype(int)
+        corner = rounded[:2].clip(0, limits - 1)
+        size = ((rounded[:2] + rounded[2:]).clip(max=limits) - corner).clip(min=1)
+        if self.tracker.init(image, (*corner.tolist(), *size.tolist())) is False:
+            raise ModelError(
+                "The OpenCV tracker refused to start. If it starts only once, pass a function that makes one."
+            )
+        self.started = True
+
+    def _step(self, image: Any) -> Any:
+        output = self.tracker.update(image)
+        if not isinstance(output, tuple | list) or len(output) != 2:
+            raise ModelError(
+                f"A tracker with init and update was taken for OpenCV's, but returned {output!r:.100} and not "
+                "(ok, box). If it follows got10k's interface, give it the attribute name or is_deterministic."
+            )
+        found, box = output
+        return box if found else [np.nan] * 4
+
+
+def _field(output: Any, key: str) -> Any:
+    if not isinstance(output, Mapping) or key not in output:
+        raise ModelError(f"The tracker's track() must return a dict with {key!r}, but returned {output!r:.100}.")
+    return output[key]
+
+
+def family_of(model: Any) -> type[SingleTracker] | None:
+    if has_methods(model, "initialize", "track"):
+        return _Pytracking
+    if has_methods(model, "init", "update") and hasattr(model, "is_deterministic"):
+        return _Got10k  # its `track` runs a whole sequence
+    if has_methods(model, "init", "track"):
+        return _Pysot
+    if has_methods(model, "init", "update"):
+        return _Got10k if hasattr(model, "name") else _OpenCv
+    return None

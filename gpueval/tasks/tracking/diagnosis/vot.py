@@ -1,0 +1,106 @@
+"""VOT."""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpueval.datasets.tracking.videos import Video
+from gpueval.datasets.tracking.vot import read_vot
+from gpueval.report.content import Chart, Plot, Section, Series, Sheet
+from gpueval.structures.tracks import FAILED, TAGS
+from gpueval.tasks.tracking.diagnosis.base import Floats, Rows, TrackingAnalysis
+from gpueval.tasks.tracking.protocols.vot.eao import Fragments
+from gpueval.tasks.tracking.protocols.vot.scoring import VotScorer
+
+
+class VotAnalysis(TrackingAnalysis):
+    events_name = "failures"
+
+    @cached_property
+    def protocol(self) -> VotScorer:
+        sizes, tags = (self.evidence.truth[name][name] for name in ("sizes", "tags"))
+        low, high = self.evidence.settings["eao_interval"]
+        return VotScorer(self.names, sizes.to(self.device), tags.numpy(), (low, high))
+
+    @cached_property
+    def _matches(self) -> Floats:
+        return torch.stack(self.protocol.match(self.tracks, self.targets, "torch")).double().cpu().numpy()
+
+    @cached_property
+    def overlap(self) -> Floats:
+        return np.where(self.rows["kind"] == FAILED, 0, self._matches[0])
+
+    @property
+    def _tags(self) -> list[str]:
+        return [tag for tag, frames in zip(TAGS, self.protocol.tags, strict=True) if frames.any()]
+
+    def read_videos(self, names: Sequence[str]) -> list[Video]:
+        return read_vot(self.evidence.facts["root"], self.evidence.facts["benchmark"], names, None)
+
+    def plots(self) -> list[Plot]:
+        low, high = self.protocol.interval
+
+        def expected(title: str, keys: dict[str, str]) -> Plot:
+            charts = []
+            for heading, key in keys.items():
+                length, overlap = (values[: 2 * high] for values in self.curves[key].values())
+                charts.append(Chart(heading, [Series("", length, overlap, self.metrics[key])], marks=(low, high)))
+            return Plot(title, "run length, frames", "expected overlap", charts, y_range=(0, 1))
+
+        # As in the challenge's papers: the chance of getting through 100 frames.
+        point = Series("", [math.exp(-self.metrics["robustness"])], [self.metrics["accuracy"]], self.metrics["eao"])
+        chart = Chart("EAO", [point], points=True)
+        return [
+            expected("Expected overlap", {"EAO is the mean between the dotted lines": "eao"}),
+            Plot("Accuracy and robustness", "chance of no failure in 100 frames", "accuracy", [chart], (0, 1), (0, 1)),
+            *([expected("Expected overlap by tag", {tag: f"eao/{tag}" for tag in self._tags})] if self._tags else []),
+        ]
+
+    def breakdowns(self) -> list[Sheet]:
+        by_sequence = self.metric_sheet("sequence", self.names, ["accuracy", "robustness", "failures"])
+        return [by_sequence, *([self.metric_sheet("tag", self._tags, ["eao"])] if self._tags else [])]
+
+    def diagnose(self) -> list[Section]:
+        failures, judged = np.flatnonzero(self.rows["kind"] == FAILED), self.overlap[~np.isnan(self.overlap)]
+        success = np.array([(judged > step * 0.05).sum() for step in range(21)]) / max(len(judged), 1)
+        scores = [(self.metrics[f"failures/{name}"], self.metrics[f"accuracy/{name}"]) for name in self.names]
+        badness = [(count, -np.nan_to_num(accuracy, nan=1)) for count, accuracy in scores]
+        summaries = [f"failures {count:.3g}, accuracy {accuracy:.2f}" for count, accuracy in scores]
+        sections = [self._failure_section(failures), *self.fit_sections(success)]
+        return [*sections, self.worst_section(badness, summaries, failures)]
+
+    def _failure_section(self, failures: Rows) -> Section:
+        if not len(failures):
+            return Section("Failures", ["The tracker never fails."])
+        limits = self.protocol.sizes[self.targets.sequence].cpu().numpy()
+        conditions = self.conditions(dict(zip(TAGS, self.protocol.tags, strict=True)), limits)
+        cause, counts = self.by_condition(failures, conditions)
+        runs = int(self.rows["run"][-1]) + 1
+        finding = f"Failures: {len(failures):,}, in {len(set(self.rows['run'][failures])):,} of {runs:,} runs. {cause}"
+        return Section("Failures", [finding], [counts, self.event_sheet(failures, conditions, {})])
+
+    @cached_property
+    def _totals(self) -> tuple[Tensor, Tensor, Tensor]:
+        """What each sequence adds above and below the line of the expected overlap, by length; and its own length."""
+        lengths = np.bincount(self.evidence.truth["targets"]["sequence"].numpy())
+        totals = []
+        for number, length in enumerate(lengths):
+            own = slice(*np.searchsorted(self.rows["sequence"], [number, number + 1]))
+            run = self.rows["local run"][own] - 1
+            fragments = Fragments(self._matches[1, own], self.rows["kind"][own] == FAILED, run, lengths.max())
+            totals.append(fragments.totals(np.full(len(run), length / len(run))))
+        sums, weights = self.on_device(totals)[..., : self.protocol.interval[1]].unbind(1)
+        return sums, weights, self.on_device(lengths)
+
+    def resample(self, copies: Tensor) -> Tensor:
+        (sums, weights, lengths), counts = self._totals, copies.double()
+        weight = counts @ weights
+        expected = (counts @ sums.nan_to_num() / weight).masked_fill_(weight == 0, 0)
+        expected[:, 0] = 1
+        too_long = torch.arange(sums.shape[1], device=self.device) >= (lengths * (copies > 0)).amax(1, keepdim=True)
+        expected.masked_fill_(too_long | (counts @ sums.isnan().double() > 0), torch.nan)
+        return expected[:, self.protocol.interval[0] - 1 :].nanmean(1)

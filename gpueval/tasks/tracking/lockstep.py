@@ -1,0 +1,239 @@
+"""Stepping several runs of a tracker together, with VOT's restarts.
+
+A run takes one step for each of its frames, whether it is tracking or waiting for a restart. Which frame a slot
+needs at which step is therefore known in advance, and a DataLoader can fetch ahead.
+"""
+
+import contextlib
+import heapq
+import time
+from bisect import bisect_right
+from collections.abc import Callable, Generator, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from gpueval.datasets.images import Image, read_rgb
+from gpueval.datasets.predictions import send
+from gpueval.engine.session import Session
+from gpueval.engine.work import Piece
+from gpueval.errors import GpuevalError, ModelError
+from gpueval.ops.pixel_iou import box_corners, pixel_overlap
+from gpueval.structures.tracks import BOX, FAILED, POLYGON, SKIPPED, STARTED, Tracks
+from gpueval.tasks.tracking.adapters.single import SingleTracker
+from gpueval.tasks.tracking.protocols.vot.eao import RESTART_DELAY
+
+
+@dataclass(frozen=True)
+class Run:
+    name: str
+    repetition: int
+    first_frame: int  # among all frames of the data set
+    paths: Sequence[Path]
+    start_boxes: NDArray[np.float64]  # for the first frame, and with `truth` for every other
+    truth: NDArray[np.float64] | None = None  # polygons: a tracker that misses one is restarted
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+
+def empty_tracks(device: torch.device) -> Tracks:
+    whole = torch.zeros(0, dtype=torch.int64, device=device)
+    return Tracks(whole, whole.to(torch.int8), whole.double().view(0, POLYGON), whole, whole.double())
+
+
+class _Schedule(Dataset[Any]):
+    """Gives each run the slot that is free first. An item is one step's images, each read once."""
+
+    def __init__(self, runs: Sequence[Run], share: Sequence[int], slots: int, prepare: Callable[[Image], Any]) -> None:
+        self.runs, self.prepare = runs, prepare
+        self.queues: list[list[tuple[int, int]]] = [[] for _ in range(slots)]  # each slot's first steps and runs
+        free = [(0, slot) for slot in range(slots)]
+        for unit in share:
+            step, slot = free[0]
+            self.queues[slot].append((step, unit))
+            heapq.heapreplace(free, (step + len(runs[unit]), slot))
+        self.steps = max(free)[0]
+
+    def at(self, step: int) -> Iterator[tuple[int, int, int]]:
+        """The busy slots, each with its run and its row in that run."""
+        for slot, queue in enumerate(self.queues):
+            first, unit = queue[bisect_right(queue, (step, len(self.runs))) - 1]
+            if step - first < len(self.runs[unit]):
+                yield slot, unit, step - first
+
+    def __getitem__(self, step: int) -> dict[str, Any]:
+        paths = {self.runs[unit].paths[row] for _, unit, row in self.at(step)}
+        return {str(path): self.prepare(read_rgb(path)) for path in paths}
+
+
+class _Progress:
+    """What is known of one run so far. Its regions stay on the device."""
+
+    def __init__(self, run: Run, device: torch.device) -> None:
+        self.run, self.next_start = run, 0
+        self.kind, self.seconds = np.full(len(run), SKIPPED, np.int8), np.full(len(run), np.nan)
+        self.region = torch.full((len(run), POLYGON), torch.nan, dtype=torch.float64, device=device)
+
+
+@dataclass(frozen=True)
+class _Seat:
+    """One slot at one step."""
+
+    slot: int
+    unit: int
+    progress: _Progress
+    row: int
+
+
+class Lockstep:
+    def __init__(
+        self,
+        session: Session,
+        tracker: Any,
+        runs: Sequence[Run],
+        share: Sequence[int],
+        slots: int,
+        begin: Callable[[Run], None],
+    ) -> None:
+        self.session, self.tracker, self.runs, self.begin = session, tracker, runs, begin
+        self.single = isinstance(tracker, SingleTracker)
+        self.device = torch.device("cpu") if self.single else session.device
+        self.schedule = _Schedule(runs, share, slots, tracker.prepare if self.single else torch.from_numpy)
+        self.frames = sum(len(runs[unit]) for unit in share)
+        self.first_rows = list(accumulate(map(len, runs), initial=0))
+        self.restarts = runs[0].truth is not None
+        self.open: dict[int, _Progress] = {}
+        self.unjudged: list[tuple[list[_Seat], Tensor, list[tuple[int, int]]]] = []
+
+    def pieces(self) -> Generator[Piece[Tracks], None, None]:
+        """Each run's rows as it ends. Their `frame` is the row's place among those of all runs."""
+        steps = range(self.schedule.steps)
+        loading = replace(self.session, batch_size=1, progress=False).batches(self.schedule, steps)
+        # A failure matters only when its restart is due, so the device is asked just once in that many steps.
+        patience = 1 if self.single else RESTART_DELAY
+        ended: list[int] = []
+        with contextlib.closing(loading), self.session.progress_bar(self.frames) as bar:
+            clock = time.perf_counter()
+            for [step], [images] in loading:
+                seats = [self._seat(*place) for place in self.schedule.at(step)]
+                if self.single:
+                    clock = time.perf_counter()
+                busy = self._step(seats, images)
+                # Device work is queued, so for a batch only the time from step to step is true.
+                previous, clock = clock, time.perf_counter()
+                for seat in busy:
+                    seat.progress.seconds[seat.row] = (clock - previous) / len(busy)
+                ended += [seat.unit for seat in seats if seat.row == len(seat.progress.run) - 1]
+                if (step + 1) % patience == 0 or step == steps[-1]:
+                    self._judge()
+                    yield from map(self._piece, ended)
+                    ended.clear()
+                bar.update(len(seats))
+
+    def _seat(self, slot: int, unit: int, row: int) -> _Seat:
+        if row == 0:
+            self.open[unit] = _Progress(self.runs[unit], self.device)
+            self.begin(self.runs[unit])
+        return _Seat(slot, unit, self.open[unit], row)
+
+    def _step(self, seats: list[_Seat], images: dict[str, Any]) -> list[_Seat]:
+        def call(method: Callable[..., Any], group: list[_Seat], *more: Tensor) -> tuple[Any, list[Any]]:
+            frames = [images[str(seat.progress.run.paths[seat.row])] for seat in group]
+            with _naming(group), self.session.running_model():
+                return method([seat.slot for seat in group], frames, *more), frames
+
+        starting = [seat for seat in seats if seat.row == seat.progress.next_start]
+        # A batch keeps its failed slots until they restart, so what it is asked does not depend on when that was seen.
+        moving = [
+            seat
+            for seat in seats
+            if seat.row > seat.progress.next_start or (seat.row < seat.progress.next_start and not self.single)
+        ]
+        if starting:
+            boxes = self._to_device(np.stack([seat.progress.run.start_boxes[seat.row] for seat in starting]))
+            self._record(starting, boxes, STARTED if self.restarts else BOX)
+            call(self.tracker.start, starting, boxes)
+        if moving:
+            output, frames = call(self.tracker.step, moving)
+            regions = self._checked(output, moving)
+            self._record(moving, regions, regions.shape[1])
+            if self.restarts:
+                polygons = box_corners(regions) if regions.shape[1] == BOX else regions
+                self.unjudged.append((moving, polygons, [_size(frame) for frame in frames]))
+        return starting + moving
+
+    def _checked(self, output: Any, seats: list[_Seat]) -> Tensor:
+        shapes = [(len(seats), width) for width in ((BOX, POLYGON) if self.restarts else (BOX,))]
+        if not isinstance(output, Tensor) or output.shape not in shapes:
+            found = f"the shape {list(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"
+            raise ModelError(
+                f"{_where(seats)}: the tracker gave {found}, and not a box x, y, w, h"
+                f"{' or a polygon of 8 numbers' * self.restarts} for each slot, as a tensor {list(shapes[0])}."
+            )
+        return output.detach().to(self.device, torch.float64, copy=True)  # the tracker may go on changing its own
+
+    def _record(self, seats: list[_Seat], regions: Tensor, kind: int) -> None:
+        places = [seat.progress.region[seat.row, : regions.shape[1]] for seat in seats]
+        torch._foreach_copy_(places, regions.unbind())  # one launch for all slots
+        for seat in seats:
+            seat.progress.kind[seat.row] = kind
+
+    def _judge(self) -> None:
+        """Test the steps since the last call for failures, with one host read."""
+        if not self.unjudged:
+            return
+        seats = [seat for group, _, _ in self.unjudged for seat in group]
+        with self.session.stopwatch.on_device("postprocessing"):
+            truth = np.array(
+                [seat.progress.run.truth[seat.row] for seat in seats if seat.progress.run.truth is not None]
+            )
+            sizes = np.array([size for _, _, own in self.unjudged for size in own])
+            found = torch.cat([polygons for _, polygons, _ in self.unjudged])
+            backend = self.session.backend if self.device == self.session.device else "torch"
+            hits = (pixel_overlap(found, self._to_device(truth), self._to_device(sizes), backend) > 0).tolist()
+        for seat, hit in zip(seats, hits, strict=True):
+            progress = seat.progress
+            if seat.row < progress.next_start:
+                progress.kind[seat.row], progress.seconds[seat.row] = SKIPPED, np.nan
+            elif not hit:
+                progress.kind[seat.row], progress.next_start = FAILED, seat.row + RESTART_DELAY
+        self.unjudged.clear()
+
+    def _piece(self, unit: int) -> Piece[Tracks]:
+        progress = self.open.pop(unit)
+        rows = torch.arange(self.first_rows[unit], self.first_rows[unit + 1], device=self.device)
+        kind, seconds = self._to_device(progress.kind), self._to_device(progress.seconds)
+        region = progress.region.masked_fill_((kind < BOX)[:, None], torch.nan)
+        return Piece([unit], Tracks(rows, kind, region, torch.full_like(rows, unit), seconds).to(self.session.device))
+
+    def _to_device(self, values: NDArray[Any]) -> Tensor:
+        return send(torch.from_numpy(values), self.device)
+
+
+def _size(frame: Any) -> tuple[int, int]:
+    return (frame.shape[1], frame.shape[0]) if hasattr(frame, "shape") else (frame.width, frame.height)
+
+
+def _where(seats: list[_Seat]) -> str:
+    places = [f"{seat.progress.run.name}, {seat.progress.run.paths[seat.row].name}" for seat in seats]
+    return places[0] + (f" and {len(places) - 1} more" if len(places) > 1 else "")
+
+
+@contextlib.contextmanager
+def _naming(seats: list[_Seat]) -> Iterator[None]:
+    """Say at which frame a tracker failed."""
+    try:
+        yield
+    except GpuevalError as error:
+        raise type(error)(f"{_where(seats)}: {error}") from error.__cause__
+    except Exception as error:
+        error.__notes__ = [*getattr(error, "__notes__", []), f"The tracker was at {_where(seats)}."]
+        raise

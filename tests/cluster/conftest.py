@@ -1,3 +1,0 @@
-from tests.voc.conftest import scene
-
-__all__ = ["scene"]

@@ -1,0 +1,3 @@
+from tests.tasks.detection.voc.conftest import scene
+
+__all__ = ["scene"]

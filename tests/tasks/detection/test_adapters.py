@@ -1,0 +1,169 @@
+"""Each family of detectors runs with no glue, and gives what its own glue would."""
+
+import json
+
+import cv2
+import numpy as np
+import pytest
+import torch
+import torchvision
+
+import gpueval
+from gpueval.demo.drawings import SHAPES, write_data_set
+from gpueval.demo.network import CHECKPOINT
+from tests.proofs import work_done
+
+FRAMES = 10
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("drawings")
+    write_data_set(folder, FRAMES)
+    return folder
+
+
+@pytest.fixture
+def ssd():
+    return gpueval.load_model("gpueval.demo.network:TinySSD", CHECKPOINT)
+
+
+def pictures(root):
+    return [cv2.imread(str(path))[..., ::-1].copy() for path in sorted((root / "JPEGImages").iterdir())]
+
+
+def evaluate(model, root, **options):
+    return gpueval.evaluate(model, "voc07", root=root, categories=SHAPES, progress=False, **{"device": "cpu"} | options)
+
+
+def assert_same_detections(result, outputs, root, **options):
+    expected = gpueval.score(outputs, "voc07", root=root, categories=SHAPES, **options)
+    assert result.metrics == expected.metrics and result.details["detections"] == expected.details["detections"] > 0
+    for name, curve in expected.curves.items():
+        assert result.curves[name]["score"] == pytest.approx(curve["score"], abs=1e-5)
+
+
+@torch.no_grad()
+def test_raw_ssd_outputs_equal_the_usual_glue(root, ssd):
+    outputs = []
+    for picture in pictures(root):
+        pixels = torch.from_numpy(cv2.resize(picture, (96, 96))) - torch.tensor([123.0, 117, 104])
+        loc, conf, priors = ssd(pixels.permute(2, 0, 1)[None])
+        rows = gpueval.ops.ssd_detect(loc, conf.softmax(2), priors)[0]
+        real, scale = rows[..., 0] > 0, torch.tensor(picture.shape[1::-1] * 2)
+        outputs.append({"boxes": rows[real][:, 1:] * scale, "scores": rows[real][:, 0], "labels": real.nonzero()[:, 0]})
+    result = evaluate(ssd, root)
+    assert_same_detections(result, outputs, root)
+    assert result.metrics["mAP"] > 0.8
+
+
+class Ending(torch.nn.Module):
+    size = 96
+
+    def __init__(self, network, ending):
+        super().__init__()
+        self.network, self.ending = network, ending
+
+    def forward(self, images):
+        return self.ending(*self.network(images))
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        lambda loc, conf, priors: (loc, conf, priors),
+        lambda loc, conf, priors: (loc, conf.softmax(2).flatten(0, 1), priors),
+        lambda loc, conf, priors: gpueval.ops.ssd_detect(loc, conf.softmax(2), priors),
+    ],
+    ids=["logits", "softmax", "detect"],
+)
+def test_every_ending_of_an_ssd_gives_the_same(root, ssd, ending):
+    assert evaluate(Ending(ssd, ending), root).metrics == evaluate(ssd, root).metrics
+
+
+def test_an_ssd_that_takes_the_list_keeps_its_own_preprocessing(root, ssd):
+    def own_transform(images):
+        pictures = [cv2.resize((image * 255).round().byte().permute(1, 2, 0).numpy(), (96, 96)) for image in images]
+        return ssd((torch.from_numpy(np.stack(pictures)) - torch.tensor([123.0, 117, 104])).permute(0, 3, 1, 2))
+
+    def asserting(images):
+        assert isinstance(images, torch.Tensor)
+        return ssd(images)
+
+    expected = evaluate(ssd, root).metrics
+    assert evaluate(own_transform, root).metrics == expected
+    with pytest.raises(gpueval.GpuevalError, match="gets 300 x 300 pixels"):
+        evaluate(asserting, root)
+    with pytest.raises(gpueval.GpuevalError, match="must be a module or a function"):
+        evaluate(ssd.state_dict(), root)
+
+
+def test_ssd_on_both_backends(root, ssd, target):
+    result = evaluate(ssd, root, limit=4, **target._asdict())
+    assert result.metrics == evaluate(ssd, root, limit=4, device=target.device, backend="torch").metrics
+
+
+@pytest.mark.triton_on_cpu
+def test_an_ssd_batch_needs_no_host_read(root, ssd):
+    few, many = (work_done(lambda n=n: evaluate(ssd, root, limit=4, batch_size=n, backend="triton")) for n in (2, 1))
+    assert few["host reads"] == many["host reads"] and few["launches"] < many["launches"]
+
+
+def test_nan_weights_are_an_error(root, ssd):
+    ssd.conf[0].bias.data[1] = torch.nan
+    with pytest.raises(gpueval.GpuevalError, match="Frame 000001: scores hold NaN"):
+        evaluate(ssd, root)
+
+
+def test_a_models_own_error_is_not_hidden(root):
+    with pytest.raises(AttributeError, match="no_such_thing"):
+        evaluate(lambda images: images.no_such_thing, root)
+
+
+@torch.no_grad()
+def test_a_torchvision_detector(root):
+    torch.manual_seed(0)
+    settings = {"weights_backbone": None, "num_classes": 4, "min_size": 96, "rpn_post_nms_top_n_test": 20}
+    model = torchvision.models.detection.fasterrcnn_mobilenet_v3_large_320_fpn(rpn_score_thresh=0, **settings).eval()
+    outputs = [model([torch.from_numpy(picture).permute(2, 0, 1) / 255])[0] for picture in pictures(root)]
+    assert_same_detections(evaluate(model, root, batch_size=1), outputs, root)
+
+
+@torch.no_grad()
+def test_a_hugging_face_detector(root, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    torch.manual_seed(0)
+    names = dict(enumerate(["Square", "zebra", "circle", "triangle"]))
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+    config = transformers.YolosConfig(image_size=[64, 64], id2label=names, initializer_range=1.0, **sizes)
+    model = transformers.YolosForObjectDetection(config).eval()
+    processor = transformers.YolosImageProcessor(size={"shortest_edge": 64, "longest_edge": 96})
+    for part in (model, processor):
+        part.save_pretrained(tmp_path)
+    outputs = [
+        processor.post_process_object_detection(
+            model(**processor(picture, return_tensors="pt")), 0, [picture.shape[:2]]
+        )[0]
+        for picture in pictures(root)
+    ]
+    result = evaluate(f"hf:{tmp_path}", root)
+    assert_same_detections(result, outputs, root, classes=names)
+    assert result.details["dropped_classes"] == ["zebra"] and any("zebra" in text for text in result.warnings)
+
+
+@pytest.mark.hub
+def test_detr_on_real_photographs(cases, tmp_path):
+    from gpueval.cli.commands import main
+
+    def run(*flags):
+        root, out = cases("voc") / "voc07-images", tmp_path / "out.json"
+        assert (
+            main(["run", "voc07", "--model", "hf:facebook/detr-resnet-50", f"--root={root}", f"--json={out}", *flags])
+            == 0
+        )
+        return json.loads(out.read_text())
+
+    whole = run()
+    assert whole["metrics"]["mAP"] == pytest.approx(0.65, abs=0.05)
+    assert whole["metrics"]["AP/aeroplane"] > 0.5 and "zebra" in whole["details"]["dropped_classes"]
+    assert run("--limit=4", "--backend=triton")["metrics"] == run("--limit=4", "--backend=torch")["metrics"]
