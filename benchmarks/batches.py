@@ -11,8 +11,10 @@ from gpueval.networks.pysot_config import read_config
 from gpueval.structures.joints import Skeleton
 from gpueval.tasks.detection.adapters.base import Detector
 from gpueval.tasks.detection.adapters.ssd import SsdDetector
+from gpueval.tasks.detection.options import Hooks
 from gpueval.tasks.detection3d.adapters.heads import AnchorHead
 from gpueval.tasks.pose.adapters.top_down import TopDown
+from gpueval.tasks.pose.options import Pose
 from gpueval.tasks.tracking.adapters.siamrpn import SiamRpnTracker
 
 
@@ -36,10 +38,10 @@ def batches(device: torch.device) -> Iterator[tuple[str, Work]]:
         numbers, sizes = range(len(pixels)), [(375, 500)] * len(pixels)
         return lambda: (detector.preprocess(pixels), detector.tabulate(output, sizes, numbers, numbers, device))
 
-    ssd = SsdDetector(None, None, None, "auto")
+    ssd = SsdDetector(None, Hooks(), "auto")
     yield "SSD300, 32 images", detecting(ssd, frames(32, 300, 300), head_outputs(32, device))
     dicts = [{"boxes": noise(100, 4), "scores": noise(100), "labels": noise(100).long()}] * 8
-    yield "A torchvision detector, 8 images", detecting(Detector(None), frames(8, 375, 500), dicts)
+    yield "A torchvision detector, 8 images", detecting(Detector(None, Hooks()), frames(8, 375, 500), dicts)
 
     head = AnchorHead("openpcdet", None, device, "auto")
     raw = anchor_outputs(len(head.anchors), device)
@@ -54,7 +56,9 @@ def batches(device: torch.device) -> Iterator[tuple[str, Work]]:
     yield "A SiamRPN step, 32 slots", lambda: tracker.step(slots, video)
 
     heatmaps, corners, stills = noise(40, 17, 64, 48), noise(40, 2).double() * 500, frames(8, 720, 1280)
-    pose = TopDown(lambda _: heatmaps, Skeleton.named("coco"), (192, 256), "quarter", True, None, None, "auto")
+    pose = TopDown(
+        lambda _: heatmaps, Skeleton.named("coco"), Pose(person_boxes="ground-truth", flip_test=True), "auto"
+    )
     windows = pose.windows(torch.cat([corners, corners + 200], 1))
     yield (
         "Top-down poses, 8 frames of 5 people, flip test",

@@ -7,8 +7,18 @@ import os
 import sys
 import tarfile
 import tempfile
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
+
+import torch
+
+from gpueval.catalog import find_benchmark
+from gpueval.options import Settings
+from gpueval.pipeline import Pipeline
+from gpueval.structures.scores import Scores
 
 ARCHIVES = Path(os.environ.get("GPUEVAL_CASES", Path(__file__).resolve().parents[2] / "shared" / "conformance"))
 
@@ -37,3 +47,15 @@ def install_ptxrun(capability: int) -> Any:
         raise Absent(f"Triton, or ptxrun beside {ARCHIVES}, is missing")
     sys.path.append(str(ARCHIVES.parent))
     return importlib.import_module("ptxrun.driver").install(capability)
+
+
+def scoring(
+    benchmark: str, root: Path, results: Any, device: torch.device, backend: str = "auto", **options: Any
+) -> tuple[Any, Any, Callable[[], Scores]]:
+    """The opened split, its predictions on the device, and a function that scores them and does nothing else."""
+    settings = Settings(root=root, split=options.pop("split", None))
+    pipeline = Pipeline.of(find_benchmark(benchmark), options, options)
+    split = pipeline.open(settings).value
+    found = pipeline.task.read(split, results, None, device).value.to(device)
+    truth = replace(split.truth, rows=split.truth.rows.to(device))
+    return split, found, partial(pipeline.protocol.score, truth, found, backend)

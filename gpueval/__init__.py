@@ -1,8 +1,9 @@
 """Run a model over a benchmark and get the official number: `gpueval.evaluate(model, "voc07")`."""
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from gpueval.catalog import register
 from gpueval.errors import GpuevalError, GpuevalWarning
 from gpueval.version import __version__
 
@@ -11,10 +12,13 @@ if TYPE_CHECKING:
     from gpueval.api import evaluate, score
     from gpueval.engine.building import load_model
     from gpueval.evaluator import Evaluator
-    from gpueval.report.comparison import compare
+    from gpueval.report.comparison import Comparison, compare
+    from gpueval.report.diagnosis import Diagnosis
     from gpueval.report.result import Result, load_result
 
 __all__ = [
+    "Comparison",
+    "Diagnosis",
     "Evaluator",
     "GpuevalError",
     "GpuevalWarning",
@@ -26,6 +30,7 @@ __all__ = [
     "load_model",
     "load_result",
     "ops",
+    "register",
     "score",
 ]
 
@@ -35,6 +40,8 @@ _HOMES = {
     "score": "api",
     "Evaluator": "evaluator",
     "compare": "report.comparison",
+    "Comparison": "report.comparison",
+    "Diagnosis": "report.diagnosis",
     "load_model": "engine.building",
     "Result": "report.result",
     "load_result": "report.result",
@@ -42,7 +49,7 @@ _HOMES = {
 
 if not TYPE_CHECKING:
 
-    def __getattr__(name: str) -> Any:
+    def __getattr__(name: str) -> object:
         if name in _HOMES:
             return getattr(importlib.import_module(f"gpueval.{_HOMES[name]}"), name)
         if name in __all__:

@@ -4,29 +4,31 @@ import inspect
 import os
 import re
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from gpueval.catalog import find_benchmark
+from gpueval.datasets.split import Split
 from gpueval.default_device import shielded
 from gpueval.engine.building import load_model
-from gpueval.engine.devices import autocast_dtype, choose_device, require_precision
-from gpueval.engine.fingerprint import describe_setting, fingerprint
+from gpueval.engine.devices import autocast_dtype, choose_device, require_precision, scoring_device
+from gpueval.engine.fingerprint import describe_setting, fingerprint, modules_in
 from gpueval.engine.journal import Journal
-from gpueval.engine.models import borrowed, devices_of, input_dtype, module_of, unwrap
-from gpueval.engine.provenance import provenance, spelled_options
+from gpueval.engine.models import borrowed, devices_of, input_dtype, module_of, require_unsharded, unwrap
 from gpueval.engine.ranks import Ranks
+from gpueval.engine.saving import require_own, save_files
 from gpueval.engine.session import Session
-from gpueval.engine.timing import Stopwatch
-from gpueval.errors import GpuevalWarning, OptionError, require_count
-from gpueval.files import PathLike, require_writable, staged
-from gpueval.ops.backend import resolve_backend
-from gpueval.registry import find_benchmark, require_known
-from gpueval.registry.entries import Benchmark, Option
-from gpueval.report.result import Result, forget_saved, require_own_files
-from gpueval.suites.base import Suite
+from gpueval.errors import GpuevalWarning, listing
+from gpueval.files import PathLike, require_writable
+from gpueval.ops.backend import LARGE_SCORING_ROWS
+from gpueval.options import Settings
+from gpueval.pipeline import Pipeline, announce
+from gpueval.report.result import Result
+from gpueval.structures.notes import Noted
+from gpueval.structures.tables import Movable
 from gpueval.tasks.labels import Classes
 from gpueval.version import __version__
 
@@ -71,40 +73,39 @@ def evaluate(
         resume: continue a killed run from the work that it left in `save`, if there is any.
         progress: show a progress bar.
         autocast: True, "float16" or "bfloat16" runs the forward pass in mixed precision.
-        distributed: under `torchrun`, share the work. Pass False where only one rank calls this.
+        distributed: under `torchrun`, split the work. Pass False where only one rank calls this.
         name: what plots, reports and comparisons call the result; by default after the model.
         **options: the benchmark's own, such as `convention`.
     """
-    entry = find_benchmark(benchmark)
-    _require_options(evaluate, entry, options, entry.options + entry.model_options)
-    require_count("batch_size", batch_size, least=1)
-    require_count("num_workers", num_workers, least=0)
+    pipeline = _pipeline(evaluate, benchmark, options, with_model=True)
+    of_run = {"batch_size": batch_size, "num_workers": num_workers, "autocast": autocast, "resume": resume}
+    settings = Settings(root=root, split=split, limit=limit, save=save, backend=backend).given(of_run)
     loaded = unwrap(load_model(model) if isinstance(model, str) else model)
     name, model = name or (model if isinstance(model, str) else _name_of(loaded)), loaded
-    session = _session(choose_device(device, devices_of(model)), backend)
-    session.batch_size, session.num_workers, session.progress = batch_size or session.batch_size, num_workers, progress
-    session.autocast = autocast_dtype(autocast, session.device)
+    require_unsharded(modules_in(model))
+    session = Session.on(choose_device(device, devices_of(model)), settings.backend)
+    session.batch_size, session.num_workers, session.progress = settings.batch_size, settings.num_workers, progress
+    session.autocast = autocast_dtype(settings.autocast, session.device)
     require_precision(session.device, session.autocast, input_dtype(model))
-    if resume and save is None:
-        raise OptionError("resume needs save=, the folder of the run to continue.")
 
     with torch.cuda.device(session.device if session.device.type == "cuda" else -1):
-        if distributed:
-            session.ranks = Ranks.join(session.device)
-        with session.ranks.together():
-            suite, folder = _open(entry, session, root, split, limit, save, options)
+        ranks = session.ranks = Ranks.join(session.device) if distributed else Ranks()
+        with ranks.together():
+            if sharing := ranks.sharing_warning(session.device):  # now, while the job can still be started again
+                session.warnings["device"] = sharing
+                warnings.warn(sharing, GpuevalWarning, stacklevel=3)
+            opened, folder = _open(pipeline, settings, session, with_files=True)
             if folder is not None:
-                session.ranks.on_first(lambda: suite.check_destination(folder))
-                settings = options | {"classes": classes, "autocast": str(session.autocast), "limit": limit}
-                session.journal = Journal(folder, _identity(entry, model, suite, root, settings), session.ranks, resume)
+                identity = _identity(pipeline, model, opened.value, settings, classes, session.autocast)
+                session.journal = Journal(folder, identity, ranks, settings.resume)
             with borrowed(model, session.device):
-                predictions = suite.run(model, classes, **_chosen(options, entry.model_options))
+                found = opened.then(lambda own: pipeline.task.run(own, model, classes, session))
             if folder is not None:  # first, so that nothing after the long part can lose it
-                session.ranks.on_first(lambda: _write(suite, predictions, folder))
-            result = _conclude(entry, suite, predictions, folder, name)
+                found = found.adding(*ranks.on_first(lambda: _write(opened.value, found.value, folder)) or ())
+            result = _finish(pipeline, opened.value, found, session, folder, name, with_model=True)
     if session.journal is not None:
         session.journal.discard()
-    return result
+    return announce(result, ranks)
 
 
 @shielded()
@@ -126,17 +127,22 @@ def score(
 
     >>> gpueval.score("results/VOC2007/Main", "voc07", root="~/data/VOCdevkit")
 
-    Each benchmark's page lists the forms of `predictions`. The other arguments are those of `evaluate`,
-    except that `save` writes no result files.
+    Each benchmark's page lists the forms of `predictions`. The other arguments are those of `evaluate`, except that
+    `save` writes no result files, and that a small scoring stays on the CPU unless the process uses a GPU already.
     """
-    entry = find_benchmark(benchmark)
-    _require_options(score, entry, options, entry.options)
-    session = _session(choose_device(device), backend)
-    suite, folder = _open(entry, session, root, split, limit, save, options)
+    pipeline = _pipeline(score, benchmark, options, with_model=False)
+    settings = Settings(root=root, split=split, limit=limit, save=save, backend=backend)
+    # By name, Triton needs the GPU however small the scoring.
+    least_rows = LARGE_SCORING_ROWS * (settings.backend == "triton")
+    session = Session.on(scoring_device(device, least_rows)[0], settings.backend)
+    opened, folder = _open(pipeline, settings, session, with_files=False)
     with session.stopwatch.on_host("reading"):
-        table = suite.read(predictions, classes)
+        found = opened.then(lambda own: pipeline.task.read(own, predictions, classes, session.device))
+    session.device, notes = scoring_device(device, max(least_rows, len(found.value)))
+    session.stopwatch.device = session.device
     default = _name_of_files(Path(predictions)) if isinstance(predictions, str | os.PathLike) else "predictions"
-    return _conclude(entry, suite, table, folder, name or default)
+    result = _finish(pipeline, opened.value, found.adding(*notes), session, folder, name or default, with_model=False)
+    return announce(result, session.ranks)
 
 
 def _name_of_files(path: Path) -> str:
@@ -149,98 +155,66 @@ def _name_of(model: Any) -> str:
     return str(getattr(owner, "__name__", type(owner).__name__))
 
 
-def _require_options(
-    function: Callable[..., Any], entry: Benchmark, given: Iterable[str], own: Iterable[Option]
-) -> None:
-    common = [name for name, p in inspect.signature(function).parameters.items() if p.kind is p.KEYWORD_ONLY]
-    require_known(given, [option.name for option in own] + common, entry)
-
-
-def _chosen(options: dict[str, Any], among: Iterable[Option]) -> dict[str, Any]:
-    return {option.name: options[option.name] for option in among if options.get(option.name) is not None}
-
-
-def _session(device: torch.device, backend: str) -> Session:
-    resolve_backend(backend, device)  # a backend that cannot run should say so before any work
-    return Session(device, backend, Stopwatch(device))
+def _pipeline(door: Callable[..., Result], name: str, options: Mapping[str, object], with_model: bool) -> Pipeline:
+    benchmark = find_benchmark(name)
+    common = [name for name, own in inspect.signature(door).parameters.items() if own.kind is own.KEYWORD_ONLY]
+    return Pipeline.of(benchmark, options, [*benchmark.options(with_model), *common])
 
 
 def _open(
-    entry: Benchmark,
-    session: Session,
-    root: PathLike | None,
-    split: str | None,
-    limit: int | None,
-    save: PathLike | None,
-    options: dict[str, Any],
-) -> tuple[Suite[Any], Path | None]:
-    require_count("limit", limit, least=1)
-    if isinstance(save, bool):
-        raise OptionError(f"save must be a folder, not {save}.")
-    chosen = _chosen(options, entry.options)
+    pipeline: Pipeline, settings: Settings, session: Session, with_files: bool
+) -> tuple[Noted[Split[Movable]], Path | None]:
+    """The split, and the folder to save in, once that is known to be safe."""
     with session.stopwatch.on_host("reading"):
-        suite = entry.load_suite()(entry.name, session, root, split, limit, **chosen)
-    suite.details["options"] = spelled_options(chosen)
-    if save is None:
-        return suite, None
-    folder = Path(save).expanduser()
-    session.ranks.on_first(lambda: require_writable(folder))
-    session.ranks.on_first(lambda: require_own_files(folder))
-    return suite, folder
+        opened = pipeline.open(settings, session.ranks)
+    if settings.save is None:
+        return opened, None
+    folder, split = Path(settings.save).expanduser(), opened.value
+
+    def guard() -> None:
+        require_writable(folder)
+        require_own(folder, split.result_files(folder) if with_files else (), split.name if split.shares_ids else None)
+
+    session.ranks.on_first(guard)
+    return opened, folder
 
 
 def _identity(
-    entry: Benchmark, model: Any, suite: Suite[Any], root: PathLike | None, settings: dict[str, Any]
+    pipeline: Pipeline, model: object, split: Split[Movable], settings: Settings, classes: object, autocast: object
 ) -> dict[str, str]:
     """All that a run's predictions depend on. The batch size, the device and the rank count are not among it."""
-    truth = fingerprint([value for value in vars(suite).values() if value is not suite.session])
-    place = Path(root).expanduser().resolve() if isinstance(root, str | os.PathLike) else ""
+    place = Path(settings.root).expanduser().resolve() if isinstance(settings.root, str | os.PathLike) else ""
+    values = pipeline.benchmark.values(with_model=True) | {
+        "classes": classes,
+        "autocast": str(autocast),
+        "limit": settings.limit,
+    }
     return {
         "version of gpueval": __version__,
         "model": fingerprint(model),
-        "data set": f"{entry.name} {suite.split} {place} {truth}",
-    } | {
-        f"{key} setting": describe_setting(value)
-        for key, value in settings.items()
-        if value is not None and key != "download"
-    }
+        "data set": f"{pipeline.benchmark.name} {split.name} {place} {fingerprint([split.truth, split.frames])}",
+    } | {f"{name} setting": describe_setting(value) for name, value in values.items() if value is not None}
 
 
-def _write(suite: Suite[Any], predictions: Any, folder: Path) -> None:
-    with staged(folder) as scratch:
-        suite.write(predictions, scratch)
-        forget_saved(folder)
-    suite.retire_files(predictions, folder)
-
-
-def _conclude(entry: Benchmark, suite: Suite[Any], predictions: Any, folder: Path | None, name: str) -> Result:
-    session = suite.session
-    with session.stopwatch.on_device("scoring"):
-        scores = suite.score(predictions)
-    made = provenance(session.device, session.backend)
-    made["_steps"] = session.stopwatch.steps()
-    reports = session.ranks.exchange((session.stopwatch.totals(), made))
-    troubles = {kind: text for own in session.ranks.exchange(session.warnings) for kind, text in own.items()}
-    stages = dict.fromkeys(stage for timings, _ in reports for stage in timings)
-    result = Result(
-        benchmark=entry.name,
-        metrics=scores.metrics,
-        curves=scores.curves,
-        warnings=[*troubles.values(), *suite.warnings, *scores.warnings],
-        timings={stage: max(timings.get(stage, 0.0) for timings, _ in reports) for stage in stages},
-        split=suite.split,
-        convention=suite.convention,
-        frames=suite.frames,
-        comparable=suite.comparable,
-        details=suite.details,
-        name=str(name),
-        _layouts=scores.layouts,
-        _evidence=suite.evidence(predictions),
-        **reports[0][1],
+def _write(split: Split[Movable], predictions: Movable, folder: Path) -> list[str]:
+    notes = save_files(
+        folder, lambda scratch: split.write(scratch, predictions), split.result_files(folder), split.name
     )
+    others = split.other_results(folder)
+    return notes + [f"{folder} also holds another run's results for {listing(others, 3)}."] * bool(others)
+
+
+def _finish(
+    pipeline: Pipeline,
+    split: Split[Movable],
+    found: Noted[Any],
+    session: Session,
+    folder: Path | None,
+    name: str,
+    with_model: bool,
+) -> Result:
+    scores = pipeline.score(split.truth if split.labelled else None, found.value, session)
+    result = pipeline.conclude(scores, found, session, name, split.name, split.frames, with_model)
     if folder is not None:
         session.ranks.on_first(lambda: result.save(folder))
-    if session.ranks.rank == 0:
-        for text in result.warnings:
-            warnings.warn(text, GpuevalWarning, stacklevel=4)
     return result

@@ -1,8 +1,9 @@
 """Keeps gpueval's own tensors off the user's default device, which ssd.pytorch makes CUDA."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
+from typing import Any
 
 import torch
 
@@ -29,3 +30,8 @@ def unshielded() -> Iterator[None]:
     """Give the user's own code their default device back."""
     with _USERS.get() or contextlib.nullcontext():
         yield
+
+
+def as_users(function: Callable[..., Any] | None) -> Callable[..., Any] | None:
+    """One of the user's own steps, such as `preprocess`."""
+    return None if function is None else unshielded()(function)

@@ -1,12 +1,9 @@
 """`Evaluator`: a benchmark's rules inside the user's own validation loop."""
 
-import inspect
 import operator
-import warnings
+import pkgutil
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from importlib import import_module
-from importlib.util import find_spec
 from itertools import chain
 from typing import Any
 
@@ -14,17 +11,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gpueval.catalog import find_benchmark, known_benchmarks
+from gpueval.datasets.batches import Batch
+from gpueval.default_device import shielded
 from gpueval.engine.devices import choose_device
-from gpueval.engine.provenance import provenance, spelled_options
 from gpueval.engine.ranks import Ranks
+from gpueval.engine.session import Session
 from gpueval.engine.timing import Stopwatch
-from gpueval.errors import DataError, GpuevalWarning, OptionError, listing, require_choice
-from gpueval.ops.backend import BACKENDS
-from gpueval.registry import BENCHMARKS, find_benchmark, require_known
-from gpueval.registry.entries import Benchmark
+from gpueval.errors import DataError, OptionError, listing
+from gpueval.options import Settings
+from gpueval.pipeline import Pipeline, announce
 from gpueval.report.result import Result
+from gpueval.structures.notes import Departure
 from gpueval.structures.tables import Table
-from gpueval.suites.training import Batch, TrainingRules
+from gpueval.tasks.base import BatchTask
 from gpueval.tasks.labels import Classes
 
 _ImageId = int | str | None
@@ -48,6 +48,7 @@ class Evaluator:
         **options: the benchmark's own scoring options.
     """
 
+    @shielded()
     def __init__(
         self,
         benchmark: str,
@@ -60,14 +61,19 @@ class Evaluator:
         **options: Any,
     ) -> None:
         entry = find_benchmark(benchmark)
-        rules = _rules_of(entry)
-        own = list(inspect.signature(rules).parameters)[2:]
-        require_known(options, [*own, "device", "backend", "classes", "distributed", "name"], entry)
-        require_choice("backend", backend, BACKENDS)
-        self._rules: TrainingRules = rules(entry.name, classes, **{k: v for k, v in options.items() if v is not None})
-        self._benchmark, self._backend, self._distributed = entry.name, backend, distributed
-        self._name, self._options = str(name), spelled_options(options)
+        valid = [name for name in entry.options(with_model=False) if name not in entry.dataset.declared()]
+        self._pipeline = Pipeline.of(entry, options, [*valid, "device", "backend", "classes", "distributed", "name"])
+        if not isinstance(task := self._pipeline.task, BatchTask):
+            offered = (
+                own.name for own in known_benchmarks() if issubclass(pkgutil.resolve_name(own.task.code), BatchTask)
+            )
+            raise OptionError(
+                f"Evaluator has no rules for {entry.name}; use evaluate or score. It has: {listing(offered)}."
+            )
+        self._task, self._classes, self._name, self._distributed = task, classes, name, distributed
+        self._backend = Settings(backend=backend).backend
         self._requested = None if device is None else choose_device(device)
+        task.assemble(task.tabulate(Batch([], [], range(0), torch.device("cpu"))), [], classes)  # checks the classes
         self.reset()
 
     def reset(self) -> None:
@@ -77,6 +83,7 @@ class Evaluator:
         self._ids: list[_ImageId | Tensor] = []
         self._claimed_ids: list[_ImageId | Tensor] = []  # the predictions' own
 
+    @shielded()
     def update(self, predictions: Sequence[Mapping[str, Any]], targets: Sequence[Mapping[str, Any]]) -> None:
         """Add a batch: one dict of each kind for each image. It is copied and detached, with no host read."""
         for name, dicts in (("predictions", predictions), ("targets", targets)):
@@ -88,7 +95,7 @@ class Evaluator:
             return
         device = self._device or _device_of(predictions[0])
         frames = range(len(self._ids), len(self._ids) + len(targets))
-        tables = self._rules.tabulate(Batch(predictions, targets, frames, device))
+        tables = self._task.tabulate(Batch(predictions, targets, frames, device))
         ids, claimed = (
             [_image_id(one.get("image_id"), f"{name}[{index}]") for index, one in enumerate(dicts)]
             for name, dicts in (("targets", targets), ("predictions", predictions))
@@ -99,59 +106,34 @@ class Evaluator:
         self._ids += ids
         self._claimed_ids += claimed
 
+    @shielded()
     def compute(self) -> Result:
         """Score the images so far, and keep them. Under DDP every rank must call this, and gets the same numbers."""
         device = self._device or choose_device(None)
-        stopwatch = Stopwatch(device)
+        session = Session(device, self._backend, Stopwatch(device))
         with torch.cuda.device(device if device.type == "cuda" else -1):
-            ranks = Ranks.join(device) if self._distributed else Ranks()
-            with ranks.together(), stopwatch.on_host("gathering"):
-                ids, claimed = zip(*ranks.exchange((_on_host(self._ids), _on_host(self._claimed_ids))), strict=True)
-                _require_pairs(chain(*ids), chain(*claimed))
-                names, frames, notes = _number_images(ids)
-                tables = self._gather(ranks, torch.tensor(frames[ranks.rank], dtype=torch.int64, device=device))
-            with stopwatch.on_device("scoring"):
-                scores = self._rules.score(tables, names, self._backend)
-        result = Result(
-            benchmark=self._benchmark,
-            metrics=scores.metrics,
-            curves=scores.curves,
-            warnings=notes + scores.warnings,
-            timings=stopwatch.totals(),
-            split="validation",
-            convention=self._rules.convention,
-            frames=len(names),
-            comparable=False,  # nothing says that the loader gave an official split
-            details=self._rules.details | {"options": self._options},
-            name=self._name,
-            _layouts=scores.layouts,
-            _evidence=self._rules.evidence,
-            **provenance(device, self._backend),
-        )
-        if ranks.rank == 0:
-            for text in result.warnings:
-                warnings.warn(text, GpuevalWarning, stacklevel=2)
-        return result
+            ranks = session.ranks = Ranks.join(device) if self._distributed else Ranks()
+            with ranks.together():
+                with session.stopwatch.on_host("gathering"):
+                    ids, claimed = zip(*ranks.exchange((_on_host(self._ids), _on_host(self._claimed_ids))), strict=True)
+                    _require_pairs(chain(*ids), chain(*claimed))
+                    names, frames, notes = _number_images(ids)
+                    tables = self._gather(ranks, torch.tensor(frames[ranks.rank], dtype=torch.int64, device=device))
+                truth, found = self._task.assemble(tables, names, self._classes)
+                found = found.adding(*notes, Departure())  # nothing says that the loader gave an official split
+                scores = self._pipeline.score(truth, found.value, session)
+                result = self._pipeline.conclude(scores, found, session, self._name, "validation", len(names), False)
+        return announce(result, ranks)
 
     def _gather(self, ranks: Ranks, frames: Tensor) -> list[Table]:
         """All ranks' tables in frame order, given the frame of each of this rank's images, or -1."""
         tables = []
-        for parts in zip(self._rules.tabulate(Batch([], [], range(0), frames.device)), *self._batches, strict=True):
+        for parts in zip(self._task.tabulate(Batch([], [], range(0), frames.device)), *self._batches, strict=True):
             own = parts[0].cat(parts)
             own = replace(own, frame=frames[own.frame])
             rows = ranks.gather(own.where(own.frame >= 0))
             tables.append(rows.take(rows.frame.argsort(stable=True)))
         return tables
-
-
-def _rules_of(entry: Benchmark) -> Any:
-    def module(of: Benchmark) -> str:
-        return f"gpueval.suites.{of.suite.partition('.')[0]}_training"
-
-    if find_spec(module(entry)) is None:
-        offered = listing(name for name, other in BENCHMARKS.items() if find_spec(module(other)))
-        raise OptionError(f"Evaluator has no rules for {entry.name}; use evaluate or score. It has: {offered}.")
-    return import_module(module(entry)).Rules
 
 
 def _device_of(prediction: Any) -> torch.device:
@@ -189,9 +171,9 @@ def _number_images(ids: Sequence[Sequence[_ImageId]]) -> tuple[list[Any], list[l
 
     Frames are in the order of the ids, so that ties between scores do not depend on the sharding.
     """
-    # Taking turns among the ranks restores a DistributedSampler's order, in which the padding comes last.
-    dealt = sorted((turn, rank) for rank, own in enumerate(ids) for turn in range(len(own)))
-    given: list[Any] = [ids[rank][turn] for turn, rank in dealt]
+    # Interleaving the ranks restores a DistributedSampler's order, in which the padding comes last.
+    interleaved = sorted((turn, rank) for rank, own in enumerate(ids) for turn in range(len(own)))
+    given: list[Any] = [ids[rank][turn] for turn, rank in interleaved]
     if not given:
         raise DataError("There is nothing to score. Call update() before compute().")
     if len({(value is None, isinstance(value, str)) for value in given}) > 1:
@@ -204,7 +186,7 @@ def _number_images(ids: Sequence[Sequence[_ImageId]]) -> tuple[list[Any], list[l
     names = sorted(set(given))
     unclaimed = {name: frame for frame, name in enumerate(names)}
     frames: list[list[int]] = [[] for _ in ids]
-    for (_, rank), name in zip(dealt, given, strict=True):
+    for (_, rank), name in zip(interleaved, given, strict=True):
         frames[rank].append(unclaimed.pop(name, -1))
     if len(given) - len(names) >= len(ids):
         notes.append(

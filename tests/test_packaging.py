@@ -65,5 +65,5 @@ def test_an_install_without_triton_runs(tmp_path, source):
 
 
 def test_importing_and_help_load_nothing_heavy():
-    script = "import sys, gpueval, gpueval.cli; gpueval.cli._parser().format_help(); print(*sys.modules)"
+    script = "import sys, gpueval, gpueval.cli; gpueval.cli.commands._parser().format_help(); print(*sys.modules)"
     assert {"torch", "numpy", "matplotlib", "cv2"}.isdisjoint(python("-c", script).stdout.split())

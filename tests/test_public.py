@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 import gpueval
+from gpueval.catalog import BUILT_IN, find_benchmark
 from gpueval.cli import commands as cli
 from gpueval.compat import poseval, pysot_eval
-from gpueval.registry import BENCHMARKS
 from gpueval.report.comparison import Comparison
 from gpueval.report.diagnosis import Diagnosis
 
@@ -44,8 +44,11 @@ def public_lines(capsys):
             yield call(title, value) if inspect.isfunction(value) else title
     for owner in (gpueval.Evaluator, gpueval.Result, Diagnosis, Comparison):
         yield from members(owner)
-    for name, entry in BENCHMARKS.items():
-        scoring, running = (" ".join(option.name for option in own) for own in (entry.options, entry.model_options))
+    for name in BUILT_IN:
+        options = find_benchmark(name).options(with_model=True)
+        scoring, running = (
+            " ".join(n for n, own in options.items() if own.with_model == flag) for flag in (False, True)
+        )
         yield f"{name}: {scoring}; with a model: {running}"
     for command in ("run", "score", "compare", "demo", "doctor", "list"):
         yield f"gpueval {command} {flags(cli.main, [command], capsys)}".strip()
@@ -53,5 +56,16 @@ def public_lines(capsys):
         yield f"python -m {module.__name__} {flags(module.main, [], capsys)}"
 
 
+def promises(lines):
+    """A signature is one promise, and so is each flag of a command and each option of a benchmark."""
+    for line in lines:
+        if found := re.fullmatch(r"([\w-]+): (.*); with a model: (.*)", line):
+            yield from ((found[1], door, name) for door in (2, 3) for name in found[door].split())
+        else:
+            command, *own = line.split(" -") if line.startswith("gpueval ") else [line]
+            yield from ((command, flag) for flag in ["", *own])
+
+
 def test_the_public_names_are_the_pinned_ones(capsys):
-    assert list(public_lines(capsys)) == Path(__file__).with_name("public.txt").read_text().splitlines()
+    pinned = Path(__file__).with_name("public.txt").read_text().splitlines()
+    assert set(promises(public_lines(capsys))) == set(promises(pinned))

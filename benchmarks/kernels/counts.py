@@ -18,13 +18,10 @@ from unittest import mock
 import torch
 
 from benchmarks.batches import batches
-from benchmarks.cases import Absent, case_folder
+from benchmarks.cases import Absent, case_folder, scoring
 from benchmarks.counting import counted, tensor_bytes, uncounted
 from benchmarks.harness import Bench, Work
-from gpueval.engine.session import Session
-from gpueval.engine.timing import Stopwatch
 from gpueval.ops.backend import Operation, all_operations
-from gpueval.registry import find_benchmark
 
 _CASES = {
     "voc07-test-yolov2": "voc",
@@ -43,10 +40,8 @@ def _workloads(device: torch.device) -> Iterator[tuple[str, Work]]:
     for name, area in _CASES.items():
         folder = case_folder(area) / name
         case = json.loads((folder / "case.json").read_text())
-        entry, session = find_benchmark(case["benchmark"]), Session(device, "auto", Stopwatch(device))
-        split = case["options"].pop("split", None)
-        suite = entry.load_suite()(entry.name, session, folder / case["root"], split, None, **case["options"])
-        yield f"Scoring `{name}`", partial(suite.score, suite.read(folder / case["results"], None))
+        paths = folder / case["root"], folder / case["results"]
+        yield f"Scoring `{name}`", scoring(case["benchmark"], *paths, device, **case["options"])[2]
 
 
 def _intercepted(work: Work, stand_in: Callable[..., Any]) -> None:

@@ -4,32 +4,39 @@ import argparse
 import os
 import sys
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from gpueval.errors import GpuevalError, GpuevalWarning, OptionError
+from gpueval.catalog import Benchmark, benchmark_names, find_benchmark, known_benchmarks
+from gpueval.errors import GpuevalError, GpuevalWarning, OptionError, listing
 from gpueval.files import require_writable, write_file
-from gpueval.registry import BENCHMARKS, find_benchmark
-from gpueval.registry.entries import Option, names
+from gpueval.options import Option, Settings, split_names
 from gpueval.version import __version__
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
     try:
-        arguments = vars(_parser().parse_args(argv))
+        arguments = vars(_parser(words).parse_args(words))
         return int(arguments.pop("command")(**arguments) or 0)
     except GpuevalError as error:
         print(f"gpueval: {error}", file=sys.stderr)
         return 2
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser(words: Sequence[str] = ()) -> argparse.ArgumentParser:
+    """If `words` ask for help on a benchmark, only its own flags are shown."""
+    named = (
+        [word.lower() for word in words if word.lower() in benchmark_names()] if {"-h", "--help"} & set(words) else []
+    )
+    shown = [find_benchmark(named[0])] if named else known_benchmarks()
     parser = argparse.ArgumentParser(prog="gpueval", description="Official benchmark numbers for PyTorch models.")
     parser.add_argument("--version", action="version", version=f"gpueval {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def command(name: str, function: Any, summary: str) -> argparse.ArgumentParser:
+    def command(name: str, function: Callable[..., int | None], summary: str) -> argparse.ArgumentParser:
         # No abbreviations: a later flag could make one ambiguous and break a script.
         own = commands.add_parser(
             name, help=summary, description=summary, argument_default=argparse.SUPPRESS, allow_abbrev=False
@@ -43,21 +50,17 @@ def _parser() -> argparse.ArgumentParser:
     )
     run.add_argument("--checkpoint", metavar="FILE", help="the model's weights")
     run.add_argument("--config", metavar="FILE", help="settings for building the model")
-    run.add_argument("--classes", type=names, help="the model's class names from label 0 on, separated by commas")
-    run.add_argument("--batch-size", type=int, metavar="N")
-    run.add_argument("--num-workers", type=int, metavar="N")
-    run.add_argument("--autocast", nargs="?", const=True, choices=["float16", "bfloat16"], help="use mixed precision")
-    run.add_argument("--resume", action="store_true", help="continue a killed run from its --save folder")
+    run.add_argument("--classes", type=split_names, help="the model's class names from label 0 on, separated by commas")
     run.add_argument("--no-progress", dest="progress", action="store_false", help="hide the progress bar")
-    _add_benchmark_flags(run, with_model=True)
+    _add_benchmark_flags(run, shown, with_model=True)
 
     score = command("score", _score, "score result files")
     score.add_argument("--results", required=True, metavar="PATH", help="the result files")
-    _add_benchmark_flags(score, with_model=False)
+    _add_benchmark_flags(score, shown, with_model=False)
 
     compare = command("compare", _compare, "rank saved results, with error bars on their differences")
     compare.add_argument("results", nargs="+", metavar="DIR", help="folders written by --save")
-    compare.add_argument("--names", type=names, help="a name for each, separated by commas")
+    compare.add_argument("--names", type=split_names, help="a name for each, separated by commas")
     compare.add_argument("--replicates", type=int, metavar="N", help="bootstrap draws (default: 1000)")
     compare.add_argument("--seed", type=int, metavar="N")
     compare.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
@@ -65,57 +68,76 @@ def _parser() -> argparse.ArgumentParser:
 
     demo = command("demo", _demo, "evaluate a small trained detector on drawings, with no download")
     demo.add_argument("--save", metavar="DIR", default="out/demo", help="for the drawings and results (%(default)s)")
-    _add_device_flags(demo)
+    _add_flags(demo, Settings.declared(), "device", "backend")
 
     doctor = command("doctor", _doctor, "check this machine and every kernel, or a benchmark's data set")
     doctor.add_argument("benchmark", nargs="?", metavar="BENCHMARK", help="check this data set's layout and counts")
-    doctor.add_argument("--root", metavar="DIR", help="the data set (default: $GPUEVAL_DATA, ./data or ~/data)")
-    doctor.add_argument("--split", help="default: the one that papers report")
-    doctor.add_argument("--categories", type=names, help="your own data's class names, separated by commas")
+    _add_flags(doctor, Settings.declared(), "root", "split", "device")
+    doctor.add_argument("--categories", type=split_names, help="your own data's class names, separated by commas")
     doctor.add_argument("--strict", action="store_true", help="with --target, fail if that GPU could not run here")
     doctor.add_argument("--require-gpu", action="store_true", help="fail without a usable GPU")
-    doctor.add_argument("--device", help="cpu, cuda or cuda:N")
     doctor.add_argument("--target", metavar="sm_NN", help="compile every kernel for this GPU, which need not be here")
 
     command("list", _list, "list the benchmarks and their options")
     return parser
 
 
-def _add_device_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
-    parser.add_argument("--backend", help="auto (default), triton or torch")
+def _add_flags(parser: argparse._ActionsContainer, options: Mapping[str, Option], *only: str) -> None:
+    """Values stay text here. Their own options parse and check them, so that a refusal reads as it does in Python."""
+    for name, own in options.items():
+        if own.kind.parse is not None and name in (only or options):
+            text = f"{own.help}: {listing(own.kind.choices)}" if own.kind.choices else own.help
+            form: dict[str, Any] = {"action": "store_true"} if own.kind.parse is bool else {"metavar": "VALUE"}
+            if name == "autocast":
+                form |= {"nargs": "?", "const": True}
+            parser.add_argument(_flag(name), help=text, **form)
 
 
-def _add_benchmark_flags(parser: argparse.ArgumentParser, with_model: bool) -> None:
-    parser.add_argument("benchmark", metavar="BENCHMARK", help=", ".join(BENCHMARKS))
-    parser.add_argument("--root", metavar="DIR", help="the data set (default: $GPUEVAL_DATA, ./data or ~/data)")
-    parser.add_argument("--split", help="default: the one that papers report")
-    parser.add_argument("--limit", type=int, metavar="N", help="score only the first N")
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def _add_benchmark_flags(parser: argparse.ArgumentParser, shown: Sequence[Benchmark], with_model: bool) -> None:
+    parser.add_argument(
+        "benchmark", metavar="BENCHMARK", help=f"{listing(own.name for own in shown)}; see `gpueval list`"
+    )
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the result as JSON")
-    parser.add_argument("--save", metavar="DIR", help="write result.json, a report and a model's result files")
-    parser.add_argument("--name", help="what reports and comparisons call the result")
-    _add_device_flags(parser)
-    group = parser.add_argument_group("options of some benchmarks (see `gpueval list`)")
-    offered = (o for entry in BENCHMARKS.values() for o in entry.options + (entry.model_options if with_model else ()))
-    for flag, option in _flags(offered).items():
-        kind: dict[str, Any] = {"action": "store_true"} if option.parse is bool else {"type": option.parse}
-        group.add_argument(flag, help=option.help, **kind)
+    _add_flags(parser, {name: own for name, own in Settings.declared().items() if with_model or not own.with_model})
+    alone = len(shown) == 1
+    group = parser.add_argument_group(f"options of {shown[0].name}" if alone else "options of some benchmarks")
+    options = {name: own for benchmark in shown for name, own in benchmark.options(with_model).items()}
+    _add_flags(
+        group,
+        options if alone else {name: replace(own, kind=replace(own.kind, choices=())) for name, own in options.items()},
+    )
 
 
-def _flags(options: Iterable[Option]) -> dict[str, Option]:
-    return {f"--{option.name.replace('_', '-')}": option for option in options if option.parse is not None}
+def _parsed(arguments: dict[str, Any], with_model: bool) -> dict[str, Any]:
+    """With each flag's text as its value. A wrong one is refused here, before it can cost a model's download."""
+    benchmark = find_benchmark(arguments["benchmark"])
+    own, common = benchmark.options(with_model), Settings.declared()
+    for name, declared in (own | common).items():
+        if isinstance(arguments.get(name), str):
+            arguments[name] = declared.kind.read(arguments[name])
+    others = {name for other in known_benchmarks() for name in other.options(with_model)}
+    benchmark.configured({name: arguments[name] for name in arguments if name in others}, [*own, *common])
+    Settings().given(arguments)
+    return arguments
 
 
 def _run(model: str, checkpoint: str | None = None, config: str | None = None, **arguments: Any) -> None:
+    arguments = _parsed(arguments, with_model=True)
     from gpueval.api import evaluate
     from gpueval.engine.building import load_model
+    from gpueval.engine.devices import choose_device
 
-    find_benchmark(arguments["benchmark"])  # a typo should not cost a model download
+    choose_device(arguments.get("device"))
     arguments.setdefault("name", Path(checkpoint).stem if checkpoint else model)
     _present(evaluate, load_model(model, checkpoint, config), **arguments)
 
 
 def _score(results: str, **arguments: Any) -> None:
+    arguments = _parsed(arguments, with_model=False)
     from gpueval.api import score
 
     if "json" in arguments:
@@ -146,8 +168,7 @@ def _demo(**arguments: Any) -> None:
 
 
 def _present(compute: Any, *inputs: Any, json: Path | None = None, **arguments: Any) -> None:
-    from gpueval.report.document import REPORT
-    from gpueval.report.result import encode
+    from gpueval.engine.saving import REPORT
 
     speaks = os.environ.get("RANK", "0") == "0" or os.environ.get("WORLD_SIZE", "1") == "1"
     if json is not None and speaks:
@@ -159,8 +180,8 @@ def _present(compute: Any, *inputs: Any, json: Path | None = None, **arguments: 
     if speaks:
         print(result)
         if json is not None:
-            write_file(json, encode(result))
-        if "save" in arguments:
+            write_file(json, result._encode())
+        if "save" in arguments and Path(arguments["save"], REPORT).expanduser().exists():
             print(f"\nReport: {Path(arguments['save'], REPORT)}")
 
 
@@ -177,7 +198,12 @@ def _doctor(**arguments: Any) -> int:
 
 
 def _list() -> None:
-    width = max(map(len, BENCHMARKS))
-    for name, entry in BENCHMARKS.items():
-        print(f"{name:{width}}  {entry.summary}")
-        print(f"{'':{width}}  {' '.join(_flags(entry.options + entry.model_options))}")
+    width = max(map(len, names := benchmark_names()))
+    for name in names:
+        try:
+            benchmark = find_benchmark(name)
+        except GpuevalError as error:
+            print(f"{name:{width}}  {error}")
+            continue
+        flags = (_flag(option) for option, own in benchmark.options(with_model=True).items() if own.kind.parse)
+        print(f"{name:{width}}  {benchmark.summary}\n{'':{width}}  {' '.join(flags)}")

@@ -10,13 +10,14 @@ from typing import Any
 
 import torch
 
+from gpueval.catalog import find_benchmark
 from gpueval.engine import health
 from gpueval.engine.devices import choose_device, describe_device
-from gpueval.engine.session import Session
-from gpueval.engine.timing import Stopwatch
 from gpueval.errors import BackendError, DataError, OptionError, listing
 from gpueval.ops.backend import Operation, all_operations, missing_build_tools
-from gpueval.registry import find_benchmark, require_known
+from gpueval.options import Settings
+from gpueval.pipeline import Pipeline
+from gpueval.structures.notes import Departure
 from gpueval.version import __version__
 
 # The compiler aborts the process on a number that it does not know.
@@ -25,18 +26,19 @@ _CAPABILITIES = (60, 61, 62, 70, 72, 75, 80, 86, 87, 89, 90, 100, 120)
 
 def check_data_set(benchmark: str, root: str | None = None, split: str | None = None, **options: Any) -> int:
     """Read the ground truth, and look for every file that a model would be given."""
-    entry, device = find_benchmark(benchmark), torch.device("cpu")
-    require_known(options, [option.name for option in entry.options], entry)
-    suite = entry.load_suite()(entry.name, Session(device, "auto", Stopwatch(device)), root, split, None, **options)
-    print(
-        f"{entry.name} {suite.split}: the ground truth of {suite.frames:,} frames is sound, so results can be scored."
+    entry = find_benchmark(benchmark)
+    opened = Pipeline.of(entry, options, entry.options(with_model=False)).open(Settings(root=root, split=split))
+    own = opened.value
+    state = (
+        "is sound, so results can be scored" if own.labelled else "is not published, so results can only be submitted"
     )
-    for text in suite.warnings:
+    print(f"{entry.name} {own.name}: the ground truth of {own.frames:,} frames {state}.")
+    for text in filter(None, opened.warnings):
         print(f"a result would warn: {text}")
-    if suite.comparable:
+    if own.labelled and not any(isinstance(text, Departure) for text in opened.warnings):
         print("The counts are those of the official split.")
     try:
-        inputs = suite.input_files()
+        inputs = own.input_files()
     except DataError as error:
         print(f"A model cannot run: {error}")
         return 1

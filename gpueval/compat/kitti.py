@@ -14,11 +14,15 @@ from numpy.typing import NDArray
 from gpueval.datasets.kitti.annos import LABEL_KEYS, as_annos, from_annos
 from gpueval.datasets.kitti.layout import file_names, frame_files, frame_id, read_ids
 from gpueval.datasets.kitti.text import read_objects
-from gpueval.engine.devices import choose_device
+from gpueval.default_device import shielded
+from gpueval.engine.devices import scoring_device
 from gpueval.errors import DataError, GpuevalWarning, OptionError, require_choice
 from gpueval.files import PathLike
+from gpueval.ops.backend import scoring_backend
 from gpueval.structures.kitti import NO_ANGLE
+from gpueval.structures.scores import Array
 from gpueval.tasks.detection3d.checks import slot_warnings
+from gpueval.tasks.detection3d.options import KittiRules
 from gpueval.tasks.detection3d.protocols.kitti.counting import Slots, average_precision
 from gpueval.tasks.detection3d.protocols.kitti.rules import DIFFICULTIES, LOOSE, MIN_OVERLAPS, STRICT, TESTS
 from gpueval.tasks.detection3d.protocols.kitti.scoring import KittiScorer
@@ -26,6 +30,7 @@ from gpueval.tasks.detection3d.protocols.kitti.scoring import KittiScorer
 _Curves = dict[str, NDArray[np.float64]]  # [class, difficulty, strict or loose, slot]
 
 
+@shielded()
 def get_official_eval_result(
     gt_annos: Sequence[Any],
     dt_annos: Sequence[Any],
@@ -50,19 +55,21 @@ def get_official_eval_result(
         raise OptionError(f"difficultys must be a list from 0, 1 and 2, not {difficultys!r:.100}.")
     given: Any = current_classes if isinstance(current_classes, list | tuple | np.ndarray) else [current_classes]
     by_index = dict(enumerate(MIN_OVERLAPS))
-    protocol = KittiScorer([by_index.get(int(c), str(c)) if isinstance(c, int | np.integer) else c for c in given])
+    names = [by_index.get(int(c), str(c)) if isinstance(c, int | np.integer) else c for c in given]
+    protocol = KittiScorer(KittiRules(categories=names).categories)
 
     truth, found = from_annos(gt_annos, "gt_annos", LABEL_KEYS), from_annos(dt_annos, "dt_annos", ())
     if len(truth.counts) != len(found.counts):
         raise DataError(f"gt_annos has {len(gt_annos)} frames and dt_annos {len(dt_annos)}. They pair by position.")
-    device = choose_device(device)
     labels, detections = truth.as_labels(), found.as_detections()
+    device, notes = scoring_device(device, len(detections))
+    backend = scoring_backend(backend, device, len(detections))
     slots, survey = protocol.measure(detections.to(device), labels.to(device), range(len(gt_annos)), backend)
-    notes = found.warnings(as_results=True) + survey.warnings(protocol.categories)
+    notes += found.warnings(as_results=True) + survey.warnings(protocol.categories)
     if len(labels) and ((labels.truncated == -1) | (labels.occluded == -1)).all():
         notes.append("gt_annos has no truncation or occlusion, as results have none. Check the order of the lists.")
     for note in notes + slot_warnings(slots, protocol.categories, survey.reported):
-        warnings.warn(note, GpuevalWarning, stacklevel=2)
+        warnings.warn(note, GpuevalWarning, stacklevel=3)
 
     curves = _curves(slots, list(difficultys), len(detections) > 0 and float(detections.alpha[0]) != NO_ANGLE)
     if PR_detail_dict is not None:
@@ -78,9 +85,10 @@ def get_official_eval_result(
     }
 
 
+@shielded()
 def get_label_annos(
     label_folder: PathLike, image_ids: int | PathLike | Iterable[int | str] | None = None
-) -> list[dict[str, NDArray[Any]]]:
+) -> list[dict[str, Array]]:
     """A folder's label or result files as annotation dicts, whose `dimensions` are l, h, w.
 
     `image_ids` lists the frames, counts them from 0, or is the path of a split's list. By default every file is

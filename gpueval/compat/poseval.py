@@ -6,14 +6,17 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
-from gpueval.engine.devices import choose_device
-from gpueval.engine.session import Session
-from gpueval.engine.timing import Stopwatch
+from gpueval.catalog import find_benchmark
+from gpueval.datasets.posetrack.split import PoseTrackSplit
 from gpueval.errors import DataError, GpuevalError
 from gpueval.files import require_writable, write_file
+from gpueval.options import Settings
+from gpueval.pipeline import Pipeline
 from gpueval.structures.joints import GROUPS, JOINTS
-from gpueval.suites.posetrack import PoseTrackSuite
+from gpueval.structures.notes import Departure
+from gpueval.tasks.pose.protocols.posetrack.scoring import PoseTrackScorer
 
 
 @dataclass(frozen=True)
@@ -64,21 +67,20 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _evaluate(root: str, predictions: str, tasks: list[_Task], folder: Path, per_sequence: bool) -> None:
-    device, tracking = choose_device(None), _TRACKING in tasks
-    suite = PoseTrackSuite("posetrack18", Session(device, "auto", Stopwatch(device)), root, None, None)
-    suite.warnings = [text for text in suite.warnings if "not comparable" not in text]  # the year is not known
-    poses = suite.read(predictions, None)
+    pipeline, tracking = Pipeline.of(find_benchmark("posetrack18"), {}, ()), _TRACKING in tasks
+    split, scorer = cast(PoseTrackSplit, pipeline.open(Settings(root=root)).value), PoseTrackScorer(kit=False)
+    found, truth = split.read(predictions), split.truth.rows
     require_writable(folder := folder.expanduser())
-    print(f"# gt frames  : {suite.frames}\n# pred frames: {suite.frames}")
-    scores = suite.protocol.score(poses, suite.truth, "auto", tracking)
-    for text in suite.warnings + scores.warnings:
-        print(f"Warning: {text}", file=sys.stderr)
+    print(f"# gt frames  : {split.frames}\n# pred frames: {split.frames}")
+    scores = scorer.score(poses := found.value, truth, "auto", tracking)
+    for text in split.warnings + found.warnings + scores.warnings:
+        if not isinstance(text, Departure):  # the year is not known
+            print(f"Warning: {text}", file=sys.stderr)
 
     by_name = {"total": scores.metrics}
-    for sequence in suite.pairing.needed if per_sequence else ():
-        own = suite.truth.frames.sequence == sequence
-        alone = suite.protocol.score(poses.where(own[poses.frame]), suite.truth.only(own), "auto", tracking)
-        by_name[suite.data.sequences[sequence]] = alone.metrics
+    for sequence, name in enumerate(split.data.sequences if per_sequence else ()):
+        own = truth.frames.sequence == sequence
+        by_name[name] = scorer.score(poses.where(own[poses.frame]), truth.only(own), "auto", tracking).metrics
     for task in tasks:
         if task.columns[0] not in scores.metrics:
             raise DataError("--evalPoseTracking needs a track_id for every person.")

@@ -1,23 +1,24 @@
 """A stand-in for pysot's tools/eval.py: `python -m gpueval.compat.pysot_eval -p results -d VOT2018`."""
 
 import argparse
-import copy
 import math
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from gpueval.catalog import find_benchmark, known_benchmarks
 from gpueval.datasets.tracking.videos import entries
-from gpueval.engine.devices import choose_device
+from gpueval.engine.devices import scoring_device
 from gpueval.engine.session import Session
-from gpueval.engine.timing import Stopwatch
 from gpueval.errors import DataError, GpuevalError, require_choice
-from gpueval.registry import BENCHMARKS
-from gpueval.report.tables import Page, as_text
+from gpueval.options import Settings
+from gpueval.pipeline import Pipeline
+from gpueval.report.tables import Page
 from gpueval.structures.scores import Layout
+from gpueval.tasks.tracking.options import Tracking
 
-_DATASETS = {name: name for name in BENCHMARKS if name.startswith(("otb", "vot"))}
+_DATASETS = {own.name: own.name for own in known_benchmarks() if isinstance(own.task, Tracking)}
 _DATASETS |= {"otb2015": "otb100", "cvpr13": "otb2013"}
 _COLUMNS = {
     "otb": {"Success": "success_auc", "Precision": "precision@20"},
@@ -45,24 +46,22 @@ def _rank(arguments: argparse.Namespace) -> int:
     require_choice("dataset", arguments.dataset.upper(), map(str.upper, _DATASETS))
     benchmark = _DATASETS[arguments.dataset.lower()]
     trackers = _trackers(Path(arguments.tracker_path).expanduser(), arguments.dataset, arguments.tracker_prefix)
-    device, usual_root = choose_device(arguments.device), Path("testing_dataset", arguments.dataset)
-    root = arguments.root or (usual_root if usual_root.is_dir() else None)
-    truth = BENCHMARKS[benchmark].load_suite()(benchmark, Session(device, "auto", Stopwatch(device)), root, None, None)
-
-    results, notes = {}, list(truth.warnings)
+    usual_root, pipeline = Path("testing_dataset", arguments.dataset), Pipeline.of(find_benchmark(benchmark), {}, ())
+    session = Session.on(scoring_device(arguments.device, 0)[0], "auto")
+    opened = pipeline.open(Settings(root=arguments.root or (usual_root if usual_root.is_dir() else None)))
+    split, results, notes = opened.value, {}, opened.warnings
     for folder in trackers:
-        suite = copy.copy(truth)
-        suite.warnings = []
         try:
-            scores = suite.score(suite.read(folder, None))
+            found = split.read(folder)
+            scores = pipeline.score(split.truth, found.value, session)
         except DataError as error:  # one broken folder should not hide the others' numbers
             print(f"gpueval: {folder.name} is left out. {error}", file=sys.stderr)
         else:
             results[folder.name] = scores.metrics
-            notes += [f"{folder.name}: {text}" for text in suite.warnings + scores.warnings]
+            notes += [f"{folder.name}: {text}" for text in found.warnings + scores.warnings]
     if results:
-        videos = truth.names if arguments.show_video_level else []
-        print(as_text(_page(f"{benchmark}, pysot rules", _COLUMNS[benchmark[:3]], results, videos, notes)).rstrip())
+        videos = list(map(str, split.ids)) if arguments.show_video_level else []
+        print(str(_page(f"{benchmark}, pysot rules", _COLUMNS[benchmark[:3]], results, videos, notes)).rstrip())
     return 0 if len(results) == len(trackers) else 2
 
 

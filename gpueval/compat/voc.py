@@ -1,16 +1,20 @@
 """py-faster-rcnn's `voc_eval`."""
 
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gpueval.datasets.voc.annotations import read_image_list, read_objects
 from gpueval.datasets.voc.results import read_class_files
+from gpueval.default_device import shielded
 from gpueval.files import PathLike
+from gpueval.options import FRACTION
 from gpueval.tasks.detection.protocols.voc.scoring import VocScorer
 
 
+@shielded()
 def voc_eval(
     detpath: PathLike,
     annopath: PathLike,
@@ -25,7 +29,9 @@ def voc_eval(
     `detpath` has a {} for the class name and `annopath` one for the image id. `cachedir` is unused:
     a cache of annotations goes stale.
     """
-    protocol = VocScorer([classname], use_07_metric, "py-faster-rcnn", ovthresh)
+    protocol = VocScorer(
+        [classname], use_07_metric, "py-faster-rcnn", cast(float, FRACTION.check("ovthresh", ovthresh))
+    )
     ids = read_image_list(Path(imagesetfile))
     objects, _ = read_objects([str(annopath).format(name) for name in ids], [classname])
     detections = read_class_files([Path(str(detpath).format(classname))], ids)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
-from gpueval.errors import DataError
+from gpueval.errors import DataError, listing
 from gpueval.files import naming_failures, read_bytes
 
 Image = NDArray[np.uint8]
@@ -34,6 +34,11 @@ def read_image_shape(path: Path) -> tuple[int, int]:
             return image.height, image.width
     except Image.DecompressionBombError as error:
         raise DataError(f"{path} may be damaged: {error}") from None
+
+
+def require_images(paths: Sequence[Path], advice: str = "Running a model needs every listed image.") -> None:
+    if missing := [path for path in paths if not path.is_file()]:
+        raise DataError(f"{missing[0].parent} lacks {listing((path.name for path in missing), 5)}. {advice}")
 
 
 class ImageFiles(Dataset[Any]):

@@ -38,18 +38,6 @@ def from_dicts(
     return Detections(frame, labels, scores, boxes)
 
 
-def by_own_ids(given: Any) -> Any:
-    """A list of torchvision-style dicts that each name their image, as a mapping. Anything else stays as it is."""
-    named = isinstance(given, list | tuple) and given
-    if not named or not all(isinstance(one, Mapping) and {"scores", "image_id"} <= one.keys() for one in given):
-        return given
-    ids = [one["image_id"] for one in given]
-    by_id = {name.item() if hasattr(name, "item") else name: one for name, one in zip(ids, given, strict=True)}
-    if len(by_id) < len(given):
-        raise DataError("The predictions name an image_id more than once. Give one dict for each image.")
-    return by_id
-
-
 def dict_columns(
     dicts: Sequence[Any], fields: Sequence[Field], frames: Sequence[int], places: Sequence[str], device: torch.device
 ) -> list[Tensor]:

@@ -1,11 +1,8 @@
 """Building a model from its name."""
 
 import contextlib
-import importlib
 import inspect
 import json
-import os
-import sys
 import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -21,6 +18,7 @@ from gpueval.files import PathLike, read_lines
 from gpueval.networks.pysot_config import read_config
 from gpueval.networks.siamrpn import SiamRPN
 from gpueval.networks.ssd300 import SSD300
+from gpueval.options import import_object
 
 # Where `load_model` leaves the processor that came with the weights.
 PROCESSOR = "_gpueval_processor"
@@ -57,19 +55,6 @@ def load_model(name: str, checkpoint: PathLike | None = None, config: Config | N
     if isinstance(model, nn.Module):
         set_mode(model, training=False)
     return model
-
-
-def import_object(name: str) -> Any:
-    """The object at "package.module:attribute", looking in the current folder too, as `python -m` does."""
-    module, _, attribute = name.partition(":")
-    if not all(part.isidentifier() for part in [*module.split("."), attribute]):
-        raise OptionError(f"{name!r} is not of the form package.module:name.")
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
-    try:
-        return getattr(importlib.import_module(module), attribute)
-    except (ImportError, AttributeError) as error:
-        raise ModelError(f"Cannot import {name}: {error}. Check the name and PYTHONPATH.") from error
 
 
 def _settings(config: Config | None) -> dict[str, Any]:

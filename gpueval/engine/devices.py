@@ -9,8 +9,6 @@ from gpueval.engine import health
 from gpueval.errors import BackendError, OptionError
 from gpueval.ops.backend import LARGE_SCORING_ROWS
 
-_PRECISIONS = {"float16": torch.float16, "bfloat16": torch.bfloat16}
-
 
 def choose_device(requested: torch.device | str | int | None, homes: Collection[torch.device] = ()) -> torch.device:
     """The device asked for; otherwise a GPU that holds the model, this rank's GPU, or the CPU."""
@@ -60,12 +58,7 @@ def describe_device(device: torch.device) -> str:
     return f"cuda ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else device.type
 
 
-def autocast_dtype(requested: bool | str | torch.dtype | None, device: torch.device) -> torch.dtype | None:
-    if requested is None or requested is False:
-        return None
+def autocast_dtype(requested: bool | str, device: torch.device) -> torch.dtype | None:
     if requested is True:
-        return torch.float16 if device.type == "cuda" else torch.bfloat16
-    name = str(requested).removeprefix("torch.")
-    if name not in _PRECISIONS:
-        raise OptionError(f"Unknown autocast {requested!r}. Choose from: True, False, float16, bfloat16.")
-    return _PRECISIONS[name]
+        requested = "float16" if device.type == "cuda" else "bfloat16"
+    return getattr(torch, requested) if requested else None

@@ -13,7 +13,6 @@ from gpueval.ops.backend import resolve_backend
 from gpueval.version import __version__
 
 _LIBRARIES = ("torch", "triton", "torchvision", "transformers", "numpy", "cv2")
-_NOT_SETTINGS = ("download", "ground_truth")  # spelling out a split's arrays would take 50 times as long as scoring
 
 
 def provenance(device: torch.device, backend: str) -> dict[str, Any]:
@@ -32,7 +31,20 @@ def tf32_settings() -> dict[str, bool]:
     return {"matmul": matmul.allow_tf32, "cudnn": cudnn.allow_tf32}
 
 
-def spelled_options(options: Mapping[str, Any]) -> str:
+def spelled_options(options: Mapping[str, object]) -> str:
     """The scoring options that a user set, short enough to print under the table."""
-    given = {name: value for name, value in options.items() if value is not None and name not in _NOT_SETTINGS}
+    given = {name: value for name, value in options.items() if value is not None}
     return ", ".join(f"{name}={textwrap.shorten(str(value), 60, placeholder=' ...')}" for name, value in given.items())
+
+
+def plain_options(options: Mapping[str, object]) -> dict[str, object]:
+    """Those that JSON can hold, as it would give them back."""
+
+    def is_plain(value: object) -> bool:
+        return (
+            all(map(is_plain, value))
+            if isinstance(value, list | tuple)
+            else type(value) in (str, int, float, bool, type(None))
+        )
+
+    return {name: list(own) if isinstance(own, tuple) else own for name, own in options.items() if is_plain(own)}

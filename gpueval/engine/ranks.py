@@ -91,14 +91,16 @@ class Ranks:
                 )
         return None
 
-    def on_first(self, action: Callable[[], object], of_each_node: bool = False) -> None:
-        """Do something on rank 0 while the others wait. If it fails, it fails on every rank."""
-        failure = None
+    def on_first(self, action: Callable[[], Value], of_each_node: bool = False) -> Value | None:
+        """Do something on rank 0 while the others wait. Every rank gets its value, or its error."""
+        value, failure = None, None
         if self.rank == 0 or (of_each_node and os.environ.get("LOCAL_RANK") == "0"):
             try:
-                action()
+                value = action()
             except GpuevalError as error:
                 failure = error
-        for other in self.exchange(failure):
+        outcomes = self.exchange((value, failure))
+        for _, other in outcomes:
             if other is not None:
                 raise failure or other
+        return outcomes[0][0]

@@ -15,6 +15,7 @@ from gpueval.engine.journal import Journal
 from gpueval.engine.loader import Item, choose_workers, load
 from gpueval.engine.ranks import Ranks
 from gpueval.engine.timing import Stopwatch
+from gpueval.ops.backend import resolve_backend
 
 if TYPE_CHECKING:
     from tqdm import tqdm
@@ -34,6 +35,11 @@ class Session:
     progress: bool = False
     journal: Journal | None = None
     warnings: dict[str, str] = field(default_factory=dict)  # one warning for each kind
+
+    @classmethod
+    def on(cls, device: torch.device, backend: str) -> "Session":
+        resolve_backend(backend, device)  # a backend that cannot run should say so before any work
+        return cls(device, backend, Stopwatch(device))
 
     @contextlib.contextmanager
     def running_model(self) -> Iterator[None]:

@@ -12,7 +12,7 @@ import torch
 
 class Stopwatch:
     def __init__(self, device: torch.device) -> None:
-        self._device = device
+        self.device = device
         self._started = time.perf_counter()
         self._seconds: defaultdict[str, list[float]] = defaultdict(list)
         self._events: list[tuple[str, Any, Any]] = []
@@ -26,7 +26,7 @@ class Stopwatch:
     @contextlib.contextmanager
     def on_device(self, stage: str) -> Iterator[None]:
         """On CUDA, mark the stream with events, which `totals` reads after the run."""
-        if self._device.type != "cuda":
+        if self.device.type != "cuda":
             with self.on_host(stage):
                 yield
             return
@@ -59,5 +59,5 @@ class Stopwatch:
 
     def _mark(self) -> Any:
         event = torch.cuda.Event(enable_timing=True)
-        event.record(torch.cuda.current_stream(self._device))
+        event.record(torch.cuda.current_stream(self.device))
         return event

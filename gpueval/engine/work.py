@@ -40,7 +40,7 @@ def share_work(
     done, tables = journal.recover(empty) if journal else (set(), [])
     recent = _Collector(empty)
     left = [unit for unit in range(len(costs)) if unit not in done]
-    with contextlib.closing(work(_deal(left, costs, ranks.count)[ranks.rank])) as pieces:
+    with contextlib.closing(work(_split(left, costs, ranks.count)[ranks.rank])) as pieces:
         for piece in pieces:
             recent.add(piece)
             if journal and journal.is_due():
@@ -56,7 +56,7 @@ def share_work(
         return rows.take(rows.frame.argsort(stable=True))
 
 
-def _deal(units: Sequence[int], costs: Sequence[int], ranks: int) -> list[list[int]]:
+def _split(units: Sequence[int], costs: Sequence[int], ranks: int) -> list[list[int]]:
     """Give each unit to the rank with the least work so far. Nothing is padded or repeated."""
     shares: list[list[int]] = [[] for _ in range(ranks)]
     loads = [(0, rank) for rank in range(ranks)]

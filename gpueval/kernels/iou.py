@@ -32,7 +32,8 @@ def areas(
     PAD: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
     """The areas of a, of b and of their intersection. The rows broadcast; `PAD` is added to every side."""
-    return corner_areas(load_boxes(boxes_a, rows_a, mask_a), load_boxes(boxes_b, rows_b, mask_b), PAD)
+    area_a, area_b, shared = corner_areas(load_boxes(boxes_a, rows_a, mask_a), load_boxes(boxes_b, rows_b, mask_b), PAD)
+    return area_a, area_b, shared
 
 
 @triton.jit

@@ -11,7 +11,7 @@ _EVERY_SIZE = tl.constexpr(0x0001_0001_0001_0001)
 
 
 @kernel
-def _claim_boxes(
+def _match_first(
     sorted_picks: tl.tensor,
     pickers: tl.tensor,
     ignored: tl.tensor,
@@ -28,12 +28,12 @@ def _claim_boxes(
     tl.store(outcomes + tl.load(pickers + rows, inside, 0), outcome.to(tl.int8), inside)
 
 
-def claim_boxes(picks: Tensor, ignored: Tensor) -> Tensor:
+def match_first(picks: Tensor, ignored: Tensor) -> Tensor:
     # Sorting puts each box's first picker at the head of its run, so no atomics are needed: sm_61 has none here.
     sorted_picks, pickers = picks.sort(stable=True)
     outcomes, block = picks.new_empty(len(picks), dtype=torch.int8), 512
     arguments = (sorted_picks, pickers, ignored.view(torch.int8), outcomes, len(picks))
-    launch(_claim_boxes, triton.cdiv(len(picks), block), *arguments, BLOCK=block)
+    launch(_match_first, triton.cdiv(len(picks), block), *arguments, BLOCK=block)
     return outcomes
 
 

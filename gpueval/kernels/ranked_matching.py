@@ -9,7 +9,7 @@ from gpueval.kernels.launch import kernel, launch, program_rows
 
 
 @kernel
-def _take_turns(
+def _match_by_label(
     groups: tl.tensor,
     labels: tl.tensor,
     detections: tl.tensor,
@@ -46,11 +46,11 @@ def _take_turns(
         tl.debug_barrier()
 
 
-def take_turns(
+def match_by_label(
     groups: Tensor, labels: Tensor, detections: Tensor, order: Tensor, arrivals: Tensor
 ) -> tuple[Tensor, Tensor]:
     since, until = (arrivals.new_empty(len(labels), arrivals.shape[1]) for _ in range(2))
     state, block = arrivals.clone(memory_format=torch.contiguous_format), 128
     arguments = (groups, labels, detections, order, state, since, until, *since.shape)
-    launch(_take_turns, triton.cdiv(since.numel(), block), *arguments, BLOCK=block)
+    launch(_match_by_label, triton.cdiv(since.numel(), block), *arguments, BLOCK=block)
     return since, until

@@ -1,4 +1,4 @@
-"""Overlap and suppression of solids, whose ten float64 columns `ops.rotated.as_solids` describes."""
+"""Overlap and suppression of cuboids, whose ten float64 columns `ops.rotated.as_cuboids` describes."""
 
 import torch
 import triton
@@ -21,7 +21,7 @@ def _two_columns(first: tl.tensor, mask: tl.tensor) -> tuple[tl.tensor, tl.tenso
 
 
 @kernel
-def _as_solids(
+def _as_cuboids(
     boxes: tl.tensor,
     cosines: tl.tensor,
     sines: tl.tensor,
@@ -50,11 +50,11 @@ def _as_solids(
         tl.store(out + rows * 10 + column, columns[column], inside)
 
 
-def as_solids(boxes: Tensor) -> Tensor:
+def as_cuboids(boxes: Tensor) -> Tensor:
     (count, width), block = boxes.shape, 128
     out, angles = boxes.new_empty(count, 10), boxes[:, -1].contiguous()
     launch(
-        _as_solids, triton.cdiv(count, block), boxes, angles.cos(), angles.sin(), out, count, WIDTH=width, BLOCK=block
+        _as_cuboids, triton.cdiv(count, block), boxes, angles.cos(), angles.sin(), out, count, WIDTH=width, BLOCK=block
     )
     return out
 
@@ -80,7 +80,7 @@ def _under_edge(
 
 @triton.jit
 def _areas(a: tl.tensor, mask_a: tl.tensor, b: tl.tensor, mask_b: tl.tensor) -> tuple[tl.tensor, ...]:
-    """The ground areas of the solids at the pointers a and b, which broadcast, and of their intersection."""
+    """The ground areas of the cuboids at the pointers a and b, which broadcast, and of their intersection."""
     a_x, a_y = _two_columns(a, mask_a)
     b_x, b_y = _two_columns(b, mask_b)
     a_reach_x, a_reach_y = _two_columns(a + 2, mask_a)
@@ -124,7 +124,7 @@ def _ious(a: tl.tensor, mask_a: tl.tensor, b: tl.tensor, mask_b: tl.tensor) -> t
 
 
 @kernel
-def _paired_solid_iou(
+def _paired_rotated_iou(
     a: tl.tensor,
     b: tl.tensor,
     rows_a: tl.tensor,
@@ -141,15 +141,15 @@ def _paired_solid_iou(
     tl.store(out + count + pairs, volume, inside)
 
 
-def paired_solid_iou(a: Tensor, b: Tensor, rows_a: Tensor, rows_b: Tensor) -> Tensor:
+def paired_rotated_iou(a: Tensor, b: Tensor, rows_a: Tensor, rows_b: Tensor) -> Tensor:
     count, block = len(rows_a), 256
     out = a.new_empty(2, count)
-    launch(_paired_solid_iou, triton.cdiv(count, block), a, b, rows_a, rows_b, out, count, BLOCK=block)
+    launch(_paired_rotated_iou, triton.cdiv(count, block), a, b, rows_a, rows_b, out, count, BLOCK=block)
     return out
 
 
 @kernel
-def _pairwise_solid_iou(
+def _pairwise_rotated_iou(
     a: tl.tensor, b: tl.tensor, out: tl.tensor, count_a: tl.tensor, count_b: tl.tensor, TILE: tl.constexpr
 ) -> None:
     tile, across = tl.program_id(0).to(tl.int64), tl.cdiv(count_b, TILE)
@@ -159,17 +159,17 @@ def _pairwise_solid_iou(
     tl.store(out + rows * count_b + columns, volume.to(out.dtype.element_ty), (rows < count_a) & (columns < count_b))
 
 
-def pairwise_solid_iou(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
+def pairwise_rotated_iou(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
     out, tile = a.new_empty(len(a), len(b), dtype=dtype), 16
     tiles = triton.cdiv(len(a), tile) * triton.cdiv(len(b), tile)
-    launch(_pairwise_solid_iou, tiles, a, b, out, len(a), len(b), TILE=tile)
+    launch(_pairwise_rotated_iou, tiles, a, b, out, len(a), len(b), TILE=tile)
     return out
 
 
 @triton.jit
-def _load_bounds(solids: tl.tensor, rows: tl.tensor, mask: tl.tensor) -> tuple[tl.tensor, ...]:
-    x, y = _two_columns(solids + rows * 10, mask)
-    reach_x, reach_y = _two_columns(solids + rows * 10 + 2, mask)
+def _load_bounds(cuboids: tl.tensor, rows: tl.tensor, mask: tl.tensor) -> tuple[tl.tensor, ...]:
+    x, y = _two_columns(cuboids + rows * 10, mask)
+    reach_x, reach_y = _two_columns(cuboids + rows * 10 + 2, mask)
     return x, y, reach_x, reach_y
 
 
@@ -187,7 +187,7 @@ def _lowest_bit(word: tl.tensor) -> tl.tensor:
 
 @kernel
 def _confirm_pairs(
-    solids: tl.tensor,
+    cuboids: tl.tensor,
     groups: tl.tensor,
     starts: tl.tensor,
     counts: tl.tensor,
@@ -213,15 +213,15 @@ def _confirm_pairs(
         marks = tl.where(fetch, tl.load(own + word.to(tl.int64) * count, fetch, 0), marks)
         waiting = tl.where(fetch, marks, waiting)
         active, leader = waiting != 0, start + first + word * 32 + _lowest_bit(waiting)
-        leader_area, area, shared = _areas(solids + leader * 10, active, solids + rows * 10, active)
+        leader_area, area, shared = _areas(cuboids + leader * 10, active, cuboids + rows * 10, active)
         marks ^= tl.where(iou(leader_area, area, shared) > tl.load(threshold), 0, waiting & -waiting)
         waiting &= waiting - 1
         tl.store(own + word.to(tl.int64) * count, marks, active & (waiting == 0))
 
 
-def suppress_solids(solids: Tensor, starts: Tensor, counts: Tensor, largest: int, threshold: Tensor) -> Tensor:
+def suppress_rotated(cuboids: Tensor, starts: Tensor, counts: Tensor, largest: int, threshold: Tensor) -> Tensor:
     def confirm(pairs: tuple[Tensor | int, ...], words: int, span: int = 16) -> None:
-        programs = triton.cdiv(len(solids), ROWS) * triton.cdiv(words, span)
+        programs = triton.cdiv(len(cuboids), ROWS) * triton.cdiv(words, span)
         launch(_confirm_pairs, programs, *pairs, words, SPAN=span, BLOCK=ROWS)
 
-    return suppress(solids, starts, counts, largest, threshold, _load_bounds, _may_clash, confirm)
+    return suppress(cuboids, starts, counts, largest, threshold, _load_bounds, _may_clash, confirm)

@@ -6,7 +6,7 @@ import pkgutil
 import shutil
 import sysconfig
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -15,11 +15,12 @@ import torch
 from torch import Tensor
 
 from gpueval.errors import BackendError, GpuevalWarning, require_choice
-
-BACKENDS = ("auto", "triton", "torch")
+from gpueval.options import BACKENDS
 
 Output = TypeVar("Output")
-Examples = Callable[[torch.Generator], Iterable[tuple[Any, ...]]]
+Arguments = tuple[Any, ...]
+Examples = Iterator[Arguments]
+MakeExamples = Callable[[torch.Generator], Examples]
 
 _operations: list["Operation[Any]"] = []
 _verified: set[tuple[object, ...]] = set()  # of an operation's name, a device and a variant
@@ -34,7 +35,7 @@ class Operation(Generic[Output]):
     """A twin, and the launcher of the same name and signature in its namesake in `gpueval.kernels`."""
 
     twin: Callable[..., Output]
-    make_examples: Examples
+    make_examples: MakeExamples
     tolerance: float
     library_instructions: tuple[str, ...]  # fused or approximate PTX that comes from inside exp, sin and the like
 
@@ -62,13 +63,13 @@ class Operation(Generic[Output]):
                 raise BackendError(problem) from error
             raise
 
-    def examples(self, device: torch.device | str) -> list[tuple[Any, ...]]:
+    def examples(self, device: torch.device | str) -> list[Arguments]:
         """Small, seeded argument lists that between them launch every variant of the kernel."""
         with torch.device("cpu"):
             made = list(self.make_examples(torch.Generator().manual_seed(0)))
         return [tuple(a.to(device) if isinstance(a, Tensor) else a for a in arguments) for arguments in made]
 
-    def verify(self, device: torch.device | str, like: tuple[Any, ...] = ()) -> None:
+    def verify(self, device: torch.device | str, like: Arguments = ()) -> None:
         """Raise if the kernel cannot run on the device, or departs from the twin.
 
         With `like`, only the examples are run that compile the same variant as those arguments, if there are any.
@@ -87,7 +88,7 @@ class Operation(Generic[Output]):
                 self.kernel(*arguments)
         return [launch.compile(capability) for launch in launches]
 
-    def _is_sound(self, device: torch.device, arguments: tuple[Any, ...]) -> bool:
+    def _is_sound(self, device: torch.device, arguments: Arguments) -> bool:
         """Verify once. A faulty kernel falls back alone, and a Triton that cannot run takes all with it."""
         if (self.name, device) in _fallen_back:
             return False
@@ -107,7 +108,7 @@ class Operation(Generic[Output]):
         return False
 
 
-def _variant(arguments: tuple[Any, ...]) -> tuple[object, ...]:
+def _variant(arguments: Arguments) -> tuple[object, ...]:
     return tuple(a.dtype if isinstance(a, Tensor) else a for a in arguments if type(a) is not int)
 
 
@@ -130,7 +131,7 @@ def _fault(check: Callable[[], None]) -> str | None:
 
 
 def twin(
-    examples: Examples, tolerance: float = 0.0, library_instructions: tuple[str, ...] = ()
+    examples: MakeExamples, tolerance: float = 0.0, library_instructions: tuple[str, ...] = ()
 ) -> Callable[[Callable[..., Output]], Operation[Output]]:
     """Declare a function as the twin of a kernel. `doctor` and the kernel proofs then cover it."""
 

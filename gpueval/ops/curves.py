@@ -1,18 +1,15 @@
 """Precision along many ranked lists that lie end to end."""
 
-from collections.abc import Iterator
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from gpueval.ops.backend import twin
+from gpueval.ops.backend import Examples, twin
 from gpueval.ops.matching import SIZES, example_settings, pack_settings, unpack_settings
 from gpueval.structures.scores import IGNORED, TRUE_POSITIVE
 
 
-def _examples(generator: torch.Generator) -> Iterator[tuple[Any, ...]]:
+def _examples(generator: torch.Generator) -> Examples:
     yield torch.randint(-1, 2, (300,), generator=generator, dtype=torch.int8), torch.tensor([0, 0, 1, 8, 8, 300, 300])
 
 
@@ -67,7 +64,7 @@ def kept_places(recorded: Tensor, totals: Tensor, targets: Tensor) -> tuple[Tens
     return torch.minimum(places, last), pad(places[..., :-1], (1, 0), value=-1) < last
 
 
-def _threshold_examples(generator: torch.Generator) -> Iterator[tuple[Any, ...]]:
+def _threshold_examples(generator: torch.Generator) -> Examples:
     recorded = torch.rand(260, 3, generator=generator) < torch.tensor([0.1, 0.5, 0.9])
     totals, targets = torch.tensor([[0, 4, 9], [30, 80, 120], [25, 200, 1000]]), torch.arange(41).double() / 40
     yield recorded, torch.randint(0, 99, (260,), generator=generator), torch.tensor([0, 0, 130, 260]), totals, targets
@@ -87,7 +84,7 @@ def threshold_ranks(recorded: Tensor, ranks: Tensor, offsets: Tensor, totals: Te
     return pad(ranks, (0, 1), value=-1)[torch.where(used, rows, -1)].transpose(0, 1).contiguous()
 
 
-def _precision_examples(generator: torch.Generator) -> Iterator[tuple[Any, ...]]:
+def _precision_examples(generator: torch.Generator) -> Examples:
     offsets, levels = torch.tensor([0, 0, 9, 300]), torch.arange(101, dtype=torch.float64) * 0.01
     matched = example_settings(300, generator) * (torch.rand(300, generator=generator) < 0.6)
     hits, judged = matched & example_settings(300, generator), torch.rand(SIZES, 300, generator=generator) < 0.8

@@ -1,15 +1,14 @@
 """Priors and anchors, and their decoding, as in SSD, SECOND, PointPillars and SA-SSD."""
 
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from gpueval.errors import DataError, OptionError, require_choice, require_count
 from gpueval.ops.arguments import as_floats, constants, require_one_device, require_shape
-from gpueval.ops.backend import twin
+from gpueval.ops.backend import Examples, twin
 from gpueval.ops.groups import best_places
 from gpueval.ops.iou import FLOATS
 from gpueval.ops.nms import suppress_boxes
@@ -99,7 +98,7 @@ def decode_3d(
     return decode_anchors(deltas, anchors, picks, settings, bottom, linear_sizes, turning, backend=backend)
 
 
-def _examples(generator: torch.Generator) -> Iterator[tuple[Any, ...]]:
+def _examples(generator: torch.Generator) -> Examples:
     variants = (
         (torch.float32, False, False, "bins"),
         (torch.float32, True, True, "none"),
@@ -227,7 +226,7 @@ def ssd_detect(
     return torch.nn.functional.pad(rows.gather(2, survivors_first), (0, 0, 0, top_k - best.shape[2], 1, 0))
 
 
-def _offset_examples(generator: torch.Generator) -> Iterator[tuple[Any, ...]]:
+def _offset_examples(generator: torch.Generator) -> Examples:
     for dtype in FLOATS:
         offsets = torch.randn(3, 47, 4, generator=generator, dtype=dtype)
         yield offsets, torch.rand(47, 4, generator=generator, dtype=dtype), torch.tensor([0.1, 0.2], dtype=dtype)

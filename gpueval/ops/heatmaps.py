@@ -1,8 +1,6 @@
 """From heatmaps to keypoints."""
 
 import math
-from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,7 +8,7 @@ from torch.nn.functional import pad
 
 from gpueval.errors import DataError, require_choice
 from gpueval.ops.arguments import constants, require_shape
-from gpueval.ops.backend import twin
+from gpueval.ops.backend import Examples, twin
 
 METHODS = ("argmax", "quarter", "dark", "udp")
 
@@ -42,7 +40,7 @@ def decode_heatmaps(
     return (points * scale).view(people, joints, 2), scores.view(people, joints)
 
 
-def _examples(generator: torch.Generator) -> Iterator[tuple[Any, ...]]:
+def _examples(generator: torch.Generator) -> Examples:
     for count, height, width, levels, quarter in ((21, 5, 6, 30, True), (5, 19, 17, 200, True), (3, 2, 3, 3, False)):
         maps = torch.randint(0, levels, (count, height, width), generator=generator).float()
         maps[0], maps[1], maps[2, 1, 1] = 0, -1 - maps[1], torch.nan

@@ -1,14 +1,12 @@
 """Overlap of axis-aligned boxes, in the arithmetic of each benchmark: the last bit decides ties with a threshold."""
 
-from collections.abc import Iterator
 from itertools import product
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from gpueval.ops.arguments import as_floats, require_shape
-from gpueval.ops.backend import twin
+from gpueval.ops.backend import Examples, twin
 from gpueval.ops.groups import CACHED_BOX_PAIRS, cached_parts, chunked_pairs, columns_at
 
 FLOATS = (torch.float32, torch.float64)
@@ -50,7 +48,7 @@ def example_boxes(count: int, dtype: torch.dtype, generator: torch.Generator) ->
     return torch.cat([corners, corners + torch.randint(0, 9, (count, 2), generator=generator)], 1).to(dtype) / 3
 
 
-def _iou_examples(generator: torch.Generator) -> Iterator[tuple[Any, ...]]:
+def _iou_examples(generator: torch.Generator) -> Examples:
     for dtype, inclusive in product(FLOATS, (False, True)):
         yield example_boxes(261, dtype, generator), example_boxes(261, dtype, generator), inclusive
 
@@ -65,7 +63,7 @@ def pairwise_iou(a: Tensor, b: Tensor, inclusive: bool) -> Tensor:
     return iou(*areas(a.T[:, :, None], b.T.contiguous()[:, None], inclusive))
 
 
-def _group_examples(generator: torch.Generator) -> Iterator[tuple[Any, ...]]:
+def _group_examples(generator: torch.Generator) -> Examples:
     for inclusive in (False, True):
         boxes, targets = (example_boxes(count, torch.float64, generator) for count in (261, 20))
         starts, counts = (torch.randint(0, end, (261,), generator=generator) for end in (15, 6))
@@ -96,7 +94,7 @@ def example_pairs(generator: torch.Generator) -> list[Tensor]:
     return [torch.randint(0, end, (261,), generator=generator) for end in (30, 20)]
 
 
-def _crowd_examples(generator: torch.Generator) -> Iterator[tuple[Any, ...]]:
+def _crowd_examples(generator: torch.Generator) -> Examples:
     crowd = torch.rand(20, generator=generator) < 0.3
     yield example_grid(generator, 30, 4), example_grid(generator, 20, 4), crowd, *example_pairs(generator)
 
@@ -126,7 +124,7 @@ def _shared(start: Tensor, length: Tensor, other_start: Tensor, other_length: Te
     return end.sub_(torch.maximum(start, other_start)).clamp_(min=0)
 
 
-def _error_examples(generator: torch.Generator) -> Iterator[tuple[Any, ...]]:
+def _error_examples(generator: torch.Generator) -> Examples:
     for inclusive in (False, True):
         a, b = torch.randint(-1, 9, (2, 261, 4), generator=generator).double() / 3
         a[5, 0] = a[6] = b[7, 3] = torch.nan
@@ -149,7 +147,7 @@ def box_errors(a: Tensor, b: Tensor, inclusive: bool) -> tuple[Tensor, Tensor]:
     return torch.where(overlap > 0, overlap, 0.0), distance
 
 
-def _overlap_examples(generator: torch.Generator) -> Iterator[tuple[Any, ...]]:
+def _overlap_examples(generator: torch.Generator) -> Examples:
     labels, detections = (example_boxes(count, torch.float64, generator) for count in (20, 30))
     rows = (torch.randint(0, end, (261,), generator=generator) for end in (20, 30))
     yield labels, detections, *rows, torch.rand(20, generator=generator) < 0.3

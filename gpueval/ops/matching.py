@@ -4,25 +4,22 @@ A COCO setting is a threshold in a size range. Each is one bit of an int64: the 
 bit t of the s-th int16. One bitwise operation then decides a match in all settings.
 """
 
-from collections.abc import Iterator
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from gpueval.ops.backend import twin
+from gpueval.ops.backend import Examples, twin
 from gpueval.ops.groups import narrowed, places_in_runs
 from gpueval.structures.scores import IGNORED
 
 SIZES, MOST_THRESHOLDS = 4, 15
 
 
-def _examples(generator: torch.Generator) -> Iterator[tuple[Any, ...]]:
+def _examples(generator: torch.Generator) -> Examples:
     yield torch.randint(-1, 90, (600,), generator=generator), torch.rand(90, generator=generator) < 0.3
 
 
 @twin(_examples)
-def claim_boxes(picks: Tensor, ignored: Tensor) -> Tensor:
+def match_first(picks: Tensor, ignored: Tensor) -> Tensor:
     """The int8 outcome of each ranked detection, given the box that it picks (-1 for none).
 
     Picking an `ignored` box counts for nothing, any number of times.
@@ -50,7 +47,7 @@ def example_settings(count: int, generator: torch.Generator) -> Tensor:
     return pack_settings(torch.randint(0, 1 << MOST_THRESHOLDS, (count, SIZES), generator=generator))
 
 
-def _pair_examples(generator: torch.Generator) -> Iterator[tuple[Any, ...]]:
+def _pair_examples(generator: torch.Generator) -> Examples:
     groups, turns, options = (torch.rand(140, 3, 3, generator=generator) < 0.6).nonzero().T.contiguous()
     overlaps, counted = (
         torch.rand(len(groups), generator=generator).double(),

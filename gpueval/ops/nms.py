@@ -1,14 +1,13 @@
 """Greedy non-maximum suppression within groups."""
 
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from gpueval.errors import DataError
 from gpueval.ops.arguments import as_floats, constants, require_one_device, require_shape
-from gpueval.ops.backend import twin
+from gpueval.ops.backend import Examples, twin
 from gpueval.ops.groups import by_falling_score, expand_ranges
 from gpueval.ops.iou import areas, example_boxes, iou
 
@@ -78,7 +77,7 @@ def suppress(shapes: Tensor, starts: Tensor, counts: Tensor, clash: Callable[[Te
     return keep
 
 
-def _examples(generator: torch.Generator) -> Iterator[tuple[Any, ...]]:
+def _examples(generator: torch.Generator) -> Examples:
     starts, counts = torch.tensor([0, 0, 1, 40]), torch.tensor([0, 1, 33, 100])
     for dtype, ssd_rule in ((torch.float32, False), (torch.float64, False), (torch.float32, True)):
         yield example_boxes(150, dtype, generator), starts, counts, 100, torch.tensor([0.5], dtype=dtype), ssd_rule

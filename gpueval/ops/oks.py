@@ -1,14 +1,11 @@
 """Keypoint similarity (OKS), and the suppression that rests on it."""
 
-from collections.abc import Iterator
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from gpueval.errors import DataError
 from gpueval.ops.arguments import constants, require_one_device, require_shape
-from gpueval.ops.backend import twin
+from gpueval.ops.backend import Examples, twin
 from gpueval.ops.groups import by_falling_score
 from gpueval.ops.iou import example_grid, example_pairs
 from gpueval.ops.nms import keep_by_group, suppress
@@ -83,7 +80,7 @@ def _example_shapes(count: int, generator: torch.Generator) -> Tensor:
     return shapes
 
 
-def _pair_examples(generator: torch.Generator) -> Iterator[tuple[Any, ...]]:
+def _pair_examples(generator: torch.Generator) -> Examples:
     yield _example_shapes(20, generator), *torch.randint(0, 20, (2, 261), generator=generator)
 
 
@@ -96,7 +93,7 @@ def paired_oks(shapes: Tensor, first: Tensor, second: Tensor) -> Tensor:
     return torch.cat([_oks(columns.index_select(1, a), columns.index_select(1, b)) for a, b in pieces])
 
 
-def _nms_examples(generator: torch.Generator) -> Iterator[tuple[Any, ...]]:
+def _nms_examples(generator: torch.Generator) -> Examples:
     starts, counts = torch.tensor([0, 0, 1, 20]), torch.tensor([0, 1, 17, 40])
     yield _example_shapes(63, generator), starts, counts, 40, torch.tensor([0.71], dtype=torch.float64)
 
@@ -124,7 +121,7 @@ def _soft_nms(shapes: Tensor, scores: Tensor, groups: Tensor, threshold: Tensor,
     return ranking[~waiting[ranking]]
 
 
-def _pose_examples(generator: torch.Generator) -> Iterator[tuple[Any, ...]]:
+def _pose_examples(generator: torch.Generator) -> Examples:
     targets = example_grid(generator, 20, 3, 3)
     targets[:, :, 2] = torch.randint(0, 2, (20, 3), generator=generator)
     areas, variances = example_grid(generator, 20) + AREA_EPSILON, example_grid(generator, 3) + 0.5

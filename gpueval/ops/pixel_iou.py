@@ -1,13 +1,11 @@
 """VOT's overlap of two quadrilaterals, which counts pixels as the toolkit's rasteriser fills them."""
 
-from collections.abc import Iterator
 from functools import reduce
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from gpueval.ops.backend import twin
+from gpueval.ops.backend import Examples, twin
 from gpueval.ops.groups import chunked_pairs
 
 LARGEST_IMAGE = 30_000  # pixels a side, so that twice an image's area fits int32
@@ -51,7 +49,7 @@ def pixel_overlap(a: Tensor, b: Tensor, bounds: Tensor, backend: str) -> Tensor:
     return (both.float() / either.float()).masked_fill_(apart, 0)
 
 
-def _examples(generator: torch.Generator) -> Iterator[tuple[Any, ...]]:
+def _examples(generator: torch.Generator) -> Examples:
     # Random vertices give twisted and flat polygons, and on a small grid rows that pass through several vertices.
     for pairs, reach in ((43, 7), (5, 90)):
         vertices = torch.randint(-2, reach, (16, pairs), generator=generator, dtype=torch.int32)

@@ -1,17 +1,14 @@
 """Which joints lie inside the polygons of their frame."""
 
-from collections.abc import Iterator
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from gpueval.ops.backend import twin
+from gpueval.ops.backend import Examples, twin
 from gpueval.ops.groups import chunked_pairs
 from gpueval.ops.pose_matching import pairs_by_joint
 
 
-def _examples(generator: torch.Generator) -> Iterator[tuple[Any, ...]]:
+def _examples(generator: torch.Generator) -> Examples:
     # On so coarse a grid many points lie on an edge or a corner, and the polygons cross themselves.
     points, corners = (torch.randint(0, 7, shape, generator=generator).double() / 3 for shape in ((61, 5, 2), (19, 2)))
     points[::7, 1] = torch.nan

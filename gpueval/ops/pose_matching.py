@@ -1,14 +1,13 @@
 """Head-normalised distances between the joints of a frame, and PoseTrack's assignment of whole poses."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from gpueval.ops import groups
-from gpueval.ops.backend import twin
+from gpueval.ops.backend import Examples, twin
 
 
 def lengths(vectors: Tensor) -> Tensor:
@@ -39,7 +38,7 @@ def pairs_by_joint(points: Tensor, starts: Tensor, counts: Tensor, zones: Tensor
         yield from zip(rows.split(size), members.split(size), strict=True)
 
 
-def _near_examples(generator: torch.Generator) -> Iterator[tuple[Any, ...]]:
+def _near_examples(generator: torch.Generator) -> Examples:
     poses, targets = (torch.randint(0, 9, (count, 15, 2), generator=generator).double() for count in (21, 9))
     poses[::2, 3], targets[::3, 7] = torch.nan, torch.nan
     sizes = torch.tensor([10, 6, 0, 2, 8, torch.nan, 4, 10, 7.3], dtype=torch.float64)
@@ -72,7 +71,7 @@ def near_joints(
     return pose, target, joint, distance
 
 
-def _assignment_examples(generator: torch.Generator) -> Iterator[tuple[Any, ...]]:
+def _assignment_examples(generator: torch.Generator) -> Examples:
     pose_frames, target_frames = (torch.randint(0, 40, (count,), generator=generator).sort()[0] for count in (150, 140))
     near = (pose_frames[:, None] == target_frames)[:, :, None] & (torch.rand(150, 140, 3, generator=generator) < 0.4)
     pose, target, _ = near.nonzero(as_tuple=True)

@@ -1,19 +1,16 @@
 """KITTI's matching rule: each label in turn chooses a detection, at every score threshold at once."""
 
-from collections.abc import Iterator
-from typing import Any
-
 import numpy as np
 import torch
 from torch import Tensor
 
-from gpueval.ops.backend import twin
+from gpueval.ops.backend import Examples, twin
 from gpueval.ops.groups import narrowed
 
 NEVER = 1 << 30  # later than any detection's rank
 
 
-def _turn_examples(generator: torch.Generator) -> Iterator[tuple[Any, ...]]:
+def _turn_examples(generator: torch.Generator) -> Examples:
     choices = (torch.rand(14, 3, 4, generator=generator) < 0.5).nonzero()
     groups, labels, places = choices.T.contiguous()
     arrivals = torch.randint(0, 9, (14 * 4, 3), generator=generator)
@@ -23,7 +20,7 @@ def _turn_examples(generator: torch.Generator) -> Iterator[tuple[Any, ...]]:
 
 
 @twin(_turn_examples)
-def take_turns(
+def match_by_label(
     groups: Tensor, labels: Tensor, detections: Tensor, order: Tensor, arrivals: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Let each label in turn take its first free choice, at every score threshold at once.

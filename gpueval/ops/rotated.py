@@ -6,14 +6,12 @@ vertices to find or sort.
 """
 
 import math
-from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from gpueval.ops.arguments import as_floats, constants, require_shape
-from gpueval.ops.backend import twin
+from gpueval.ops.backend import Examples, twin
 from gpueval.ops.groups import PAIRS_PER_CHUNK, cached_parts, columns_at
 from gpueval.ops.iou import FLOATS, iou
 from gpueval.ops.nms import keep_by_group, suppress
@@ -46,23 +44,23 @@ def rotated_nms(
     For the bird's-eye view of boxes as in `iou_3d`, pass `boxes[:, [0, 1, 3, 4, 6]]`.
     """
     require_shape("boxes", boxes, "N", 5)
-    solids = as_solids(boxes.detach().double(), backend=backend)
-    threshold = constants(solids, iou_threshold)
-    return keep_by_group(solids, scores, groups, lambda *ranked: suppress_solids(*ranked, threshold, backend=backend))
+    cuboids = as_cuboids(boxes.detach().double(), backend=backend)
+    threshold = constants(cuboids, iou_threshold)
+    return keep_by_group(cuboids, scores, groups, lambda *ranked: suppress_rotated(*ranked, threshold, backend=backend))
 
 
 def _public_iou(boxes1: Tensor, boxes2: Tensor, width: int, aligned: bool, backend: str) -> Tensor:
     require_shape("boxes1", boxes1, "N", width)
     require_shape("boxes2", boxes2, len(boxes1) if aligned else "M", width)
     boxes1, boxes2 = as_floats(boxes1, boxes2)
-    a, b = (as_solids(boxes.double(), backend=backend) for boxes in (boxes1, boxes2))
+    a, b = (as_cuboids(boxes.double(), backend=backend) for boxes in (boxes1, boxes2))
     if not aligned:
-        return pairwise_solid_iou(a, b, boxes1.dtype, backend=backend)
+        return pairwise_rotated_iou(a, b, boxes1.dtype, backend=backend)
     rows = torch.arange(len(a), device=a.device)
-    return paired_solid_iou(a, b, rows, rows, backend=backend)[1].to(boxes1.dtype)
+    return paired_rotated_iou(a, b, rows, rows, backend=backend)[1].to(boxes1.dtype)
 
 
-def _box_examples(generator: torch.Generator) -> Iterator[tuple[Any, ...]]:
+def _box_examples(generator: torch.Generator) -> Examples:
     for width in (5, 7):
         boxes = torch.randn(133, width, generator=generator, dtype=torch.float64)
         boxes[3, 0], boxes[4, -1] = math.nan, -math.inf
@@ -70,7 +68,7 @@ def _box_examples(generator: torch.Generator) -> Iterator[tuple[Any, ...]]:
 
 
 @twin(_box_examples)
-def as_solids(boxes: Tensor) -> Tensor:
+def as_cuboids(boxes: Tensor) -> Tensor:
     """float64 [N, 10] from float64 rectangles [N, 5], which get height 1, or from upright boxes [N, 7].
 
     The columns are x, y, the reach along x and along y, half the length and width, cos, sin, z and height.
@@ -89,7 +87,7 @@ def as_solids(boxes: Tensor) -> Tensor:
 
 
 def _near(a: Tensor, b: Tensor) -> Tensor:
-    """Whether the upright bounds of solids [4 or more, ...] overlap. Few pairs do, and only those need the integral."""
+    """Whether the upright bounds of cuboids [4 or more, ...] overlap. Only those few pairs need the integral."""
     return ((b[0] - a[0]).abs_() < a[2] + b[2]) & ((b[1] - a[1]).abs_() < a[3] + b[3])
 
 
@@ -132,11 +130,11 @@ def _shared_area(a: Tensor, b: Tensor) -> Tensor:
     return torch.where(meet, (edges[0] + edges[1]) + (edges[2] + edges[3]), 0.0)
 
 
-def _near_ious(solids_a: Tensor, solids_b: Tensor, rows_a: Tensor, rows_b: Tensor) -> Tensor:
+def _near_ious(cuboids_a: Tensor, cuboids_b: Tensor, rows_a: Tensor, rows_b: Tensor) -> Tensor:
     """[2, pairs]: the IoU of the ground rectangles and of the volumes."""
-    ious = solids_a.new_empty(2, len(rows_a))
+    ious = cuboids_a.new_empty(2, len(rows_a))
     for part in cached_parts(rows_a):
-        a, b = (s.index_select(0, rows[part]).T.contiguous() for s, rows in ((solids_a, rows_a), (solids_b, rows_b)))
+        a, b = (s.index_select(0, rows[part]).T.contiguous() for s, rows in ((cuboids_a, rows_a), (cuboids_b, rows_b)))
         area_a, area_b = a[4] * a[5] * 4, b[4] * b[5] * 4
         shared = torch.minimum(_shared_area(a, b).clamp_(min=0), torch.minimum(area_a, area_b))
         height = torch.minimum(((a[9] + b[9]) * 0.5 - (b[8] - a[8]).abs()).clamp_(min=0), torch.minimum(a[9], b[9]))
@@ -145,22 +143,22 @@ def _near_ious(solids_a: Tensor, solids_b: Tensor, rows_a: Tensor, rows_b: Tenso
     return ious
 
 
-def _example_solids(count: int, generator: torch.Generator) -> Tensor:
+def _example_cuboids(count: int, generator: torch.Generator) -> Tensor:
     """Boxes on a coarse grid and at eighths of a turn, so that shared edges, nesting and empty boxes all occur."""
     boxes = torch.randint(0, 7, (count, 7), generator=generator).double()
     boxes[:, 6] *= math.pi / 4
     boxes[::3] += torch.rand(len(boxes[::3]), 7, generator=generator, dtype=torch.float64)
-    return as_solids.twin(boxes)
+    return as_cuboids.twin(boxes)
 
 
-def _paired_examples(generator: torch.Generator) -> Iterator[tuple[Any, ...]]:
-    solids = _example_solids(30, generator)
-    yield solids, solids[:20], *(torch.randint(0, end, (261,), generator=generator) for end in (30, 20))
+def _paired_examples(generator: torch.Generator) -> Examples:
+    cuboids = _example_cuboids(30, generator)
+    yield cuboids, cuboids[:20], *(torch.randint(0, end, (261,), generator=generator) for end in (30, 20))
 
 
 @twin(_paired_examples)
-def paired_solid_iou(a: Tensor, b: Tensor, rows_a: Tensor, rows_b: Tensor) -> Tensor:
-    """[2, pairs]: the ground IoU and the volume IoU of each listed pair of solids."""
+def paired_rotated_iou(a: Tensor, b: Tensor, rows_a: Tensor, rows_b: Tensor) -> Tensor:
+    """[2, pairs]: the ground IoU and the volume IoU of each listed pair of cuboids."""
     near, bounds_a, bounds_b = torch.empty_like(rows_a, dtype=torch.bool), a.T[:4].contiguous(), b.T[:4].contiguous()
     for part in cached_parts(rows_a):
         near[part] = _near(columns_at(bounds_a, rows_a[part]), columns_at(bounds_b, rows_b[part]))
@@ -168,8 +166,8 @@ def paired_solid_iou(a: Tensor, b: Tensor, rows_a: Tensor, rows_b: Tensor) -> Te
     return a.new_zeros(2, len(rows_a)).index_copy_(1, pairs, _near_ious(a, b, rows_a[pairs], rows_b[pairs]))
 
 
-@twin(lambda generator: ((_example_solids(19, generator), _example_solids(21, generator), t) for t in FLOATS))
-def pairwise_solid_iou(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
+@twin(lambda generator: ((_example_cuboids(19, generator), _example_cuboids(21, generator), t) for t in FLOATS))
+def pairwise_rotated_iou(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
     ious, bounds_b = a.new_zeros(len(a), len(b), dtype=dtype), b.T[:4, None].contiguous()
     step = max(1, PAIRS_PER_CHUNK // 8 // max(1, len(b)))
     for first in range(0, len(a), step):
@@ -179,21 +177,21 @@ def pairwise_solid_iou(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
     return ious
 
 
-def _nms_examples(generator: torch.Generator) -> Iterator[tuple[Any, ...]]:
+def _nms_examples(generator: torch.Generator) -> Examples:
     starts, counts = torch.tensor([0, 0, 1, 12]), torch.tensor([0, 1, 9, 35])
-    yield _example_solids(50, generator), starts, counts, 35, torch.tensor([0.2], dtype=torch.float64)
+    yield _example_cuboids(50, generator), starts, counts, 35, torch.tensor([0.2], dtype=torch.float64)
 
 
 @twin(_nms_examples)
-def suppress_solids(solids: Tensor, starts: Tensor, counts: Tensor, largest: int, threshold: Tensor) -> Tensor:
-    """`suppress_boxes` for solids, by the IoU of their ground rectangles."""
+def suppress_rotated(cuboids: Tensor, starts: Tensor, counts: Tensor, largest: int, threshold: Tensor) -> Tensor:
+    """`suppress_boxes` for cuboids, by the IoU of their ground rectangles."""
 
     def clash(leaders: Tensor, rows: Tensor) -> Tensor:
         row, lane = _near(leaders, rows).nonzero().T
-        ious = solids.new_zeros(leaders.shape[1:])
-        ious[row, lane] = _near_ious(solids, solids, leaders[4, row, lane].long(), rows[4, row, 0].long())[0]
+        ious = cuboids.new_zeros(leaders.shape[1:])
+        ious[row, lane] = _near_ious(cuboids, cuboids, leaders[4, row, lane].long(), rows[4, row, 0].long())[0]
         return ious > threshold
 
     # Only the bounds go round with each row, and its number to find the rest.
-    numbers = torch.arange(len(solids), dtype=solids.dtype, device=solids.device)
-    return suppress(torch.cat([solids[:, :4], numbers[:, None]], 1), starts, counts, clash)
+    numbers = torch.arange(len(cuboids), dtype=cuboids.dtype, device=cuboids.device)
+    return suppress(torch.cat([cuboids[:, :4], numbers[:, None]], 1), starts, counts, clash)

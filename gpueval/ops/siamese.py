@@ -1,17 +1,14 @@
 """SiamRPN's two steps around the network: cutting out squares, and choosing an anchor."""
 
-from collections.abc import Iterator
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from gpueval.ops.backend import twin
+from gpueval.ops.backend import Examples, twin
 
 _WEIGHT_ONE = 2048  # OpenCV interpolates bytes with 11-bit weights
 
 
-def _crop_examples(generator: torch.Generator) -> Iterator[tuple[Any, ...]]:
+def _crop_examples(generator: torch.Generator) -> Examples:
     pixels = torch.randint(0, 256, (9 * 14 + 30 * 21, 3), generator=generator, dtype=torch.uint8)
     frames = torch.tensor([[0, 14, 9], [126, 21, 30], [126, 21, 30], [0, 14, 9]])
     squares = torch.tensor([[-3, 2, 11], [-9, -7, 46], [1, 4, 19], [3, 3, 1]])
@@ -53,7 +50,7 @@ def context_side(width: Tensor, height: Tensor, context: Tensor | float) -> Tens
     return ((width + margin) * (height + margin)).sqrt()
 
 
-def _anchor_examples(generator: torch.Generator) -> Iterator[tuple[Any, ...]]:
+def _anchor_examples(generator: torch.Generator) -> Examples:
     anchors = torch.rand(5, 605, generator=generator, dtype=torch.float64)
     anchors[:4] = anchors[:4] * 60 + torch.tensor([-30, -30, 30, 30])[:, None]
     scores, offsets = torch.randn(4, 2, 605, generator=generator), torch.randn(4, 4, 605, generator=generator) / 4

@@ -1,23 +1,25 @@
 """`compare`: is one result really better than another?"""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from html import escape
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from gpueval.engine.devices import choose_device
+from gpueval.default_device import shielded
+from gpueval.engine.devices import scoring_device
 from gpueval.errors import DataError, OptionError, counted, listing, require_choice, require_count
 from gpueval.files import PathLike, write_file
+from gpueval.ops.backend import LARGE_SCORING_ROWS
 from gpueval.report import sheets
 from gpueval.report.analysis import Analysis
 from gpueval.report.content import Cell, Sheet
-from gpueval.report.diagnosis import records
+from gpueval.report.html import render
 from gpueval.report.result import Result, by_name, load_result
+from gpueval.report.sheets import records
 
 _CONFIDENCE = 0.95
 _REPLICATES_AT_ONCE = 250
@@ -33,7 +35,7 @@ class Comparison:
     _sheets: list[Sheet]
 
     @property
-    def tables(self) -> dict[str, list[dict[str, Any]]]:
+    def tables(self) -> dict[str, list[dict[str, Cell]]]:
         return {sheet.title: records(sheet) for sheet in self._sheets}
 
     def to_markdown(self, table: str = "ranking") -> str:
@@ -48,9 +50,9 @@ class Comparison:
     def save(self, folder: PathLike) -> None:
         """Write each table as `<table>.md`, `.csv` and `.tex`."""
         for sheet in self._sheets:
-            for suffix, render in _FORMATS.items():
+            for suffix, spell in _FORMATS.items():
                 mark = "\ufeff" if suffix == ".csv" else ""  # without it Excel misreads UTF-8
-                write_file(Path(folder).expanduser() / f"{sheet.title}{suffix}", mark + render(sheet))
+                write_file(Path(folder).expanduser() / f"{sheet.title}{suffix}", mark + spell(sheet))
 
     def _sheet(self, title: str) -> Sheet:
         require_choice("table", title, self.tables)
@@ -61,10 +63,10 @@ class Comparison:
         return "\n\n".join([*others, ranking, "\n".join(self.findings)])
 
     def _repr_html_(self) -> str:
-        findings = "".join(f"<p>{escape(finding)}</p>" for finding in self.findings)
-        return sheets.for_notebook(findings + "".join(sheets.as_html(sheets.spelled(sheet)) for sheet in self._sheets))
+        return render("notebook", findings=self.findings, sheets=self._sheets)
 
 
+@shielded()
 def compare(
     *results: Result | PathLike,
     names: Sequence[str] | None = None,
@@ -81,12 +83,13 @@ def compare(
         raise OptionError("compare needs two results or more, as separate arguments.")
     require_count("replicates", replicates, least=1)
     require_count("seed", seed, least=0)
-    named = by_name([load_result(r) if isinstance(r, str | Path) else r for r in results], names)
+    named = by_name([load_result(r) if isinstance(r, str | os.PathLike) else r for r in results], names)
     _require_same_task(named)
     metric = next(iter(next(iter(named.values())).metrics))
     values = {name: result.metrics[metric] for name, result in named.items()}
     order = sorted(named, key=lambda name: -np.nan_to_num(values[name], nan=-np.inf))
-    analyses = {name: named[name]._analysis(choose_device(device)) for name in order}
+    device = scoring_device(device, LARGE_SCORING_ROWS)[0]
+    analyses = {name: named[name]._analysis(device) for name in order}
     best, unit, units = order[0], analyses[order[0]].unit, analyses[order[0]].unit_count
     samples = bootstrap(list(analyses.values()), replicates, seed)
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
-from numpy.typing import NDArray
+from gpueval.structures.scores import Array
 
 Cell = str | int | float
-Numbers = Sequence[float] | NDArray[Any]
+Numbers = Sequence[float] | Array
 Range = tuple[float, float]
 Strokes = list[list[tuple[float, float]]]
 
@@ -58,7 +58,7 @@ class HeatMap:
     title: str
     x_label: str
     y_label: str
-    values: NDArray[Any]
+    values: Array
     x_names: list[str] | None = None
     y_names: list[str] | None = None
     x_range: Range | None = None  # left to right

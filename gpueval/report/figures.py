@@ -6,16 +6,17 @@ import math
 import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from html import escape
 from typing import Any
 
 import matplotlib
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
 from matplotlib.font_manager import fontManager
 
 from gpueval.report.content import Chart, HeatMap, Plot, Series
+from gpueval.report.html import render
 
 _CJK_FONTS = ("Noto Sans CJK SC", "Noto Sans CJK JP", "WenQuanYi Zen Hei", "PingFang SC", "Microsoft YaHei")
 _DASHES = ("-", "--", ":", "-.")
@@ -25,7 +26,7 @@ class Figures(dict[str, Figure]):
     """Figures by title. A notebook shows them all."""
 
     def _repr_html_(self) -> str:
-        return "".join(image_tag(title, figure) for title, figure in self.items())
+        return render("figures", by_title=self)
 
 
 def overlay(named: Mapping[str, list[Plot]]) -> list[Plot]:
@@ -48,13 +49,13 @@ def draw_all(plots: Iterable[Plot | HeatMap]) -> Figures:
         return Figures({plot.title: _grid(plot) if isinstance(plot, Plot) else _heat_map(plot) for plot in plots})
 
 
-def image_tag(title: str, figure: Figure) -> str:
+def svg_address(figure: Figure) -> str:
     """An SVG image whose text stays text, so that the browser's fonts draw every script."""
     buffer = io.BytesIO()
     with matplotlib.rc_context({"svg.fonttype": "none"}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from")
         figure.savefig(buffer, format="svg", bbox_inches="tight")
-    return f'<img alt="{escape(title)}" src="data:image/svg+xml;base64,{base64.b64encode(buffer.getvalue()).decode()}">'
+    return f"data:image/svg+xml;base64,{base64.b64encode(buffer.getvalue()).decode()}"
 
 
 def _plain(text: str) -> str:
@@ -84,14 +85,16 @@ def _grid(plot: Plot) -> Figure:
     return figure
 
 
-def _chart(axes: Any, chart: Chart, styles: list[str]) -> None:
+def _chart(axes: Axes, chart: Chart, styles: list[str]) -> None:
     def rank(series: Series) -> float:
         return math.inf if series.value is None or math.isnan(series.value) else -series.value
 
     lines, labels, title = [], [], chart.title
     for series in sorted(chart.series, key=rank):
         style = styles.index(series.label)  # a result keeps its colour from chart to chart
-        look = {"marker": "osD^v"[style % 5], "ls": ""} if chart.points else {"ls": _DASHES[style // 10 % 4]}
+        look: dict[str, Any] = (
+            {"marker": "osD^v"[style % 5], "ls": ""} if chart.points else {"ls": _DASHES[style // 10 % 4]}
+        )
         lines += axes.plot(series.x, series.y, color=f"C{style % 10}", linewidth=1.4, **look)
         labels.append(_plain(series.label + ("" if series.value is None else f" [{series.value:.3f}]")).strip())
     for mark in chart.marks:

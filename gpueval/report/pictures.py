@@ -1,10 +1,9 @@
-"""Frames with outlines on them, as inline SVG."""
+"""Frames with outlines on them, laid out for inline SVG."""
 
 import base64
 import contextlib
-from collections.abc import Sequence
-from html import escape
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,76 +12,65 @@ from gpueval.errors import DataError
 from gpueval.report.content import Outline, Picture
 
 _WIDTH = 900  # pixels of an embedded image, at most
-_LOOKS = {  # colour, dashes, meaning
-    "truth": ("#ffffff", "5 3", "ground truth"),
-    "missed": ("#ffd23f", "5 3", "ground truth not found"),
-    "right": ("#35d0ff", "none", "right"),
-    "wrong": ("#ff5470", "none", "false"),
-    "prediction": ("#ff5470", "none", "prediction"),
-    "context": ("#8b94a3", "none", "not scored"),
+
+
+class Look(NamedTuple):
+    colour: str
+    dashes: str
+    meaning: str
+
+
+LOOKS = {
+    "truth": Look("#ffffff", "5 3", "ground truth"),
+    "missed": Look("#ffd23f", "5 3", "ground truth not found"),
+    "right": Look("#35d0ff", "none", "right"),
+    "wrong": Look("#ff5470", "none", "false"),
+    "prediction": Look("#ff5470", "none", "prediction"),
+    "context": Look("#8b94a3", "none", "not scored"),
 }
 
 
-def gallery(pictures: Sequence[Picture]) -> str:
-    used = {outline.kind for picture in pictures for outline in picture.outlines}
-    key = "".join(
-        f'<span style="border:2px {"solid" if dashes == "none" else "dashed"} {colour}">{meaning}</span>'
-        for kind, (colour, dashes, meaning) in _LOOKS.items()
-        if kind in used
-    )
-    return f'<p class="key">{key}</p><div class="gallery">{"".join(map(_figure, pictures))}</div>' if pictures else ""
+class View(NamedTuple):
+    caption: str
+    outlines: list[Outline]
+    left: float
+    top: float
+    width: float
+    height: float
+    image: str | None = None  # a data address
 
+    @classmethod
+    def of(cls, picture: Picture) -> "View":
+        """All of the image, or without one the outlines and a margin."""
+        import cv2
 
-def _figure(picture: Picture) -> str:
-    ground, (left, top, width, height) = _ground(picture)
-    lines = "".join(_lines(outline) for outline in picture.outlines)
-    labels = "".join(_label(outline, left, top, top + height) for outline in picture.outlines)
-    size = max(min(width, height * 1.6), height) / 34
-    style = f'font-size="{size:.3g}" stroke="#000" stroke-width="{size / 5:.3g}" paint-order="stroke"'
-    return (
-        f'<figure{" class=wide" if width > 2.2 * height else ""}><svg viewBox="{left:g} {top:g} {width:g} {height:g}">'
-        f"{ground}{lines}<g {style}>{labels}</g></svg><figcaption>{escape(picture.caption)}</figcaption></figure>"
-    )
+        if picture.image is not None:
+            with contextlib.suppress(DataError):
+                pixels = read_rgb(Path(picture.image))[..., ::-1]
+                height, width = pixels.shape[:2]
+                scale = min(1, _WIDTH / width)
+                small = cv2.resize(pixels, None, fx=scale, fy=scale, interpolation=cv2.INTER_AREA)
+                data = base64.b64encode(cv2.imencode(".jpg", small, [cv2.IMWRITE_JPEG_QUALITY, 80])[1].tobytes())
+                return cls(
+                    picture.caption, picture.outlines, 0, 0, width, height, f"data:image/jpeg;base64,{data.decode()}"
+                )
+        if picture.size is not None:
+            return cls(picture.caption, picture.outlines, 0, 0, *picture.size)
+        points = np.array([point for own in picture.outlines for stroke in own.strokes for point in stroke] or [(0, 0)])
+        low, high = points.min(0), points.max(0)
+        size = np.maximum(high - low, (high - low).max() * np.array([1.0, 0.5])) * 1.1 + 1
+        return cls(picture.caption, picture.outlines, *(low + high - size) / 2, *size)
 
+    @property
+    def font_size(self) -> float:
+        return max(min(self.width, self.height * 1.6), self.height) / 34
 
-def _ground(picture: Picture) -> tuple[str, tuple[float, float, float, float]]:
-    """The image, and the region to show: all of it, or without one the outlines and a margin."""
-    import cv2
+    def path(self, outline: Outline) -> str:
+        return "".join("M" + "L".join(f"{x:.2f} {y:.2f}" for x, y in stroke) for stroke in outline.strokes if stroke)
 
-    if picture.image is not None:
-        with contextlib.suppress(DataError):
-            pixels = read_rgb(Path(picture.image))[..., ::-1]
-            height, width = pixels.shape[:2]
-            scale = min(1, _WIDTH / width)
-            small = cv2.resize(pixels, None, fx=scale, fy=scale, interpolation=cv2.INTER_AREA)
-            data = base64.b64encode(cv2.imencode(".jpg", small, [cv2.IMWRITE_JPEG_QUALITY, 80])[1].tobytes()).decode()
-            tag = f'<image width="{width}" height="{height}" href="data:image/jpeg;base64,{data}"/>'
-            return tag, (0, 0, width, height)
-    if picture.size is not None:
-        return "", (0, 0, *picture.size)
-    points = np.array(
-        [point for outline in picture.outlines for stroke in outline.strokes for point in stroke] or [(0, 0)]
-    )
-    low, high = points.min(0), points.max(0)
-    size = np.maximum(high - low, (high - low).max() * np.array([1.0, 0.5])) * 1.1 + 1
-    left, top = (low + high - size) / 2
-    return "", (left, top, size[0], size[1])
-
-
-def _lines(outline: Outline) -> str:
-    colour, dashes, _ = _LOOKS[outline.kind]
-    path = "".join("M" + "L".join(f"{x:.2f} {y:.2f}" for x, y in stroke) for stroke in outline.strokes if stroke)
-    return (
-        f'<path d="{path}" fill="none" stroke="{colour}" stroke-dasharray="{dashes}" stroke-width="1.8" '
-        'stroke-linecap="round" vector-effect="non-scaling-stroke"/>'
-    )
-
-
-def _label(outline: Outline, left: float, top: float, bottom: float) -> str:
-    """A miss is named at its foot, since the false detection that is often beside it is named at its head."""
-    if not (outline.label and outline.strokes):
-        return ""
-    xs, ys = zip(*outline.strokes[0], strict=True)
-    y, shift = (min(max(ys), bottom), "-.3em") if outline.kind == "missed" else (max(min(ys), top), "1em")
-    place = f'x="{max(min(xs), left):.1f}" y="{y:.1f}" dx=".2em" dy="{shift}"'
-    return f'<text {place} fill="{_LOOKS[outline.kind][0]}">{escape(outline.label)}</text>'
+    def anchor(self, outline: Outline) -> dict[str, str]:
+        """A miss is named at its foot, since the false detection that is often beside it is named at its head."""
+        xs, ys = zip(*outline.strokes[0], strict=True)
+        missed = outline.kind == "missed"
+        y = min(max(ys), self.top + self.height) if missed else max(min(ys), self.top)
+        return {"x": f"{max(min(xs), self.left):.1f}", "y": f"{y:.1f}", "dy": "-.3em" if missed else "1em"}

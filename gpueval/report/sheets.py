@@ -1,15 +1,15 @@
-"""Tables of cells as text, HTML, Markdown, CSV and LaTeX. In each, a name stays text."""
+"""Tables of cells as text, Markdown, CSV and LaTeX. In each, a name stays text."""
 
 import csv
 import io
 import re
 from collections.abc import Callable, Sequence
-from html import escape
 from typing import Any
 
 from gpueval.report.content import Cell, Sheet
 
 Rows = Sequence[Sequence[str]]  # the heading comes first
+LONG_TABLE = 25  # rows past which a table is cut in a terminal and folded in a page
 
 _LATEX = {char: f"\\{char}" for char in "#$%&_{}"} | {
     "\\": r"\textbackslash{}",
@@ -43,19 +43,8 @@ def as_text(rows: Rows) -> str:
     return "\n".join([lines[0], "-" * (first + sum(others) + 2 * len(others)), *lines[1:]])
 
 
-def as_html(rows: Rows) -> str:
-    def line(texts: Sequence[str], tag: str) -> str:
-        rest = "".join(f"<{tag}>{escape(text)}</{tag}>" for text in texts[1:])
-        return f'<tr><th style="text-align:left">{escape(texts[0])}</th>{rest}</tr>'
-
-    return (
-        f"<table><thead>{line(rows[0], 'th')}</thead><tbody>{''.join(line(r, 'td') for r in rows[1:])}</tbody></table>"
-    )
-
-
-def for_notebook(html: str) -> str:
-    """These classes keep Jupyter from typesetting a name such as $x_1$."""
-    return f'<div class="gpueval tex2jax_ignore mathjax_ignore">{html}</div>'
+def records(sheet: Sheet) -> list[dict[str, Cell]]:
+    return [dict(zip(sheet.columns, row, strict=True)) for row in sheet.rows]
 
 
 def as_markdown(sheet: Sheet) -> str:

@@ -1,8 +1,7 @@
 """A result's metrics as the table that the field knows."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from html import escape
 
 from gpueval.report import sheets
 from gpueval.structures.scores import Layout
@@ -15,24 +14,19 @@ class Page:
     metrics: Mapping[str, float]
     footer: Sequence[str]
 
+    def tables(self) -> Iterator[list[list[str]]]:
+        """Each layout's heading and rows, as text."""
+        for layout in self.layouts:
+            scale, unit = (100, " %") if layout.percent else (1, "")
+            cells = {
+                name: f"{value * scale:.{layout.decimals}f}".replace("nan", "NaN")
+                for name, value in self.metrics.items()
+            }
+            heading = [layout.corner, *(column + unit for column in layout.columns)]
+            yield [
+                heading,
+                *([title, *(cells[name] if name else "" for name in names)] for title, names in layout.rows),
+            ]
 
-def cells(layout: Layout, metrics: Mapping[str, float]) -> list[list[str]]:
-    """The heading and the rows, as text."""
-    scale, unit = (100, " %") if layout.percent else (1, "")
-
-    def number(name: str | None) -> str:
-        return "" if name is None else f"{metrics[name] * scale:.{layout.decimals}f}".replace("nan", "NaN")
-
-    heading = [layout.corner, *(column + unit for column in layout.columns)]
-    return [heading, *([title, *map(number, names)] for title, names in layout.rows)]
-
-
-def as_text(page: Page) -> str:
-    tables = [sheets.as_text(cells(layout, page.metrics)) for layout in page.layouts]
-    return "\n\n".join([page.title, *tables, "\n".join(page.footer)])
-
-
-def as_html(page: Page) -> str:
-    tables = "".join(sheets.as_html(cells(layout, page.metrics)) for layout in page.layouts)
-    footer = "<br>".join(map(escape, page.footer))
-    return f'<p><b>{escape(page.title)}</b></p><div class="row">{tables}</div><p>{footer}</p>'
+    def __str__(self) -> str:
+        return "\n\n".join([self.title, *map(sheets.as_text, self.tables()), "\n".join(self.footer)])

@@ -1,11 +1,17 @@
 """COCO's rows. Unlike everywhere else, `box` is x, y, width, height: its rounding is part of the rules."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from gpueval.structures.tables import Detections, Table
+from gpueval.structures.tables import Detections, GroundTruth, Table
+
+Mask = dict[str, Any]  # size and counts
+
+Id = int | float | str  # results made from an array have ids such as 42.0, which equals 42
 
 BOXES, MASKS, KEYPOINTS = "bbox", "segm", "keypoints"
 
@@ -56,3 +62,25 @@ def scored_boxes(frame: Tensor, label: Tensor, score: Tensor, box: Tensor) -> Co
 def scored_poses(frame: Tensor, label: Tensor, score: Tensor, points: Tensor) -> CocoDetections:
     box = around(points)
     return CocoDetections(frame, label, score, box, box_area(box), points)
+
+
+@dataclass(frozen=True)
+class CocoTruth(GroundTruth[CocoObjects]):
+    category_ids: Sequence[Id] = ()
+    masks: Sequence[Mask] = ()
+    mask_size: Callable[[int], tuple[int, int]] | None = None  # a frame's height and width
+
+
+@dataclass(frozen=True)
+class CocoResults:
+    rows: CocoDetections
+    category_ids: Sequence[Id]  # by label: the data set's, and then the unknown ones
+    masks: Sequence[Mask] = ()
+    mask_overlaps: dict[str, Tensor] | None = None  # in place of the masks of both sides
+    gave_corners: bool = False  # which says what a box in the wrong form would look like
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def to(self, device: torch.device | str) -> "CocoResults":
+        return replace(self, rows=self.rows.to(device))

@@ -12,11 +12,28 @@ from gpueval.structures.tables import Table
 Columns = dict[str, Tensor]
 
 
+# What is saved of each family's tables, and what tells equal ground truth. No other field of a table gets there.
+_BOXES, _POSES, _REGIONS = "frame label box", "frame track points spare", "frame kind region"
+_VIDEOS = {"targets": f"{_REGIONS} sequence", "tracks": f"{_REGIONS} run seconds"}
+SAVED_COLUMNS = {
+    "voc": {"objects": f"{_BOXES} difficult", "detections": f"{_BOXES} score"},
+    "coco": {"objects": f"{_BOXES} area shape crowd ignored", "detections": f"{_BOXES} score area shape"},
+    "kitti": {"labels": f"{_BOXES} truncated occluded alpha box_3d", "detections": f"{_BOXES} score alpha box_3d"},
+    "posetrack": {
+        "frames": "frame sequence labelled peopled first_polygon polygons",
+        "people": f"{_POSES} head box",
+        "poses": _POSES,
+    },
+    "otb": _VIDEOS,
+    "vot": _VIDEOS,
+}
+
+
 @dataclass(frozen=True)
 class Evidence:
     """Saved results hold these, so the names of tables, columns and keys are part of the file format."""
 
-    family: str  # the module in gpueval.analysis
+    family: str  # a key of SAVED_COLUMNS
     truth: dict[str, Columns]
     predicted: dict[str, Columns]
     settings: dict[str, Any]  # JSON values that two results must share to be compared
@@ -33,9 +50,15 @@ class Evidence:
     ) -> "Evidence":
         """Moves the tables to the host, so that kept results do not fill a GPU."""
 
+        def named(name: str, table: Table | Columns) -> Columns:
+            return (
+                table
+                if isinstance(table, dict)
+                else {k: getattr(table, k) for k in SAVED_COLUMNS[family][name].split()}
+            )
+
         def on_host(tables: Mapping[str, Table | Columns]) -> dict[str, Columns]:
-            own = {name: table.columns() if isinstance(table, Table) else table for name, table in tables.items()}
-            return {name: {key: column.to("cpu") for key, column in columns.items()} for name, columns in own.items()}
+            return {name: {k: v.to("cpu") for k, v in named(name, own).items()} for name, own in tables.items()}
 
         return cls(family, on_host(truth), on_host(predicted), settings, facts)
 

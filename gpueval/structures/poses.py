@@ -55,6 +55,9 @@ class Truth:
     polygon_offsets: Tensor  # polygon p has the corners from the p-th up to the next
     corners: Tensor  # float64 [V, 2]
 
+    def __len__(self) -> int:
+        return len(self.people)
+
     def to(self, device: torch.device | str) -> "Truth":
         polygons = self.polygon_offsets.to(device), self.corners.to(device)
         return Truth(self.names, self.frames.to(device), self.people.to(device), *polygons)

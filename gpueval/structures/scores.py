@@ -5,10 +5,14 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from gpueval.structures.evidence import Evidence
+
 TRUE_POSITIVE, FALSE_POSITIVE, IGNORED = 1, 0, -1
 
+Array = NDArray[Any]
+
 # Named columns of equal length. The first is the x axis and the second the y axis.
-Curve = dict[str, NDArray[Any]]
+Curve = dict[str, Array]
 
 
 @dataclass(frozen=True)
@@ -28,3 +32,5 @@ class Scores:
     curves: dict[str, Curve]
     layouts: list[Layout]
     warnings: list[str] = field(default_factory=list)
+    details: dict[str, object] = field(default_factory=dict)  # JSON values for `Result.details`
+    evidence: Evidence | None = None

@@ -1,13 +1,14 @@
 """Flat tables: a whole data set as tensor columns of equal length."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import TypeVar
+from dataclasses import dataclass, field
+from typing import Generic, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
 AnyTable = TypeVar("AnyTable", bound="Table")
+AnyMovable = TypeVar("AnyMovable", bound="Movable")
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,10 @@ class Table:
     def where(self: AnyTable, mask: Tensor) -> AnyTable:
         """The rows where `mask` holds, for one host read however many columns there are."""
         return self.take(mask.nonzero().squeeze(1))
+
+    def before(self: AnyTable, frame: int, frames: int) -> AnyTable:
+        """The rows of the first so many of all `frames`."""
+        return self.where(self.frame < frame) if frame < frames else self
 
     def to(self: AnyTable, device: torch.device | str) -> AnyTable:
         return self.map(lambda column: column.to(device))
@@ -65,3 +70,21 @@ class Objects(Table):
     label: Tensor  # int64
     box: Tensor  # float64 [N, 4]
     difficult: Tensor  # bool
+
+
+class Movable(Protocol):
+    """A table, or tables that go together."""
+
+    def __len__(self) -> int: ...
+
+    def to(self: AnyMovable, device: torch.device | str) -> AnyMovable: ...
+
+
+@dataclass(frozen=True)
+class GroundTruth(Generic[AnyMovable]):
+    """What a protocol is told of a split, whether that came from files or from a training loop."""
+
+    rows: AnyMovable
+    ids: Sequence[object]  # of the scored frames or sequences
+    categories: Sequence[str] = ()
+    facts: dict[str, object] = field(default_factory=dict)  # JSON values for the evidence, such as where the images are

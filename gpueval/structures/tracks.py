@@ -1,11 +1,11 @@
 """The tables of single-object tracking. Frames are numbered through all sequences."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from gpueval.structures.tables import Table
+from gpueval.structures.tables import GroundTruth, Table
 
 TAGS = ("camera_motion", "illum_change", "motion_change", "size_change", "occlusion")
 
@@ -36,3 +36,9 @@ class Tracks(Regions):
     def first_rows(self) -> Tensor:
         """For each row, the row at which its run begins."""
         return torch.searchsorted(self.run, self.run)
+
+
+@dataclass(frozen=True)
+class VideoTruth(GroundTruth[Targets]):
+    attributes: dict[str, list[int]] = field(default_factory=dict)  # the numbers of the sequences that have each
+    columns: dict[str, Tensor] = field(default_factory=dict)  # VOT's image sizes, and its tags of each frame

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from gpueval.errors import DataError, OptionError, listing
+from gpueval.structures.notes import Noted
 from gpueval.structures.tables import AnyTable
 
 Classes = Sequence[str | None] | Mapping[Any, str | None]
@@ -53,6 +54,9 @@ class LabelMap:
         self.dropped = list(dict.fromkeys(name for name in unmatched if _spelling(name) not in _PLACEHOLDERS))
         self.lacking = [category for index, category in enumerate(categories) if index not in self.targets]
 
+    def relabel(self, table: AnyTable, frame_names: Sequence[object]) -> Noted[AnyTable]:
+        return Noted(self.apply(table, frame_names), self.warnings(), {"dropped_classes": self.dropped})
+
     def warnings(self) -> list[str]:
         notes = []
         if self.dropped:
@@ -85,3 +89,8 @@ class LabelMap:
         else:
             cause = "If the model has other classes, such as COCO's, pass"
         return f"label {label:g} is outside the class list ({low}..{high}). {cause} classes=[names by label]."
+
+
+def refuse_classes(classes: Classes | None, predictions: str, instead: str) -> None:
+    if classes is not None:
+        raise OptionError(f"classes names a model's labels, which {predictions} do not have. Did you mean {instead}?")

@@ -29,11 +29,12 @@ from gpueval.datasets.coco.annotations import read_truth
 from gpueval.datasets.coco.results import ResultReader
 from gpueval.ops.groups import by_falling_score
 from gpueval.structures.coco import to_corners
+from gpueval.tasks.detection.options import CocoRules
 from gpueval.tasks.detection.protocols.coco.scoring import CocoScorer
 from gpueval.tasks.detection.protocols.coco.settings import CocoSettings
 
 _IMAGES = 5000
-_SETTINGS = CocoSettings.of("coco")
+_SETTINGS = CocoSettings.of(CocoRules(kind="bbox"))
 _scene = cache(coco_data.scene)
 
 
@@ -55,9 +56,9 @@ def _files(images: int) -> Iterator[tuple[Path, Path]]:
 
 
 def _load(annotations: Any, results: Any, device: torch.device) -> tuple[Any, ...]:
-    truth = read_truth(annotations, _SETTINGS)
+    truth = read_truth(annotations, "bbox", 0)
     protocol = CocoScorer(_SETTINGS, truth.index.names, len(truth.index.images))
-    return protocol, ResultReader(truth.index, _SETTINGS).read(results).rows.to(device), truth.objects.to(device)
+    return protocol, ResultReader(truth.index, "bbox", 0).read(results).rows.to(device), truth.objects.to(device)
 
 
 def _score(protocol: CocoScorer, *tables: Any) -> float:

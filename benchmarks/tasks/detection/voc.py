@@ -93,7 +93,7 @@ def overhead(bench: Bench) -> None:
     torch.manual_seed(0)
     model = SSD300().eval().to(bench.device)
     detector = SsdDetector(model, None, None, "auto")
-    paths = voc.image_paths(root, voc.read_split(root, "test")[:frames])
+    paths = [voc.image_path(root, name) for name in voc.read_split(root, "test")[:frames]]
     batches = detector.preprocess([detector.prepare(read_rgb(path))[0].to(bench.device) for path in paths])
 
     @torch.inference_mode()

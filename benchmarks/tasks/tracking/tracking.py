@@ -19,14 +19,11 @@ import numpy as np
 import torch
 
 import gpueval
-from benchmarks.cases import case_folder
+from benchmarks.cases import case_folder, scoring
 from benchmarks.harness import Bench
 from gpueval.datasets.tracking.videos import split_tracks
 from gpueval.datasets.tracking.vot import image_size, read_vot
-from gpueval.engine.session import Session
-from gpueval.engine.timing import Stopwatch
 from gpueval.files import write_file
-from gpueval.registry import find_benchmark
 
 _PYSOT_SECONDS = {1: 1.56, 15: 15.2}  # by repetitions
 
@@ -137,14 +134,14 @@ def scaling(bench: Bench) -> None:
         ("otb100", "otb100-siamrpnpp", "../otb100-ccot/OTB100", "results/SiamRPN++"),
         ("vot2018", "vot2018-siamrpnpp", "VOT2018", "results/SiamRPNpp"),
     ):
-        folder, session = case_folder("tracking") / case, Session(bench.device, "auto", Stopwatch(bench.device))
-        suite = find_benchmark(benchmark).load_suite()(benchmark, session, folder / root, None, None)
-        runs = split_tracks(suite.videos, suite.read(folder / results, None))
+        folder = case_folder("tracking") / case
+        split, tracks, _ = scoring(benchmark, folder / root, folder / results, bench.device)
+        runs = split_tracks(split.videos, tracks)
         with _scratch() as scratch:
             works = []
             for copies in (1, 10):
                 data, found = scratch / f"data{copies}", scratch / f"results{copies}"
-                for number, (video, [(rows, _)]) in enumerate(list(zip(suite.videos, runs, strict=True)) * copies):
+                for number, (video, [(rows, _)]) in enumerate(list(zip(split.videos, runs, strict=True)) * copies):
                     truth = "groundtruth_rect.txt" if benchmark == "otb100" else "groundtruth.txt"
                     write_file(data / f"v{number}" / truth, video.truth.text())
                     if benchmark == "vot2018":

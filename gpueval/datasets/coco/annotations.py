@@ -1,8 +1,9 @@
 """COCO's annotations: finding them, and reading them into a table."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -13,13 +14,12 @@ from torch import Tensor
 from gpueval.datasets import typed_json
 from gpueval.datasets.coco import masks as coco_masks
 from gpueval.datasets.coco import records as coco_json
-from gpueval.datasets.coco.records import Box, Id, Numbering, Record, Segmentation, floats, show
+from gpueval.datasets.coco.records import Box, Numbering, Record, Segmentation, floats, show
 from gpueval.datasets.images import read_rgb
 from gpueval.datasets.roots import data_folders
 from gpueval.errors import DataError, OptionError, counted, listing
 from gpueval.files import PathLike
-from gpueval.structures.coco import BOXES, KEYPOINTS, MASKS, CocoObjects, box_area, numbered
-from gpueval.tasks.detection.protocols.coco.settings import CocoSettings
+from gpueval.structures.coco import BOXES, KEYPOINTS, MASKS, CocoObjects, Id, Mask, box_area, numbered
 
 USUAL_SPLIT = "val2017"
 _MOST_OVERHANGING = 0.25
@@ -97,9 +97,10 @@ class Index:
 class Truth:
     index: Index
     objects: CocoObjects
-    masks: list[coco_masks.Mask] = field(default_factory=list)
+    masks: list[Mask] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     areas_guessed: bool = False
+    labelled: bool = True
 
 
 def find_annotations(root: PathLike | None, split: str | None, kind: str) -> tuple[Path, str]:
@@ -109,9 +110,12 @@ def find_annotations(root: PathLike | None, split: str | None, kind: str) -> tup
     if root is not None and places and places[0].is_file():
         return places[0], split or _split_of(places[0], stem)
     folders = [place / step for place in places for step in ("annotations", "coco/annotations", "coco", "")]
-    wanted = {"val": USUAL_SPLIT, "train": "train2017"}.get(split or "val", split)
+    wanted = {"val": USUAL_SPLIT, "train": "train2017", "test-dev": "test-dev2017", "test": "test2017"}.get(
+        split or "val", split
+    )
     # The last is how Roboflow exports a split.
     names = [f"{stem}_{split or wanted}.json", f"{stem}_{wanted}.json", f"{split or 'valid'}/_annotations.coco.json"]
+    names.append(f"image_info_{wanted}.json")
     exact = [path for folder in folders for name in names if (path := folder / name).is_file()]
     patterns = (f"{stem}*.json", "_annotations.coco.json")
     others = [path for folder in folders for pattern in patterns for path in sorted(folder.glob(pattern))]
@@ -126,12 +130,15 @@ def find_annotations(root: PathLike | None, split: str | None, kind: str) -> tup
 
 
 def _split_of(path: Path, stem: str) -> str:
-    return path.parent.name if path.name == "_annotations.coco.json" else path.stem.removeprefix(f"{stem}_")
+    return (
+        path.parent.name if path.name == "_annotations.coco.json" else re.sub(f"^({stem}|image_info)_", "", path.stem)
+    )
 
 
 def image_folders(annotations: Path | None, split: str) -> list[Path]:
     """Where the images may be, in order."""
     bases = () if annotations is None else (annotations.parent.parent, annotations.parent)
+    split = split.replace("test-dev", "test")  # a part of those images
     return [base / step for step in (split, f"images/{split}", "images", "") for base in bases]
 
 
@@ -144,8 +151,6 @@ def image_paths(index: Index, frames: int, folders: Sequence[Path]) -> list[Path
     folder = next((folder for folder in folders if (folder / names[0]).is_file()), None)
     if folder is None:
         raise DataError(f"Cannot find the image {names[0]}. Tried: {listing(folders)}. Pass images= (--images).")
-    if missing := [name for name in names if not (folder / name).is_file()]:
-        raise DataError(f"{folder} lacks {counted(len(missing), 'images')}: {listing(missing, 5)}. Copy them again.")
     return [folder / name for name in names]
 
 
@@ -171,9 +176,9 @@ def in_memory(root: Any) -> Mapping[str, Any] | None:
     return content
 
 
-def read_truth(source: Path | Mapping[str, Any], settings: CocoSettings) -> Truth:
-    shape = _SHAPES[settings.kind]
-    wanted = _WANTED + ", as in person_keypoints_val2017.json" * (settings.kind == KEYPOINTS)
+def read_truth(source: Path | Mapping[str, Any], kind: str, joints: int) -> Truth:
+    shape = _SHAPES[kind]
+    wanted = _WANTED + ", as in person_keypoints_val2017.json" * (kind == KEYPOINTS)
     if isinstance(source, Path):
         name, content = str(source), typed_json.decode(typed_json.read_json(source), shape, source, wanted)
     else:
@@ -198,7 +203,8 @@ def read_truth(source: Path | Mapping[str, Any], settings: CocoSettings) -> Trut
         )
         rows = listed.nonzero().squeeze(1).tolist()
         records, frame, label = [records[row] for row in rows], frame[listed], label[listed]
-    return _tabulate(index, settings, records, rows, frame, label, notes)
+    truth = _tabulate(index, kind, joints, records, rows, frame, label, notes)
+    return replace(truth, labelled=content.annotations is not None)
 
 
 def _by_id(records: Sequence[Any]) -> list[Any]:
@@ -208,7 +214,8 @@ def _by_id(records: Sequence[Any]) -> list[Any]:
 
 def _tabulate(
     index: Index,
-    settings: CocoSettings,
+    kind: str,
+    joints: int,
     records: Sequence[Any],
     rows: Sequence[int],
     frame: Tensor,
@@ -220,7 +227,7 @@ def _tabulate(
 
     masks, shape, area = [], numbered(frame), floats(records, "area")  # NaN where it is missing
     crowd = ignored = floats(records, "iscrowd").nan_to_num_() != 0
-    if settings.kind == MASKS:
+    if kind == MASKS:
         masks = coco_masks.to_masks([record.segmentation or [] for record in records], index.sizes(frame), place)
         box, own_area = coco_masks.measure(masks)
         if bare := sum(not record.segmentation for record in records):
@@ -230,8 +237,8 @@ def _tabulate(
     else:
         box = floats(records, "bbox", 4)
         own_area = box_area(box)
-    if settings.kind == KEYPOINTS:
-        shape = coco_json.keypoints(records, len(settings.sigmas), place)
+    if kind == KEYPOINTS:
+        shape = coco_json.keypoints(records, joints, place)
         stated = floats(records, "num_keypoints")
         ignored = crowd | torch.where(stated.isnan(), ~(shape[:, :, 2] > 0).any(1), stated == 0)
         if area.isnan().any():

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from gpueval.datasets.coco.records import RunLengths, Segmentation
 from gpueval.errors import DataError
+from gpueval.structures.coco import Mask
 
-Mask = dict[str, Any]  # size and counts
 Size = tuple[int, int]  # height, width
 
 _AT_ONCE = 255  # pycocotools' `area` overflows on more

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -9,14 +10,21 @@ import torch
 from torch import Tensor
 
 from gpueval.datasets.coco import masks as coco_masks
-from gpueval.datasets.coco.annotations import Index
-from gpueval.datasets.coco.masks import Mask
 from gpueval.datasets.coco.records import show
 from gpueval.datasets.predictions import BOXES, LABELS, SCORES, Field, as_tensor, dict_columns, send
 from gpueval.errors import DataError
-from gpueval.structures.coco import KEYPOINTS, MASKS, CocoDetections, from_corners, numbered, scored_boxes, scored_poses
+from gpueval.structures.coco import (
+    KEYPOINTS,
+    MASKS,
+    CocoDetections,
+    CocoTruth,
+    Mask,
+    from_corners,
+    numbered,
+    scored_boxes,
+    scored_poses,
+)
 from gpueval.structures.tables import Table
-from gpueval.tasks.detection.protocols.coco.settings import CocoSettings
 
 _LINE = 256  # bytes; about one mask's counts
 
@@ -29,10 +37,6 @@ class MaskLines(Table):
     score: Tensor
     opens: Tensor  # bool: a mask's first line
     text: Tensor  # uint8 [N, _LINE], padded with zeros
-
-
-def keypoints_field(settings: CocoSettings) -> Field:
-    return Field("keypoints", (len(settings.sigmas), 3))
 
 
 def binary_masks(one: Mapping[str, Any], count: int, place: str) -> Tensor:
@@ -52,16 +56,17 @@ def binary_masks(one: Mapping[str, Any], count: int, place: str) -> Tensor:
 class Outputs:
     """Tabulates a model's dicts. Labels stay as given, in float64."""
 
-    index: Index
-    settings: CocoSettings
+    truth: CocoTruth
+    kind: str
+    joints: int
     device: torch.device
 
     def tabulate(self, dicts: Sequence[Any], frames: Sequence[int]) -> CocoDetections | MaskLines:
-        places = [f"Frame {show(self.index.image_ids[frame])}" for frame in frames]
-        if self.settings.kind == MASKS:
+        places = [f"Frame {show(self.truth.ids[frame])}" for frame in frames]
+        if self.kind == MASKS:
             return self._mask_lines(dicts, frames, places)
-        posed = self.settings.kind == KEYPOINTS
-        fields = (keypoints_field(self.settings) if posed else BOXES, SCORES, LABELS)
+        posed = self.kind == KEYPOINTS
+        fields = (Field("keypoints", (self.joints, 3)) if posed else BOXES, SCORES, LABELS)
         frame, shape, score, label = dict_columns(dicts, fields, frames, places, self.device)
         return (
             scored_poses(frame, label, score, shape)
@@ -69,11 +74,15 @@ class Outputs:
             else scored_boxes(frame, label, score, from_corners(shape))
         )
 
+    def _size(self, frame: int) -> tuple[int, int]:
+        assert self.truth.mask_size is not None
+        return self.truth.mask_size(frame)
+
     def _mask_lines(self, dicts: Sequence[Any], frames: Sequence[int], places: Sequence[str]) -> MaskLines:
         frame, score, label = dict_columns(dicts, (SCORES, LABELS), frames, places, self.device)
         texts = []
         for one, own, place in zip(dicts, frames, places, strict=True):
-            masks, size = binary_masks(one, len(one["scores"]), place), self.index.size(own)
+            masks, size = binary_masks(one, len(one["scores"]), place), self._size(own)
             if len(masks) and masks.shape[1:] != size:
                 raise DataError(
                     f"{place}: the masks are {list(masks.shape[1:])}, but the annotations give the image the height "
@@ -94,7 +103,7 @@ class Outputs:
         firsts = table.opens.nonzero().squeeze(1)
         frame, label, score = (column[firsts] for column in (table.frame, table.label, table.score))
         texts = np.split(table.text.cpu().numpy(), firsts.tolist())[1:]
-        sized = zip(self.index.sizes(frame), texts, strict=True)
+        sized = zip(map(cache(self._size), frame.tolist()), texts, strict=True)
         masks = [{"size": list(size), "counts": text.tobytes().rstrip(b"\0")} for size, text in sized]
         box, area = (column.to(self.device) for column in coco_masks.measure(masks))
         return CocoDetections(frame, label, score, box, area, numbered(frame)), masks

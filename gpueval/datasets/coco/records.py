@@ -14,7 +14,6 @@ from torch import Tensor
 
 from gpueval.errors import DataError
 
-Id = int | float | str  # results made from an array have ids such as 42.0, which equals 42
 Box = tuple[float, float, float, float]
 
 

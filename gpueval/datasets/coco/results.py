@@ -5,7 +5,7 @@ import contextlib
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -18,32 +18,23 @@ from gpueval.datasets import typed_json
 from gpueval.datasets.coco import masks as coco_masks
 from gpueval.datasets.coco import records as coco_json
 from gpueval.datasets.coco.annotations import Index
-from gpueval.datasets.coco.masks import Mask
-from gpueval.datasets.coco.records import (
-    Box,
-    Id,
-    Numbering,
-    PlainBox,
-    Record,
-    Segmentation,
-    floats,
-    plain_columns,
-    show,
-)
+from gpueval.datasets.coco.records import Box, Numbering, PlainBox, Record, Segmentation, floats, plain_columns, show
 from gpueval.datasets.predictions import as_tensor
-from gpueval.errors import DataError, listing
+from gpueval.errors import DataError, counted, listing
 from gpueval.files import naming_failures, size_of, write_file
 from gpueval.structures.coco import (
     BOXES,
     KEYPOINTS,
     MASKS,
     CocoDetections,
+    CocoResults,
+    Id,
+    Mask,
     box_area,
     numbered,
     scored_boxes,
     scored_poses,
 )
-from gpueval.tasks.detection.protocols.coco.settings import CocoSettings
 
 # A file is parsed in pieces of about this size: their records stay in the cache, and memory does not pile up.
 _PIECE_BYTES = 1 << 18
@@ -51,6 +42,12 @@ _SHORTEST_RECORD = len('{"image_id":1,"category_id":1,"bbox":[1,1,1,1],"score":1
 _PIECE_RECORDS = 10_000
 _COLUMNS: list[int | slice] = [0, slice(1, 5), 5, 6]  # of a row of seven: image, box, score and category
 _BETWEEN_RECORDS = re.compile(rb"\}\s*,\s*\{")
+
+
+CLASS_INDICES = (
+    "The category ids look like contiguous class indices from {}, but must be the annotations' own ids. "
+    "Map them, or for a model pass classes=[names by label]"
+)
 
 
 class _Result(Record):
@@ -91,13 +88,6 @@ _FORMS: dict[str, Any] = {
 _KEYS = {BOXES: "bbox", MASKS: "segmentation", KEYPOINTS: "keypoints"}
 
 
-@dataclass(frozen=True)
-class Results:
-    rows: CocoDetections
-    category_ids: list[Id]  # by label: the data set's, and then the unknown ones
-    masks: list[Mask] = field(default_factory=list)
-
-
 def file_name(kind: str) -> str:
     return f"{kind}_results.json"
 
@@ -105,22 +95,22 @@ def file_name(kind: str) -> str:
 class ResultReader:
     """Reads one set of results."""
 
-    def __init__(self, index: Index, settings: CocoSettings) -> None:
-        self.index, self.kind, self.joints = index, settings.kind, len(settings.sigmas)
+    def __init__(self, index: Index, kind: str, joints: int) -> None:
+        self.index, self.kind, self.joints = index, kind, joints
         self.frames, self.labels = Numbering(index.image_ids), Numbering(index.category_ids)
         self.source, self.masks = "The results", list[Mask]()
         self.wanted = f"one list of results, each with image_id, category_id, score and {_KEYS[self.kind]}"
         self.listed, wrapped = _FORMS[self.kind]
         self.whole = self.listed | wrapped
 
-    def read(self, given: Any) -> Results:
+    def read(self, given: Any) -> CocoResults:
         if isinstance(given, str | os.PathLike):
             rows = self._from_file(Path(given).expanduser())
         elif isinstance(given, np.ndarray | Tensor):
             rows = self._from_array(given)
         else:
             rows = self._from_objects(given)
-        return Results(rows, list(self.labels), self.masks)
+        return CocoResults(rows, list(self.labels), self.masks)
 
     def _from_file(self, path: Path) -> CocoDetections:
         path = path / file_name(self.kind) if path.is_dir() else path
@@ -227,7 +217,7 @@ def _in_pieces(content: Any) -> list[Sequence[Any]]:
     return [records[first : first + _PIECE_RECORDS] for first in range(0, len(records) or 1, _PIECE_RECORDS)]
 
 
-def write_results(folder: Path, results: Results, index: Index, kind: str) -> None:
+def write_results(folder: Path, results: CocoResults, index: Index, kind: str) -> None:
     """With every digit, and no box beside a mask or keypoints, so that the file scores as the rows do."""
     rows, pieces = results.rows.to("cpu"), []
     for first in range(0, len(rows), _PIECE_RECORDS):
@@ -248,8 +238,23 @@ def write_results(folder: Path, results: Results, index: Index, kind: str) -> No
     write_file(folder / file_name(kind), b"[%b]" % b",".join(pieces))
 
 
-def _shapes(rows: CocoDetections, results: Results, kind: str) -> Sequence[Sequence[float] | Mapping[str, Any]]:
+def _shapes(rows: CocoDetections, results: CocoResults, kind: str) -> Sequence[Sequence[float] | Mapping[str, Any]]:
     if kind == MASKS:
         masks = (results.masks[number] for number in rows.shape.tolist())
         return [mask | {"counts": mask["counts"].decode()} for mask in masks]
     return (rows.box if kind == BOXES else rows.shape.flatten(1)).tolist()
+
+
+def unknown_categories(results: CocoResults, known: int) -> list[str]:
+    """The warning about detections whose labels lie past the `known` ones."""
+    if len(ids := results.category_ids) == known:
+        return []
+    counts = results.rows.label.bincount(minlength=len(ids)).tolist()
+    used = {name for name, count in zip(ids, counts, strict=True) if count}
+    if not (unknown := [show(name) for name in ids[known:] if name in used]):
+        return []
+    fitting = [first for first in (0, 1) if used <= set(range(first, first + known))]
+    hint = f" {CLASS_INDICES.format(' or '.join(map(str, fitting)))}." if fitting else ""
+    if not {show(name).strip("'") for name in ids[:known]}.isdisjoint(show(name).strip("'") for name in ids[known:]):
+        hint = " An id that is a string differs from the number."
+    return [f"Dropped {counted(sum(counts[known:]), 'detections')} of unknown category ids: {listing(unknown)}.{hint}"]

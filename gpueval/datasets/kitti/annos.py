@@ -6,13 +6,12 @@ from operator import attrgetter
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from torch import Tensor
 
-from gpueval.datasets.kitti.layout import frame_id
 from gpueval.datasets.kitti.text import COLUMNS, Lines
 from gpueval.errors import DataError, listing
 from gpueval.structures.kitti import NO_ANGLE, NO_PLACE
+from gpueval.structures.scores import Array
 
 LABEL_KEYS = ("bbox", "truncated", "occluded")
 _SOLID_KEYS = ("dimensions", "location", "rotation_y")
@@ -57,33 +56,12 @@ def from_annos(annos: Any, role: str, required: Sequence[str]) -> Lines:
     return Lines(counts, list(map(str, names)), numbers, "score" in given)
 
 
-def as_annos(lines: Lines) -> list[dict[str, NDArray[Any]]]:
-    columns: dict[str, NDArray[Any]] = {"name": np.array(lines.names, str)}
+def as_annos(lines: Lines) -> list[dict[str, Array]]:
+    columns: dict[str, Array] = {"name": np.array(lines.names, str)}
     columns |= {key: lines.numbers.take(where, 1) for key, where in COLUMNS.items()}
     columns["occluded"] = columns["occluded"].astype(np.int64)
     spans = pairwise(accumulate(lines.counts, initial=0))
     return [{key: column[start:end].copy() for key, column in columns.items()} for start, end in spans]
-
-
-def require_order(annos: Sequence[Any], ids: Sequence[str]) -> None:
-    """Lists pair by position, so where an annotation names its frame, that has to agree."""
-    for index, (anno, name) in enumerate(zip(annos, ids, strict=False)):
-        if (own := _own_frame(anno)) not in (None, name):
-            raise DataError(
-                f"predictions[{index}] is frame {own}, where the split has {name}. "
-                "Keep the order of the split's list, or pass a mapping from frame id to prediction."
-            )
-
-
-def _own_frame(output: Any) -> str | None:
-    """OpenPCDet's `frame_id`, or the `image_idx` of SA-SSD and SECOND, which may be repeated for each box."""
-    if not isinstance(output, Mapping):
-        return None
-    if "frame_id" not in output and isinstance(output.get("metadata"), Mapping):
-        return _own_frame(output["metadata"])
-    value = output.get("frame_id", output.get("image_idx"))
-    values = np.ravel(value.tolist() if isinstance(value, Tensor) else value)
-    return None if value is None or not len(values) else frame_id(values[0])
 
 
 def _all_fit(parts: list[Any], shapes: Sequence[tuple[int, ...]]) -> bool:
@@ -95,7 +73,7 @@ def _all_fit(parts: list[Any], shapes: Sequence[tuple[int, ...]]) -> bool:
     )
 
 
-def _array(anno: Mapping[str, Any], key: str, shape: tuple[int, ...], role: str, index: int) -> NDArray[Any]:
+def _array(anno: Mapping[str, Any], key: str, shape: tuple[int, ...], role: str, index: int) -> Array:
     value = anno.get(key)
     if value is None:
         raise DataError(f"{role}[{index}] has no {key}. Its keys are {listing(anno)}.")

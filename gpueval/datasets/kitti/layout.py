@@ -87,24 +87,6 @@ def result_files(path: Path, ids: Sequence[str]) -> list[str]:
     return frame_files(folder, ids, ".txt", "Each frame of the split needs a file; an empty one means no detections.")
 
 
-def require_own_results(folder: Path, split: str) -> None:
-    if any((folder / "data").glob("*.txt")):
-        earlier = read_lines(folder / SPLIT_NOTE)[0] if (folder / SPLIT_NOTE).is_file() else None
-        if earlier != split:
-            whose = "that gpueval did not write" if earlier is None else f"of the split {earlier!r}"
-            raise DataError(f"{folder / 'data'} holds results {whose}, which saving would replace. Save elsewhere.")
-
-
-def retire_results(folder: Path, ids: Sequence[str]) -> list[str]:
-    """Rename these frames' result files, so that they no longer count, and return the names of those found."""
-    present = file_names(folder)
-    old = [name for name in map("{}.txt".format, ids) if name in present]
-    with naming_failures("write to", folder):
-        for name in old:
-            (folder / name).replace(folder / f"{name}.old")
-    return old
-
-
 def read_ids(path: Path) -> list[str]:
     ids = []
     for number, line in enumerate(read_lines(path), 1):

@@ -76,6 +76,7 @@ class KittiFrames(Dataset[Any]):
         self.clouds: list[str] = []
         if "images" in fields or (part / "image_2").is_dir():
             self.images = image_files(part, ids)
+        self.warnings = [] if self.images else [NO_IMAGES]
         if "points" in fields or voxelize is not None:
             folder = part / "velodyne" if full_cloud else cloud_folder(part)
             self.clouds = frame_files(folder, ids, ".bin", "The model needs each frame's point cloud.")

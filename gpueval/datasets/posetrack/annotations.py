@@ -21,7 +21,7 @@ _LEVELS_ABOVE = 4  # the images lie beside posetrack_data
 
 
 @dataclass(frozen=True)
-class Split:
+class Sequences:
     """The frames of some sequences, one sequence after another in the order of their file names."""
 
     folder: Path
@@ -65,16 +65,14 @@ def find_annotations(root: PathLike | None, year: str, split: str | None) -> tup
 def choose_sequences(files: dict[str, Path], sequences: Sequence[str] | None) -> dict[str, Path]:
     if sequences is None:
         return files
-    if not isinstance(sequences, list | tuple) or not sequences or not all(isinstance(name, str) for name in sequences):
-        raise OptionError(f"sequences must be a list of sequence names, not {sequences!r:.100}.")
     wanted = {name.removesuffix(".json").removesuffix(".mat") for name in sequences}
     if unknown := sorted(wanted - files.keys()):
         raise OptionError(f"Unknown sequences: {listing(unknown)}. The split has: {listing(files, 5)}.")
     return {name: path for name, path in files.items() if name in wanted}
 
 
-def read_split(folder: Path, files: dict[str, Path]) -> Split:
-    parts = [_checked(read_pose_file(path)) for path in files.values()]
+def read_split(folder: Path, files: dict[str, Path]) -> Sequences:
+    parts = [_checked(read_pose_file(path, is_truth=True)) for path in files.values()]
     sizes = [len(part.listing.names) for part in parts]
     offsets = [0, *accumulate(sizes)]
     people = join([replace(p.people, frame=p.people.frame + first) for p, first in zip(parts, offsets, strict=False)])
@@ -94,7 +92,7 @@ def read_split(folder: Path, files: dict[str, Path]) -> Split:
     ]
     truth = Truth(labels, frames, people, *_flat_polygons(list(chain.from_iterable(by_frame))))
     names, ids = [n for part in parts for n in part.listing.names], [i for part in parts for i in part.listing.ids]
-    return Split(folder, list(files), offsets, names, ids, truth)
+    return Sequences(folder, list(files), offsets, names, ids, truth)
 
 
 def image_paths(folder: Path, names: Sequence[str]) -> list[Path]:
@@ -105,14 +103,6 @@ def image_paths(folder: Path, names: Sequence[str]) -> list[Path]:
     usual = next((place.parent for place in places if place.name == "posetrack_data"), folder)
     found = next((place for home in homes for place in places if home and (place / home).exists()), usual)
     return [found / name for name in names]
-
-
-def require_images(paths: Sequence[Path]) -> None:
-    if missing := [path for path in paths if not path.is_file()]:
-        raise DataError(
-            f"Cannot find {len(missing):,} of the {len(paths):,} images: {listing(missing, 3)}. "
-            "Running a model needs the folder `images` beside `posetrack_data`."
-        )
 
 
 def _checked(part: PoseFile) -> PoseFile:

@@ -10,16 +10,15 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from gpueval.datasets.posetrack import schema
 from gpueval.datasets.typed_json import convert
 from gpueval.errors import DataError, OptionError, listing
 from gpueval.structures.joints import COUNT, JOINTS, Skeleton
 from gpueval.structures.poses import NO_SCORE, NO_TRACK, People
+from gpueval.structures.scores import Array
 from gpueval.structures.tables import AnyTable
 
-Array = NDArray[Any]
 Polygon = tuple[Sequence[float], Sequence[float]]  # the x and the y of its corners
 
 _CONTENT = schema.Document | list[schema.Annotation]
@@ -60,9 +59,12 @@ class PoseFile:
 
 
 @schema.collector_paused()
-def read_pose_file(path: Path, skeleton: Skeleton | None = None) -> PoseFile:
+def read_pose_file(path: Path, skeleton: Skeleton | None = None, is_truth: bool = False) -> PoseFile:
     """`skeleton` overrides the joint names of a file that has slots."""
-    return _tabulate(schema.parse_file(path, _CONTENT, _WANTED), str(path), skeleton)
+    content = schema.parse_file(path, _CONTENT, _WANTED)
+    if is_truth and isinstance(content, schema.Document) and content.images:  # a test split may have nothing else
+        content.annotations = content.annotations or []
+    return _tabulate(content, str(path), skeleton)
 
 
 def as_pose_file(content: Any, skeleton: Skeleton | None) -> PoseFile:

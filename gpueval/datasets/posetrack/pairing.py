@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpueval.datasets.posetrack.annotations import Split
+from gpueval.datasets.posetrack.annotations import Sequences
 from gpueval.datasets.posetrack.documents import Listing
 from gpueval.errors import DataError, counted, listing
 
@@ -22,7 +22,7 @@ def _name_key(name: str) -> str | None:
 class Pairing:
     """Pairs files with the frames of a split before `end`, and keeps what it must report."""
 
-    def __init__(self, split: Split, end: int, by_flag: bool) -> None:
+    def __init__(self, split: Sequences, end: int, by_flag: bool) -> None:
         """With `by_flag`, a frame that `is_labeled` is scored even if it lists nobody."""
         frames = split.truth.frames
         self.split, self.end, self.sequence_of = split, end, frames.sequence.numpy()

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 
 from gpueval.datasets.posetrack import schema
-from gpueval.datasets.posetrack.annotations import Split, sequence_files
+from gpueval.datasets.posetrack.annotations import Sequences, sequence_files
 from gpueval.datasets.posetrack.documents import Listing, PoseFile, join, read_pose_file, repeated_track
 from gpueval.datasets.posetrack.pairing import Pairing
 from gpueval.errors import DataError
-from gpueval.files import read_bytes, write_file
+from gpueval.files import write_file
 from gpueval.structures.joints import JOINTS, ORDERS, Skeleton
 from gpueval.structures.poses import NO_TRACK, Poses
 from gpueval.structures.tables import Detections
@@ -73,7 +73,7 @@ def without_weak_joints(poses: Poses, least_score: float) -> Poses:
     return replace(poses, points=poses.points.masked_fill(poses.points[..., 2:] < least_score, torch.nan))
 
 
-def write_results(folder: Path, poses: Poses, split: Split, sequences: Iterable[int], as_annolist: bool) -> None:
+def write_results(folder: Path, poses: Poses, split: Sequences, sequences: Iterable[int], as_annolist: bool) -> None:
     """A file for each sequence, which lists every frame and keeps every digit."""
     poses = poses.to("cpu")
     frame, track, points = poses.frame.numpy(), poses.track.numpy(), poses.points.numpy()
@@ -87,11 +87,9 @@ def write_results(folder: Path, poses: Poses, split: Split, sequences: Iterable[
         write_file(folder / f"{split.sequences[sequence]}.json", msgspec.json.encode(_MARK | content))
 
 
-def is_ours(path: Path) -> bool:
-    return read_bytes(path).startswith(msgspec.json.encode(_MARK)[:-1])
-
-
-def _annolist(split: Split, frames: range, frame: list[int], tracks: list[int | None], points: Any) -> dict[str, Any]:
+def _annolist(
+    split: Sequences, frames: range, frame: list[int], tracks: list[int | None], points: Any
+) -> dict[str, Any]:
     rects: dict[int, list[dict[str, Any]]] = {own: [] for own in frames}
     for own, track, pose in zip(frame, tracks, points.tolist(), strict=True):
         joints = [{"id": [j], "x": [x], "y": [y], "score": [score]} for j, (x, y, score) in enumerate(pose) if x == x]
@@ -100,7 +98,7 @@ def _annolist(split: Split, frames: range, frame: list[int], tracks: list[int | 
 
 
 def _annotations(
-    split: Split, frames: range, frame: list[int], tracks: list[int | None], points: Any
+    split: Sequences, frames: range, frame: list[int], tracks: list[int | None], points: Any
 ) -> dict[str, Any]:
     ids = {own: own if split.ids[own] is None else split.ids[own] for own in frames}
     slots = np.zeros((len(points), 17, 4))  # x, y, flag, score

@@ -146,10 +146,9 @@ def write_results(
             _write_pass(folder / "got10k", _GOT10K_NAMES.get(video.name, video.name), rows, seconds)
 
 
-def other_results(folder: Path, videos: Sequence[Video]) -> list[str]:
-    """The result files there of official targets that are not among these."""
-    others = {name_key(name) for name in TARGETS} - {name_key(video.name) for video in videos}
-    return [file.name for file in entries(folder) if name_key(file.stem) in others and file.is_file()]
+def file_names(folder: Path, videos: Sequence[Video], protocol: str) -> list[Path]:
+    forms = ("{}.txt", "times/{}_time.txt") if protocol == "ope" else ("{}.json",)
+    return [folder / form.format(video.name) for video in videos for form in forms]
 
 
 def _write_pass(folder: Path, name: str, rows: Rows, seconds: Seconds) -> None:

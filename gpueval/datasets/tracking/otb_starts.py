@@ -6,6 +6,12 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from gpueval.datasets.tracking.otb_catalogue import TARGETS, hidden_rows
+from gpueval.datasets.tracking.rows import Rows
+from gpueval.datasets.tracking.videos import Video
+from gpueval.errors import listing
+from gpueval.structures.notes import Departure
+
 TRE_RUNS = 20
 _SHORTEST_RUN = 20
 _MOVES = {"left": (-1, 0), "right": (1, 0), "up": (0, -1), "down": (0, 1)}
@@ -52,3 +58,37 @@ def _pushed(near: float, size: float, near_side: int) -> tuple[float, float]:
 def _rounded(value: float) -> float:
     """Half away from zero."""
     return math.copysign(math.floor(abs(value) + 0.5), value)
+
+
+def candidates(video: Video) -> list[int]:
+    return start_candidates(video.truth.region[:, :4], hidden_rows(video.name))
+
+
+def check_starts(videos: Sequence[Video], runs: Sequence[Sequence[Rows]], protocol: str) -> list[str]:
+    """Warn of runs that do not start as the toolkit's do. As a run covers the last frames, a short one is shifted."""
+    if protocol == "ope":
+        return _box_form(videos, runs)
+
+    def fits(video: Video, own: Sequence[Rows]) -> bool:
+        starts = sorted(len(video) - len(run) for run in own)
+        if protocol == "tre":
+            return starts == temporal_starts(candidates(video), len(video))
+        return starts[0] <= next(iter(candidates(video)), 0)
+
+    if not (names := [video.name for video, own in zip(videos, runs, strict=True) if not fits(video, own)]):
+        return []
+    fault = f"The runs of {listing(names)} are cut short, or do not start where the toolkit's do"
+    if protocol == "tre" and all(name in TARGETS and "otb2013" not in TARGETS[name].benchmarks for name in names):
+        return [f"{fault}. Published runs of targets added in 2015 start elsewhere too."]
+    return [Departure.because(fault)]
+
+
+def _box_form(videos: Sequence[Video], runs: Sequence[Sequence[Rows]]) -> list[str]:
+    """The warning about one-pass runs whose first box is the ground truth's in another form."""
+    first = np.stack([own[0].region[0, :4] for own in runs])
+    corner, size = np.split(np.stack([video.truth.region[0, :4] for video in videos]), 2, 1)
+    forms = {"": (corner, size), "corners x1, y1, x2, y2": (corner, corner + size)}
+    forms["a centre and a size"] = (corner + size / 2, size)
+    shares = {form: (np.abs(first - np.hstack(box)) <= 1.5).all(1).mean() for form, box in forms.items()}
+    form = max(shares, key=shares.__getitem__)
+    return [f"The boxes look like {form}, but must be x, y, w, h."] if form and shares[form] > 0.5 else []

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import msgspec
 import numpy as np
@@ -17,6 +17,7 @@ from gpueval.datasets.roots import find_root
 from gpueval.datasets.tracking.rows import Rows
 from gpueval.errors import DataError, OptionError, listing
 from gpueval.files import PathLike, naming_failures, read_lines
+from gpueval.structures.scores import Array
 from gpueval.structures.tracks import Targets, Tracks
 
 Content = TypeVar("Content")
@@ -75,13 +76,10 @@ def choose(names: Iterable[str], wanted: Sequence[str] | None) -> list[str]:
         raise DataError(f"The sequences {listing(alike)} differ only in case or separators. Rename them.")
     if wanted is None:
         return names
-    picks = [] if isinstance(wanted, str) or not isinstance(wanted, Iterable) else list(wanted)
-    if not picks or not all(isinstance(name, str) for name in picks):
-        raise OptionError(f"sequences must be a list of names, such as {names[:2]}, not {wanted!r:.100}.")
     known = set(map(name_key, names))
-    if unknown := [name for name in picks if name_key(name) not in known]:
+    if unknown := [name for name in wanted if name_key(name) not in known]:
         raise OptionError(f"Unknown sequences: {listing(unknown)}. Choose from: {listing(names, 100)}.")
-    keys = set(map(name_key, picks))
+    keys = set(map(name_key, wanted))
     return [name for name in names if name_key(name) in keys]
 
 
@@ -173,5 +171,5 @@ def times_text(runs: Sequence[Seconds]) -> str:
     return "".join(",".join(f"{value:.8f}" for value in frame) + "\n" for frame in zip(*runs, strict=True))
 
 
-def _joined(parts: Sequence[Rows]) -> tuple[NDArray[Any], NDArray[Any]]:
+def _joined(parts: Sequence[Rows]) -> tuple[Array, Array]:
     return np.concatenate([part.kind for part in parts]), np.concatenate([part.region for part in parts])

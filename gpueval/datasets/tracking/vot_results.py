@@ -9,7 +9,7 @@ import numpy as np
 from gpueval.datasets.tracking.rows import SHAPES_OR_MARKERS, Rows, read_rows
 from gpueval.datasets.tracking.videos import Seconds, Video, entries, name_key, times_text
 from gpueval.errors import DataError, listing
-from gpueval.files import naming_failures, write_file
+from gpueval.files import write_file
 from gpueval.structures.tracks import BOX, FAILED, SKIPPED, STARTED
 
 _RUN_FILE = re.compile(r"(.+)_(\d{3,})\.txt", re.IGNORECASE)
@@ -90,12 +90,6 @@ def write_results(folder: Path, videos: Sequence[Video], runs: Sequence[Sequence
         write_file(home / f"{video.name}_time.txt", times_text([seconds for _, seconds in own]))
 
 
-def retire_repetitions(folder: Path, videos: Sequence[Video], counts: Sequence[int]) -> list[Path]:
-    """Rename each video's repetitions beyond its count, and return their new paths."""
-    with naming_failures("rename files in", folder):
-        return [
-            path.replace(path.with_suffix(".old"))
-            for video, count in zip(videos, counts, strict=True)
-            for number, path in _run_files(folder / "baseline" / video.name)
-            if number > count
-        ]
+def files_of(folder: Path) -> list[Path]:
+    """The repetitions and the times in one sequence's folder."""
+    return [*(path for _, path in _run_files(folder)), folder / f"{folder.name}_time.txt"]

@@ -98,13 +98,6 @@ def image_path(root: Path, name: str) -> Path:
     return next(filter(Path.is_file, spellings), root / "JPEGImages" / f"{name}.jpg")
 
 
-def image_paths(root: Path, ids: Sequence[str]) -> list[Path]:
-    paths = [image_path(root, name) for name in ids]
-    if missing := [path.name for path in paths if not path.is_file()]:
-        raise DataError(f"{root / 'JPEGImages'} lacks {listing(missing, 5)}. Running a model needs every listed image.")
-    return paths
-
-
 def read_objects(paths: Sequence[str], categories: Sequence[str]) -> tuple[Objects, Counter[str]]:
     """The objects of the given classes, and how often each other name occurs."""
     labels = {name.casefold(): label for label, name in enumerate(categories)}

@@ -36,7 +36,7 @@ def read_results(
         if not by_image.keys().isdisjoint(ids):
             return _read_image_files(by_image, ids, categories, needed, folder)
     raise DataError(
-        f"{path} holds no result files. Expected one for each class, such as {_file_name(categories[0], split)} "
+        f"{path} holds no result files. Expected one for each class, such as {file_name(categories[0], split)} "
         f"or {categories[0]}.txt, or one for each image, such as {ids[0]}.txt."
     )
 
@@ -60,10 +60,10 @@ def write_class_files(
         own = detections.where(detections.label == label)
         rows = zip(own.frame.tolist(), own.score.tolist(), own.box.tolist(), strict=True)
         text = "".join(f"{ids[frame]} {score} {x1} {y1} {x2} {y2}\n" for frame, score, (x1, y1, x2, y2) in rows)
-        write_file(folder / _file_name(category, split), text)
+        write_file(folder / file_name(category, split), text)
 
 
-def _file_name(category: str, split: str) -> str:
+def file_name(category: str, split: str) -> str:
     return f"comp4_det_{_in_file_name(split)}_{_in_file_name(category)}.txt"
 
 
@@ -96,13 +96,13 @@ def _one_for_each(by_class: Mapping[str, list[Path]], folder: Path, split: str) 
     if missing := [category for category, files in by_class.items() if not files]:
         raise DataError(
             f"{folder} has no result file for {listing(missing)}. Each class needs one, such as "
-            f"{_file_name(missing[0], split)}; an empty file means no detections."
+            f"{file_name(missing[0], split)}; an empty file means no detections."
         )
     for category, files in by_class.items():
         if len(files) > 1:
             raise DataError(
                 f"{folder} has several result files for {category}: {listing(file.name for file in files)}. "
-                f"Name one set with {{}} for the class, as in {folder / _file_name('{}', split)}."
+                f"Name one set with {{}} for the class, as in {folder / file_name('{}', split)}."
             )
     return [files[0] for files in by_class.values()]
 

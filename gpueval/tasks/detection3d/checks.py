@@ -20,6 +20,8 @@ _LARGEST_ANGLE = 4 * np.pi  # toolkits leave angles unwrapped, by up to a turn
 class Survey:
     """Counts of detections, leaving out DontCare lines, which labels copied as results bring along."""
 
+    labels_lack_3d: bool
+    labels_lack_alpha: bool
     by_type: list[int]
     total: int
     with_ground: int
@@ -32,8 +34,6 @@ class Survey:
     without_image_box: int
     below_every_height: int
     like_the_first: int  # in their 2D box
-    labels_lack_3d: bool
-    labels_lack_alpha: bool
 
     @property
     def reported(self) -> list[str]:
@@ -107,15 +107,17 @@ def survey(detections: KittiDetections, labels: KittiLabels, small: Tensor) -> S
     ]
     of_labels = [torch.ones_like(labels.label), has_ground(labels.box_3d), labels.alpha != tables.NO_ANGLE]
     counts = detections.label.new_zeros(len(flags) + len(of_labels), len(tables.TYPES))
-    for part, own, table in zip(counts.split(len(flags)), (flags, of_labels), (detections, labels), strict=True):
-        part.scatter_add_(1, table.label.expand(len(own), -1), torch.stack(own).long())
+    for part, own, label in zip(
+        counts.split(len(flags)), (flags, of_labels), (detections.label, labels.label), strict=True
+    ):
+        part.scatter_add_(1, label.expand(len(own), -1), torch.stack(own).long())
     by_type = counts.cpu().numpy()
     people = int(by_type[5, tables.PEDESTRIAN])
     misshapen = int(by_type[4, [tables.CAR, tables.VAN, tables.CYCLIST]].sum()) + people
     *totals, label_count, with_3d, with_alpha = map(int, np.delete(by_type, tables.DONT_CARE, 1).sum(1))
     totals[4:6] = misshapen, people
     lacking = [label_count > 0 and not count for count in (with_3d, with_alpha)]
-    return Survey(list(map(int, by_type[0])), *totals, *lacking)
+    return Survey(lacking[0], lacking[1], list(map(int, by_type[0])), *totals)
 
 
 def slot_warnings(slots: Slots, categories: Sequence[str], reported: Sequence[str]) -> list[str]:

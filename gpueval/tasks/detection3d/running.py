@@ -14,27 +14,28 @@ from gpueval.engine.work import Piece, share_work
 from gpueval.errors import ModelError
 from gpueval.structures.cameras import Cameras
 from gpueval.structures.kitti import KittiDetections
+from gpueval.structures.notes import Noted
 from gpueval.tasks.detection.adapters.base import describe
 from gpueval.tasks.detection3d.adapters import outputs
 from gpueval.tasks.detection3d.adapters.heads import AnchorHead
-from gpueval.tasks.detection3d.adapters.inputs import Caller
+from gpueval.tasks.detection3d.adapters.inputs import Detector3d
 from gpueval.tasks.detection3d.adapters.outputs import ModelRows
 from gpueval.tasks.labels import Classes
 
 
 @dataclass(frozen=True)
-class SpatialRun:
+class Detection3dRun:
     session: Session
     frames: KittiFrames
     ids: Sequence[str]
-    caller: Caller
+    adapter: Detector3d
     classes: Classes | None
     decode: Callable[[Any, dict[str, Any]], Any] | None
     head: AnchorHead | None
     projection: str | None
 
-    def detect(self) -> tuple[KittiDetections, list[str]]:
-        """All ranks' detections in frame order, and the model's classes that KITTI lacks."""
+    def detect(self) -> Noted[KittiDetections]:
+        """All ranks' detections in frame order."""
         rows = share_work(self.session, [1] * len(self.ids), outputs.no_rows(self.session.device), self._run)
         return outputs.relabel(rows, self.classes, self.ids)
 
@@ -43,10 +44,10 @@ class SpatialRun:
 
         def step(frames: list[int], items: list[Any]) -> Piece[ModelRows]:
             with timed("preprocessing"):
-                batch = self.caller.batch(items, [self.ids[frame] for frame in frames])
-                arguments = self.caller.arguments(batch)
+                batch = self.adapter.batch(items, [self.ids[frame] for frame in frames])
+                arguments = (self.adapter.preprocess or self.adapter.arguments)(batch)
             with self.session.running_model():
-                output = self.caller.forward(arguments)
+                output = self.adapter.forward(arguments)
             with timed("postprocessing"):
                 cameras = cache(lambda: as_cameras([i["calib"] for i in items], _shapes(items)))
                 rows = self._tabulate(output if self.decode is None else self.decode(output, batch), frames, cameras)

@@ -9,13 +9,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from gpueval.datasets.posetrack.outputs import Candidates
-from gpueval.errors import OptionError, require_choice
 from gpueval.ops.groups import chunked_pairs, group_offsets
 from gpueval.ops.iou import aligned_iou
 from gpueval.ops.oks import oks_shapes, paired_oks
 from gpueval.structures.joints import SIGMAS
 from gpueval.tasks.pose.protocols.posetrack.scene import to_host
-from gpueval.tasks.pose.protocols.posetrack.scoring import require_number
 
 
 def box_areas(boxes: Tensor) -> Tensor:
@@ -27,13 +25,6 @@ class Linker:
     similarity: str = "iou"
     matching: str = "hungarian"
     threshold: float = 0.0
-
-    def __post_init__(self) -> None:
-        require_choice("link_similarity", self.similarity, ("iou", "oks"))
-        require_choice("link_matching", self.matching, ("hungarian", "greedy"))
-        require_number("link_threshold", self.threshold)
-        if self.threshold >= 1:
-            raise OptionError(f"link_threshold must be below 1, which no similarity exceeds, not {self.threshold}.")
 
     def tracks(self, people: Candidates, frames: Tensor, backend: str) -> Tensor:
         """Ids from 0 for one sequence's people, who are sorted by frame. `frames` lists the frames that were run."""

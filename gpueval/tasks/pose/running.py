@@ -24,6 +24,7 @@ from gpueval.structures.tables import Detections
 from gpueval.tasks.detection.adapters.base import Detector, Sample, describe, keep_pixels
 from gpueval.tasks.pose.adapters.top_down import TopDown
 from gpueval.tasks.pose.linking import Linker, box_areas
+from gpueval.tasks.pose.options import Pose
 
 _CROPS_PER_FRAME = 8  # a top-down forward pass takes up to this many times the batch size
 _MOST_LINKED = 1000  # poses in a frame, each of which is compared with all of the frame before
@@ -34,39 +35,12 @@ Step = Callable[[list[int], list[Sample]], Candidates]
 
 
 @dataclass(frozen=True)
-class Finish:
-    """What is done to a sequence's people once the model has seen all of its frames."""
-
-    box_threshold: float | None
-    oks_threshold: float | None
-    soft: bool
-    linker: Linker
-
-    def __call__(self, people: Candidates, frames: list[int], names: Sequence[str], backend: str) -> Candidates:
-        if len(inverted := people.frame[(people.box[:, 2:] < people.box[:, :2]).any(1)]):
-            raise ModelError(
-                f"Frame {names[int(inverted[0])]}: a box ends before it starts. Boxes are x1, y1, x2, y2, not xywh."
-            )
-        if self.box_threshold is not None:
-            people = people.where(people.score >= self.box_threshold)
-        if self.oks_threshold is not None:
-            scores = pose_scores(people.points[..., 2], people.score)
-            shapes = people.points[..., :2], box_areas(people.box)
-            settings: dict[str, Any] = {"sigmas": SIGMAS, "soft": self.soft, "backend": backend}
-            people = people.take(oks_nms(*shapes, scores, people.frame, self.oks_threshold, **settings).sort()[0])
-        if len(people) and (people.track == NO_TRACK).all():
-            _require_linkable(people.frame, names)
-            people = replace(people, track=self.linker.tracks(people, people.frame.new_tensor(frames), backend))
-        return people
-
-
-@dataclass(frozen=True)
 class PoseRun:
     session: Session
+    options: Pose
     paths: Sequence[Path]
     names: Sequence[str]
     sequences: Sequence[list[int]]  # the frames to run of each; none is empty
-    finish: Finish
 
     def whole_frames(self, adapter: Detector, skeleton: Skeleton) -> Candidates:
         """For a model that finds the people itself. If it has a `reset` method, that starts each sequence."""
@@ -150,9 +124,28 @@ class PoseRun:
         return share_work(session, [len(frames) for frames in shown], Candidates.empty(session.device), work)
 
     def _finished(self, people: Candidates, sequence: int) -> Candidates:
+        """Thresholds, suppression and linking, once the model has seen all of a sequence's frames."""
+        own, backend = self.options, self.session.backend
         with self.session.stopwatch.on_device("postprocessing"):
             people.require_finite(self.names)
-            return self.finish(people, self.sequences[sequence], self.names, self.session.backend)
+            if len(inverted := people.frame[(people.box[:, 2:] < people.box[:, :2]).any(1)]):
+                name = self.names[int(inverted[0])]
+                raise ModelError(f"Frame {name}: a box ends before it starts. Boxes are x1, y1, x2, y2, not xywh.")
+            if own.box_threshold is not None:
+                people = people.where(people.score >= own.box_threshold)
+            if own.oks_threshold is not None:
+                poses = people.points[..., :2], box_areas(people.box), pose_scores(people.points[..., 2], people.score)
+                kept = oks_nms(
+                    *poses, people.frame, own.oks_threshold, sigmas=SIGMAS, soft=own.soft_nms, backend=backend
+                )
+                people = people.take(kept.sort()[0])
+            if len(people) and (people.track == NO_TRACK).all():
+                _require_linkable(people.frame, self.names)
+                linker = Linker(own.link_similarity, own.link_matching, own.link_threshold)
+                people = replace(
+                    people, track=linker.tracks(people, people.frame.new_tensor(self.sequences[sequence]), backend)
+                )
+            return people
 
 
 def _require_linkable(frame: Tensor, names: Sequence[str]) -> None:

@@ -26,6 +26,7 @@ from gpueval.engine.session import Session
 from gpueval.engine.work import Piece
 from gpueval.errors import GpuevalError, ModelError
 from gpueval.ops.pixel_iou import box_corners, pixel_overlap
+from gpueval.structures.scores import Array
 from gpueval.structures.tracks import BOX, FAILED, POLYGON, SKIPPED, STARTED, Tracks
 from gpueval.tasks.tracking.adapters.single import SingleTracker
 from gpueval.tasks.tracking.protocols.vot.eao import RESTART_DELAY
@@ -214,7 +215,7 @@ class Lockstep:
         region = progress.region.masked_fill_((kind < BOX)[:, None], torch.nan)
         return Piece([unit], Tracks(rows, kind, region, torch.full_like(rows, unit), seconds).to(self.session.device))
 
-    def _to_device(self, values: NDArray[Any]) -> Tensor:
+    def _to_device(self, values: Array) -> Tensor:
         return send(torch.from_numpy(values), self.device)
 
 

@@ -17,12 +17,14 @@ from gpueval.default_device import unshielded
 from gpueval.engine.models import borrowed
 from gpueval.engine.session import Session
 from gpueval.engine.work import Piece, share_work
-from gpueval.errors import ModelError, OptionError, require_count
+from gpueval.errors import ModelError, OptionError
 from gpueval.networks.pysot_config import TRACKER_CONFIG, read_config
+from gpueval.structures.notes import Noted
 from gpueval.structures.tracks import Tracks
 from gpueval.tasks.tracking.adapters.siamrpn import SiamRpnTracker
 from gpueval.tasks.tracking.adapters.single import SingleTracker, family_of, has_methods
 from gpueval.tasks.tracking.lockstep import Lockstep, Run, empty_tracks
+from gpueval.tasks.tracking.options import Tracking
 
 _ACCEPTED = (
     "Pass a tracker of pysot (init, track), got10k or OpenCV (init, update) or pytracking (initialize, track), "
@@ -30,17 +32,9 @@ _ACCEPTED = (
 )
 
 
-def run_tracker(
-    session: Session,
-    model: Any,
-    runs: Sequence[Run],
-    seed: int = 0,
-    tracker_config: Any = None,
-    crops: str | None = None,
-    image_type: str | None = None,
-) -> Tracks:
+def run_tracker(session: Session, model: Any, options: Tracking, runs: Sequence[Run]) -> Noted[Tracks]:
     """All ranks' rows, in the order of `runs`."""
-    require_count("seed", seed, least=0)
+    seed, image_type = options.seed, options.image_type
     lengths = [len(run) for run in runs]
     with _random_state_kept(session.device), contextlib.ExitStack() as stack:
         _seed_all(session.device, seed)
@@ -50,7 +44,7 @@ def run_tracker(
             with unshielded():
                 model = _made_by(factory)
             stack.enter_context(borrowed(model, session.device))
-        tracker = _batched(session, model, tracker_config, crops)
+        tracker = _batched(session, model, options.tracker_config, options.crops)
         if (family := family_of(model)) is not None:
             tracker = family(model, factory, runs[0].truth is not None, session.device, image_type)
         elif image_type is not None:
@@ -77,7 +71,8 @@ def run_tracker(
 
         rows = share_work(session, lengths, empty_tracks(session.device), work)
     frames = np.concatenate([np.arange(run.first_frame, run.first_frame + len(run)) for run in runs])
-    return replace(rows, frame=torch.from_numpy(frames).to(session.device))
+    name = tracker.name if isinstance(tracker, SingleTracker | SiamRpnTracker) else "batched"
+    return Noted(replace(rows, frame=torch.from_numpy(frames).to(session.device))).adding(adapter=name)
 
 
 def _is_tracker(model: Any) -> bool:

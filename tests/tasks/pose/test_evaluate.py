@@ -17,6 +17,7 @@ from gpueval.datasets.posetrack.outputs import Candidates
 from gpueval.structures.joints import JOINTS, Skeleton
 from gpueval.tasks.pose.adapters.top_down import TopDown
 from gpueval.tasks.pose.linking import Linker
+from gpueval.tasks.pose.options import Pose
 from tests.proofs import work_done
 from tests.tasks.pose import data
 from tests.tasks.pose.conftest import same, warned
@@ -144,7 +145,7 @@ def test_the_linker_agrees_with_trying_every_matching(matching):
 @pytest.mark.parametrize("decoding", ["quarter", "udp"])
 def test_crops_equal_opencvs_warp(decoding):
     image = cv2.blur(np.random.default_rng(0).integers(0, 256, (50, 70, 3), np.uint8), (3, 3))
-    network = TopDown(None, Skeleton.named("coco"), (24, 32), decoding, False, None, None, "torch")
+    network = TopDown(None, Skeleton.named("coco"), heatmap_options(24, 32, heatmap_decoding=decoding), "torch")
     windows = network.windows(torch.tensor([[-4.0, 10, 44, 30]], dtype=torch.float64))
     assert windows.tolist() == [[-10, -20, 60, 80]]
     x, y = 60 / (24 - (decoding == "udp")), 80 / (32 - (decoding == "udp"))
@@ -159,7 +160,9 @@ def test_crops_are_normalised_as_for_imagenet_or_by_preprocess():
     crops = torch.rand(2, 3, 4, 5, generator=torch.Generator().manual_seed(0))
     usual = normalize(crops, [0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
     for preprocess, expected in ((None, usual), (torch.Tensor.neg_, -crops)):
-        network = TopDown(None, Skeleton.named("coco"), (5, 4), "quarter", True, preprocess, None, "torch")
+        network = TopDown(
+            None, Skeleton.named("coco"), heatmap_options(5, 4, flip_test=True, preprocess=preprocess), "torch"
+        )
         torch.testing.assert_close(network.prepare(crops.clone()), [expected, expected.flip(3)])
 
 
@@ -189,7 +192,9 @@ def test_a_model_batch_makes_no_host_read_and_no_tensor_without_a_device(make):
 
     options = SMALL | {"flip_test": True, "heatmap_decoding": "dark"}
     assert reads(network, 2, **options) == reads(network, 6, **options) and reads(whole, 2) == reads(whole, 6)
-    top_down = TopDown(network, Skeleton.named("coco"), (48, 64), "udp", True, None, None, "torch")
+    top_down = TopDown(
+        network, Skeleton.named("coco"), heatmap_options(48, 64, heatmap_decoding="udp", flip_test=True), "torch"
+    )
     pixels, boxes = torch.ones(9, 9, 3, dtype=torch.uint8), torch.tensor([[0.0, 0, 5, 5]])
     with torch.device("meta"):
         windows = top_down.windows(boxes)
@@ -258,3 +263,7 @@ def test_the_command_line(files, tmp_path):
     model = ["--model", "tests.tasks.pose.test_evaluate:heatmap_network", "--json", str(tmp_path / "r.json")]
     assert main(["run", "posetrack18", "--root", str(files.root), *model, *flags]) == 0
     assert same(gpueval.load_result(tmp_path / "r.json"), files.evaluate(heatmap_network(), **SMALL))
+
+
+def heatmap_options(*size, **options):
+    return Pose(person_boxes="ground-truth", crop_size=size, **options)

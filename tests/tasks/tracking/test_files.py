@@ -204,7 +204,9 @@ def test_the_pysot_stand_in_ranks_trackers_and_reads_the_truth_once(otb, tmp_pat
         for name in ("Jogging-1", "Jogging-2", "Human4-2"):
             write_rows(tmp_path / "all/OTB100" / tracker / f"{name}.txt", rows)
     expected, reads = f"{otb().metrics['success_auc']:.3f}", []
-    monkeypatch.setattr("gpueval.suites.otb.read_otb", lambda *given: reads.append(given) or read_otb(*given))
+    monkeypatch.setattr(
+        "gpueval.datasets.tracking.split.read_otb", lambda *given: reads.append(given) or read_otb(*given)
+    )
     flags = ["--tracker_path", str(tmp_path / "all"), "--dataset", "OTB100", "--root", str(tmp_path)]
     assert pysot_eval.main([*flags, "--tracker_prefix", "siam", "--show_video_level"]) == 2
     out, err = capsys.readouterr()

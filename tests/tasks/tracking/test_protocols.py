@@ -8,13 +8,11 @@ import pytest
 import torch
 
 import gpueval
+from benchmarks.cases import scoring
 from gpueval.datasets.tracking.otb import read_otb
 from gpueval.datasets.tracking.otb_catalogue import TARGETS, hidden_rows
 from gpueval.datasets.tracking.otb_starts import shifted_box, start_candidates, temporal_starts
-from gpueval.engine.session import Session
-from gpueval.engine.timing import Stopwatch
 from gpueval.ops import pixel_iou as vot_ops
-from gpueval.registry import find_benchmark
 from tests.proofs import work_done
 from tests.tasks.tracking import data, reference
 
@@ -120,7 +118,7 @@ def test_matlab_leaves_an_all_zero_curve_out_of_the_mean(tmp_path):
 
 @pytest.fixture(params=["otb100", "vot2018"])
 def scene(request, tmp_path):
-    """A function from a number of copies to a protocol's arguments."""
+    """A function from a number of copies to their scoring."""
 
     def made(copies, backend="torch"):
         if request.param == "otb100":
@@ -130,18 +128,16 @@ def scene(request, tmp_path):
             (videos, runs), options = vot_scene(0, 0.1), {"eao_interval": (4, 40)}
         videos, runs = ({f"{k}{n}": v for n in range(copies) for k, v in own.items()} for own in (videos, runs))
         root, cpu = data.write_json(tmp_path / "truth.json", videos), torch.device("cpu")
-        suite_type = find_benchmark(request.param).load_suite()
-        suite = suite_type(request.param, Session(cpu, backend, Stopwatch(cpu)), root, None, None, **options)
-        return suite, suite.read(runs, None)
+        return scoring(request.param, root, runs, cpu, backend, **options)[2]
 
     return made
 
 
 def test_scoring_makes_no_tensor_off_the_device(scene):
-    suite, tracks = scene(1)
-    expected = suite.score(tracks).metrics
+    score = scene(1)
+    expected = score().metrics
     with torch.device("meta"):
-        np.testing.assert_equal(suite.score(tracks).metrics, expected)
+        np.testing.assert_equal(score().metrics, expected)
 
 
 @pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=pytest.mark.triton_on_cpu)])
@@ -151,9 +147,9 @@ def test_the_work_is_the_same_at_ten_times_the_frames(scene, backend, monkeypatc
         monkeypatch.setattr(
             "gpueval.kernels.launch.Launch.run", lambda launch: [t.fill_(1) for t in launch.arguments[2:4]]
         )
-    (few, few_tracks), (many, many_tracks) = scene(1, backend), scene(10, backend)
-    work = work_done(lambda: few.score(few_tracks))
-    assert work == work_done(lambda: many.score(many_tracks))
+    few, many = scene(1, backend), scene(10, backend)
+    work = work_done(few)
+    assert work == work_done(many)
     assert work["host reads"] <= 10 and work["launches"] == (backend == "triton")
 
 

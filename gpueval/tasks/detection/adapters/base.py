@@ -1,4 +1,4 @@
-"""Adapters: what each family of 2D detectors takes and returns."""
+"""torchvision's detectors, whose form the other adapters start from."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -8,20 +8,26 @@ from torch import Tensor
 
 from gpueval.datasets.images import Image
 from gpueval.datasets.predictions import from_dicts
+from gpueval.default_device import as_users
 from gpueval.engine.models import CLASS_NAMES, input_dtype, module_of
 from gpueval.errors import ModelError
 from gpueval.structures.tables import Detections
+from gpueval.tasks.detection.options import Detection, Hooks
 from gpueval.tasks.labels import Classes
 
 Size = tuple[int, int]  # height, width
 Sample = tuple[Tensor, Size]
-Preprocess = Callable[[list[Tensor]], Any]
-Decode = Callable[[Any, list[Size]], Any]
 
 
 def keep_pixels(image: Image) -> Sample:
     """Frames cross to the device as uint8, a quarter of the bytes of floats."""
     return torch.from_numpy(image), (image.shape[0], image.shape[1])
+
+
+def as_float_images(samples: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
+    # Dividing by a tensor is exact on CUDA too, where a Python number becomes a product with its inverse.
+    scale = samples[0].new_full((), 255, dtype=torch.float32)
+    return [(sample.permute(2, 0, 1).contiguous() / scale).to(dtype) for sample in samples]
 
 
 class Detector:
@@ -30,19 +36,26 @@ class Detector:
     Other families override the steps that differ.
     """
 
+    name = "torchvision"
     needs_equal_shapes = False  # in one forward pass
 
-    def __init__(self, model: Any, preprocess: Preprocess | None = None, decode: Decode | None = None) -> None:
-        self.model, self.custom_preprocess, self.custom_decode = model, preprocess, decode
+    def __init__(self, model: Any, hooks: Hooks, backend: str = "auto") -> None:
+        self.model, self.backend = model, backend
+        self.custom_preprocess = as_users(hooks.preprocess if callable(hooks.preprocess) else None)
+        self.custom_decode = as_users(hooks.decode)
         self.dtype = input_dtype(model)
         self.classes: Classes | None = getattr(module_of(model), CLASS_NAMES, None)
         # Runs in the loader's workers, so it must not hold the model.
         self.prepare: Callable[[Image], Sample] = keep_pixels
 
+    @staticmethod
+    def recognises(model: Any, options: Detection) -> bool:
+        return any(
+            base.__module__.startswith("torchvision.models.detection") for base in type(module_of(model)).__mro__
+        )
+
     def preprocess(self, samples: list[Tensor]) -> Any:
-        # Dividing by a tensor is exact on CUDA too, where a Python number becomes a product with its inverse.
-        scale = samples[0].new_full((), 255, dtype=torch.float32)
-        images = [(sample.permute(2, 0, 1).contiguous() / scale).to(self.dtype) for sample in samples]
+        images = as_float_images(samples, self.dtype)
         return images if self.custom_preprocess is None else self.custom_preprocess(images)
 
     def forward(self, inputs: Any) -> Any:

@@ -11,7 +11,8 @@ from torch import Tensor
 from gpueval.datasets.images import Image
 from gpueval.engine.building import PROCESSOR, load_processor
 from gpueval.engine.models import CLASS_NAMES, module_of
-from gpueval.tasks.detection.adapters.base import Decode, Detector, Preprocess, Sample, Size
+from gpueval.tasks.detection.adapters.base import Detector, Sample, Size
+from gpueval.tasks.detection.options import Detection
 from gpueval.tasks.labels import Classes
 
 _RESIZE_ONLY = {"do_rescale": False, "do_normalize": False}
@@ -63,8 +64,11 @@ def _normalisation(processor: Any) -> Tensor | None:
 class HuggingFaceDetector(Detector):
     """Runs images of one size together and never pads, since padding changes what these models see."""
 
-    def __init__(self, model: Any, preprocess: Preprocess | None, decode: Decode | None, processor: Any) -> None:
-        super().__init__(model, preprocess, decode)
+    name = "huggingface"
+
+    def __init__(self, model: Any, hooks: Detection, backend: str) -> None:
+        super().__init__(model, hooks, backend)
+        preprocess, decode, processor = self.custom_preprocess, self.custom_decode, hooks.processor
         module: Any = module_of(model)
         self.classes = module.config.id2label
         self.processor: Any = processor or (None if preprocess and decode else _own_processor(module))
@@ -72,6 +76,10 @@ class HuggingFaceDetector(Detector):
         if preprocess is None:
             self.prepare = partial(_process, self.processor, {} if self.table is None else _RESIZE_ONLY)
             self.needs_equal_shapes = True
+
+    @staticmethod
+    def recognises(model: Any, options: Detection) -> bool:
+        return options.preprocess != "ssd" and (is_huggingface(model) or options.processor is not None)
 
     def preprocess(self, samples: list[Tensor]) -> Any:
         if self.custom_preprocess:

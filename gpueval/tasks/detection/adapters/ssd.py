@@ -13,10 +13,12 @@ from gpueval.datasets.images import Image
 from gpueval.datasets.predictions import send
 from gpueval.engine.models import module_of
 from gpueval.errors import ModelError
+from gpueval.networks.ssd300 import SSD300
 from gpueval.ops.arguments import constants
 from gpueval.ops.decoding import ssd_detect
 from gpueval.structures.tables import Detections
-from gpueval.tasks.detection.adapters.base import Decode, Detector, Preprocess, Sample, Size, describe
+from gpueval.tasks.detection.adapters.base import Detector, Sample, Size, describe
+from gpueval.tasks.detection.options import Detection, Hooks
 
 _MEANS_RGB = (123.0, 117.0, 104.0)
 
@@ -57,13 +59,21 @@ def _raw_outputs(module: Any) -> Iterator[None]:
 class SsdDetector(Detector):
     """A stack of squares less the channel means goes in; (loc, conf, priors) or Detect's tensor comes out."""
 
-    def __init__(self, model: Any, preprocess: Preprocess | None, decode: Decode | None, backend: str) -> None:
-        super().__init__(model, preprocess, decode)
-        self.backend = backend
-        if preprocess is None:
+    name = "ssd"
+
+    def __init__(self, model: Any, hooks: Hooks, backend: str) -> None:
+        super().__init__(model, hooks, backend)
+        if self.custom_preprocess is None:
             size = getattr(module_of(model), "size", None)
             side = size if isinstance(size, int) else 300
             self.prepare = partial(_resize, (size[0], size[1]) if isinstance(size, tuple | list) else (side, side))
+
+    @staticmethod
+    def recognises(model: Any, options: Detection) -> bool:
+        module = module_of(model)
+        is_ssd_pytorch = all(hasattr(module, name) for name in ("phase", "priors", "loc", "conf"))
+        known = is_ssd_pytorch or getattr(type(module), "forward", None) is SSD300.forward
+        return options.preprocess == "ssd" or (known and isinstance(model, torch.nn.Module))
 
     def preprocess(self, samples: list[Tensor]) -> Any:
         if self.custom_preprocess:

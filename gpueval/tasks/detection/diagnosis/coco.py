@@ -15,7 +15,7 @@ from gpueval.ops.groups import chunked_pairs, find_groups
 from gpueval.ops.resampling import resampled_ap, resampled_counts
 from gpueval.report.analysis import Analysis
 from gpueval.report.content import Cell, Chart, Picture, Plot, Section, Series, Sheet, Strokes, rectangle
-from gpueval.structures.coco import KEYPOINTS, MASKS, CocoDetections, CocoObjects, to_corners
+from gpueval.structures.coco import KEYPOINTS, MASKS, CocoDetections, CocoObjects, Mask, to_corners
 from gpueval.structures.scores import TRUE_POSITIVE
 from gpueval.tasks.detection.diagnosis.errors import Matches
 from gpueval.tasks.detection.diagnosis.sections import DetectorDiagnosis
@@ -165,7 +165,7 @@ class CocoAnalysis(Analysis):
         return ListedOverlaps(*(torch.cat(column) for column in zip(*parts, strict=True)))
 
     @cached_property
-    def _masks(self) -> dict[type, list[coco_masks.Mask]]:
+    def _masks(self) -> dict[type, list[Mask]]:
         sides = {CocoDetections: self.evidence.predicted, CocoObjects: self.evidence.truth}
         return {kind: coco_masks.unpack(side["masks"]) for kind, side in sides.items() if "masks" in side}
 

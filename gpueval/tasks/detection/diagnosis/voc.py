@@ -82,4 +82,5 @@ class VocAnalysis(Analysis):
 
     def _place(self, frame: int) -> tuple[str, str | None]:
         name, root = self.evidence.facts["ids"][frame], self.evidence.facts.get("root")
-        return name, None if root is None else str(image_path(Path(root), name))
+        files = self.evidence.facts.get("files")  # of a plug-in
+        return name, files[frame] if files else root and str(image_path(Path(root), name))

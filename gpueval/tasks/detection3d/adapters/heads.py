@@ -12,7 +12,7 @@ from gpueval.errors import ModelError, OptionError, listing, require_choice, req
 from gpueval.ops.arguments import constants
 from gpueval.ops.decoding import anchors_3d, decode_3d
 from gpueval.ops.groups import best_places
-from gpueval.ops.rotated import as_solids, suppress_solids
+from gpueval.ops.rotated import as_cuboids, suppress_rotated
 from gpueval.structures.cameras import as_lidar
 from gpueval.tasks.detection.adapters.base import describe
 from gpueval.tasks.detection3d.adapters.outputs import LIDAR
@@ -83,13 +83,13 @@ class AnchorHead:
         return position, {key: c.flatten(0, 1).double() for key, c in columns.items()}, keep.gather(1, last).flatten()
 
     def _suppress(self, boxes: Tensor, counts: Tensor, stride: int) -> Tensor:
-        solids = as_solids(boxes, backend=self.backend)
+        cuboids = as_cuboids(boxes, backend=self.backend)
         if self.settings.axis_aligned:
-            bounds = torch.cat([solids[:, :2], solids[:, 2:4] * 2, torch.zeros_like(solids[:, :1])], 1)
-            solids = as_solids(bounds, backend=self.backend)
+            bounds = torch.cat([cuboids[:, :2], cuboids[:, 2:4] * 2, torch.zeros_like(cuboids[:, :1])], 1)
+            cuboids = as_cuboids(bounds, backend=self.backend)
         starts = torch.arange(len(counts), device=counts.device) * stride
-        threshold = constants(solids, self.settings.iou_threshold)
-        return suppress_solids(solids, starts, counts, stride, threshold, backend=self.backend)
+        threshold = constants(cuboids, self.settings.iou_threshold)
+        return suppress_rotated(cuboids, starts, counts, stride, threshold, backend=self.backend)
 
     def _by_anchor(self, output: Any, images: int) -> tuple[Tensor, Tensor, Tensor | None]:
         """Class logits, deltas and direction logits, each [images, anchors, columns]."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from gpueval.errors import DataError, ModelError, listing
 from gpueval.structures import cameras as geometry
 from gpueval.structures.cameras import PROJECTIONS, Cameras
 from gpueval.structures.kitti import NO_ANGLE, PEDESTRIAN, TYPES, KittiDetections, no_box_3d
+from gpueval.structures.notes import Noted
 from gpueval.structures.tables import AnyTable
 from gpueval.tasks.detection3d.protocols.kitti.rules import USUAL_CATEGORIES
 from gpueval.tasks.labels import Classes, LabelMap, names_by_label
@@ -118,8 +119,8 @@ def no_rows(device: torch.device) -> ModelRows:
     return ModelRows(**own.columns() | {"label": own.score, "form": own.frame, "kept": own.frame.bool()})
 
 
-def relabel(rows: ModelRows, classes: Classes | None, names: Sequence[object]) -> tuple[KittiDetections, list[str]]:
-    """Checked detections with KITTI's types, and the model's classes that KITTI lacks."""
+def relabel(rows: ModelRows, classes: Classes | None, names: Sequence[object]) -> Noted[KittiDetections]:
+    """Checked detections with KITTI's types."""
     rows = rows.where(rows.kept)
     solid = rows.box_3d.isfinite().all(1) & rows.alpha.isfinite()
     require_finite(replace(rows, box=rows.box.masked_fill(~solid[:, None], torch.nan)), names)
@@ -127,7 +128,14 @@ def relabel(rows: ModelRows, classes: Classes | None, names: Sequence[object]) -
     own = FORMS[form].classes if classes is None or form == "annotation" else as_counted(classes, rows)
     labels = LabelMap(own, KNOWN_NAMES)
     detections = KittiDetections(rows.frame, rows.label, rows.score, rows.box, rows.alpha, rows.box_3d)
-    return as_types(labels.apply(detections, names)), labels.dropped
+    return noting_dropped(as_types(labels.apply(detections, names)), labels.dropped)
+
+
+def noting_dropped(detections: KittiDetections, dropped: object) -> Noted[KittiDetections]:
+    """A model need not have all of KITTI's types, so only the reverse is worth a warning."""
+    names = cast(list[str], dropped)
+    note = f"Dropped the model's classes that KITTI lacks: {listing(names, 100)}."
+    return Noted(detections, [note] * bool(names), {"dropped_classes": names})
 
 
 def as_counted(classes: Classes, rows: ModelRows) -> Classes:

@@ -14,7 +14,7 @@ from torch.nn.functional import pad
 from gpueval.ops.curves import kept_places
 from gpueval.ops.groups import ordered_bits
 from gpueval.ops.iou import image_overlaps
-from gpueval.ops.rotated import as_solids, paired_solid_iou
+from gpueval.ops.rotated import as_cuboids, paired_rotated_iou
 from gpueval.structures.cameras import upright
 from gpueval.structures.kitti import KittiDetections, KittiLabels
 from gpueval.structures.scores import FALSE_POSITIVE, IGNORED, TRUE_POSITIVE
@@ -75,13 +75,13 @@ def find_outcomes(
     counting = torch.isin(labels.label, pairs.limits.kinds) & pairs.within[:, MODERATE]
     ranked, truth = ranked.where(scored), labels.where(counting)
     finder = pad(scored.cumsum(0), (1, 0))[finder[counting]]
-    solids = [as_solids(upright(table.box_3d), backend="torch") for table in (truth, ranked)]
+    cuboids = [as_cuboids(upright(table.box_3d), backend="torch") for table in (truth, ranked)]
 
     def overlaps(rows: Tensor, objects: Tensor) -> Tensor:
         image = image_overlaps(truth.box, ranked.box, objects, rows, truth.label < 0, backend="torch")
         if overlap == "bbox":
             return image
-        in_space = paired_solid_iou(*solids, objects, rows, backend="torch")[int(overlap == "3d")]
+        in_space = paired_rotated_iou(*cuboids, objects, rows, backend="torch")[int(overlap == "3d")]
         # At the wrong depth a box may not touch its object at all. It is then misplaced, and not on the background.
         return torch.maximum(in_space, image * (image > _SAME_IN_THE_IMAGE) / 4)
 

@@ -1,6 +1,6 @@
 """Top-down pose networks: crops of people go in, and heatmaps come out."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,12 +8,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import grid_sample
 
+from gpueval.default_device import as_users
 from gpueval.engine.models import input_dtype
 from gpueval.errors import ModelError
 from gpueval.ops.arguments import constants
 from gpueval.ops.heatmaps import decode_heatmaps
 from gpueval.structures.joints import Skeleton
 from gpueval.tasks.detection.adapters.base import describe
+from gpueval.tasks.pose.options import Pose
 
 _PADDING = 1.25
 _MEANS, _DEVIATIONS = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -23,16 +25,12 @@ _MEANS, _DEVIATIONS = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 class TopDown:
     model: Any
     skeleton: Skeleton
-    crop_size: Sequence[int]  # width, height
-    decoding: str
-    flip_test: bool
-    preprocess: Callable[[Tensor], Any] | None
-    decode: Callable[[Any], Any] | None
+    options: Pose
     backend: str
 
     def windows(self, boxes: Tensor) -> Tensor:
         """Left, top, width, height of each padded box, widened to the shape of a crop."""
-        shape = constants(boxes, *self.crop_size)
+        shape = constants(boxes, *self.options.crop_size)
         sides = (boxes[:, 2:] - boxes[:, :2]).clamp(min=1) * _PADDING
         sides = (sides / shape).amax(1, keepdim=True) * shape
         return torch.cat([(boxes[:, :2] + boxes[:, 2:] - sides) / 2, sides], 1)
@@ -54,21 +52,23 @@ class TopDown:
 
     def _grid(self, windows: Tensor, frame_shape: Sequence[int]) -> Tensor:
         axes = []
-        for axis, size in enumerate(self.crop_size):
+        for axis, size in enumerate(self.options.crop_size):
             # UDP puts the last pixel on the window's far edge; the classic warp stops one pixel short.
-            steps = torch.arange(size, dtype=windows.dtype, device=windows.device) / (size - (self.decoding == "udp"))
+            steps = torch.arange(size, dtype=windows.dtype, device=windows.device) / (
+                size - (self.options.heatmap_decoding == "udp")
+            )
             places = windows[:, axis, None] + windows[:, axis + 2, None] * steps
             axes.append(((2 * places + 1) / frame_shape[1 - axis] - 1).float())
         return torch.stack(torch.broadcast_tensors(axes[0][:, None], axes[1][:, :, None]), 3)
 
     def prepare(self, crops: Tensor) -> list[Any]:
         """The model's input, and for the flip test that of the mirrored crops."""
-        if self.preprocess is None:
+        if (preprocess := as_users(self.options.preprocess)) is None:
             means, deviations = constants(crops, *_MEANS, *_DEVIATIONS).view(2, 3, 1, 1)
             crops = (crops - means).div_(deviations)
         crops = crops.contiguous().to(input_dtype(self.model))
-        views = [crops, crops.flip(3)] if self.flip_test else [crops]
-        return views if self.preprocess is None else list(map(self.preprocess, views))
+        views = [crops, crops.flip(3)] if self.options.flip_test else [crops]
+        return views if preprocess is None else list(map(preprocess, views))
 
     def forward(self, inputs: list[Any], people: int) -> list[Tensor]:
         # Copied at once, because a model that replays a CUDA graph overwrites its output in the next call.
@@ -78,18 +78,19 @@ class TopDown:
     def locate(self, heatmaps: list[Tensor], windows: Tensor) -> Tensor:
         """[N, slots, 3] rows of x, y and score, in the frame's pixels."""
         maps = heatmaps[0].to(windows.device)
-        if self.flip_test:
+        if self.options.flip_test:
             mirrored = torch.stack([heatmaps[1][:, slot] for slot in self.skeleton.mirrored], 1).flip(3)
-            if self.decoding != "udp":
+            if self.options.heatmap_decoding != "udp":
                 mirrored = torch.cat([mirrored[..., :1], mirrored[..., :-1]], 3)
             maps = (maps + mirrored.to(windows.device)) / 2
-        width, height = self.crop_size
-        points, scores = decode_heatmaps(maps, (width, height), self.decoding, backend=self.backend)
+        width, height = self.options.crop_size
+        points, scores = decode_heatmaps(maps, (width, height), self.options.heatmap_decoding, backend=self.backend)
         places = windows[:, None, :2] + points / constants(windows, width, height) * windows[:, None, 2:]
         return torch.cat([places, scores[..., None].double()], 2)
 
     def _heatmaps(self, output: Any, people: int) -> Tensor:
-        maps = getattr(output, "heatmaps", output) if self.decode is None else self.decode(output)
+        decode = as_users(self.options.decode)
+        maps = getattr(output, "heatmaps", output) if decode is None else decode(output)
         slots = len(self.skeleton.names)
         if not isinstance(maps, Tensor) or maps.ndim != 4 or maps.shape[:2] != (people, slots):
             raise ModelError(

@@ -14,10 +14,10 @@ from gpueval.report.analysis import Analysis, pr_series
 from gpueval.report.content import Cell, Chart, Outline, Picture, Plot, Section, Series, Sheet, Strokes
 from gpueval.structures.joints import JOINTS
 from gpueval.structures.poses import Frames, People, Poses, Truth
-from gpueval.structures.scores import FALSE_POSITIVE, TRUE_POSITIVE
+from gpueval.structures.scores import FALSE_POSITIVE, TRUE_POSITIVE, Array
 from gpueval.tasks.pose.diagnosis.joints import JointMatches
 from gpueval.tasks.pose.diagnosis.tracks import TrackMatches
-from gpueval.tasks.pose.protocols.posetrack.scene import Array, Scene, ratio
+from gpueval.tasks.pose.protocols.posetrack.scene import Scene, ratio
 from gpueval.tasks.pose.protocols.posetrack.scoring import PoseTrackScorer
 
 _WORST, _MOST_DRAWN = 6, 30

@@ -6,9 +6,10 @@ import numpy as np
 
 from gpueval.report.content import Cell, Section, Sheet
 from gpueval.structures.joints import COUNT, JOINTS
+from gpueval.structures.scores import Array
 from gpueval.tasks.pose.protocols.posetrack.clear import count_clear, match_tracks
 from gpueval.tasks.pose.protocols.posetrack.hota import count_hota
-from gpueval.tasks.pose.protocols.posetrack.scene import Array, ratio
+from gpueval.tasks.pose.protocols.posetrack.scene import ratio
 from gpueval.tasks.pose.protocols.posetrack.scoring import PoseTrackScorer, defined_mean
 from gpueval.tasks.pose.protocols.posetrack.timeline import Timeline
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gpueval.datasets.predictions import send
 from gpueval.engine.models import input_dtype
-from gpueval.errors import ModelError, require_choice
+from gpueval.errors import ModelError
 from gpueval.networks.pysot_config import PysotConfig
 from gpueval.ops.siamese import context_side, crop_squares, follow_anchors
 
@@ -43,8 +43,9 @@ class _Slot:
 class SiamRpnTracker:
     """Drives a network with `template(crops)` and `track(crops)`, which must pair its crops row by row."""
 
+    name = "siamrpn"
+
     def __init__(self, network: Any, config: PysotConfig, crops: str, device: torch.device, backend: str) -> None:
-        require_choice("crops", crops, ("device", "opencv"))
         self.network, self.track, self.crops, self.device, self.backend = network, config.track, crops, device, backend
         self.dtype, self.anchors = input_dtype(network), anchor_table(config).to(device)
         track = config.track

@@ -10,7 +10,7 @@ from torch import Tensor
 from gpueval.datasets.images import Image
 from gpueval.default_device import unshielded
 from gpueval.engine.models import set_mode
-from gpueval.errors import ModelError, require_choice
+from gpueval.errors import ModelError
 
 
 def has_methods(model: Any, *names: str) -> bool:
@@ -35,14 +35,18 @@ _IMAGE_TYPES: dict[str, Callable[[Image], Any]] = {"bgr": _as_bgr, "rgb": np.asa
 class SingleTracker:
     """One run at a time, on the host. Each subclass speaks one toolkit's interface."""
 
+    name: str
     usual_image = "bgr"
 
     def __init__(
         self, tracker: Any, factory: Callable[[], Any] | None, polygons: bool, device: torch.device, image: str | None
     ) -> None:
         self.tracker, self.factory, self.polygons, self.device = tracker, factory, polygons, device
-        require_choice("image_type", image or self.usual_image, _IMAGE_TYPES)
         self.prepare = _IMAGE_TYPES[image or self.usual_image]  # runs in the loader
+
+    @staticmethod
+    def recognises(model: object) -> bool:
+        raise NotImplementedError
 
     def renew(self) -> None:
         if self.factory is not None:
@@ -73,6 +77,12 @@ class SingleTracker:
 
 
 class _Pysot(SingleTracker):
+    name = "pysot"
+
+    @staticmethod
+    def recognises(model: object) -> bool:
+        return has_methods(model, "init", "track")
+
     def _start(self, image: Any, box: list[float]) -> None:
         self.tracker.init(image, box)
 
@@ -84,6 +94,13 @@ class _Pysot(SingleTracker):
 
 class _Got10k(SingleTracker):
     usual_image = "pil"
+    name = "got10k"
+
+    @staticmethod
+    def recognises(model: object) -> bool:
+        # Its `track` runs a whole sequence, so that alone does not make it pysot's.
+        named = hasattr(model, "name") and not has_methods(model, "track")
+        return has_methods(model, "init", "update") and (named or hasattr(model, "is_deterministic"))
 
     def _start(self, image: Any, box: list[float]) -> None:
         self.tracker.init(image, np.array(box))
@@ -94,6 +111,11 @@ class _Got10k(SingleTracker):
 
 class _Pytracking(SingleTracker):
     usual_image = "rgb"
+    name = "pytracking"
+
+    @staticmethod
+    def recognises(model: object) -> bool:
+        return has_methods(model, "initialize", "track")
 
     def _start(self, image: Any, box: list[float]) -> None:
         self.previous = self.tracker.initialize(image, {"init_bbox": box}) or {}
@@ -105,6 +127,11 @@ class _Pytracking(SingleTracker):
 
 class _OpenCv(SingleTracker):
     started = False
+    name = "opencv"
+
+    @staticmethod
+    def recognises(model: object) -> bool:
+        return has_methods(model, "init", "update")
 
     def renew(self) -> None:
         super().renew()
@@ -140,13 +167,8 @@ def _field(output: Any, key: str) -> Any:
     return output[key]
 
 
-def family_of(model: Any) -> type[SingleTracker] | None:
-    if has_methods(model, "initialize", "track"):
-        return _Pytracking
-    if has_methods(model, "init", "update") and hasattr(model, "is_deterministic"):
-        return _Got10k  # its `track` runs a whole sequence
-    if has_methods(model, "init", "track"):
-        return _Pysot
-    if has_methods(model, "init", "update"):
-        return _Got10k if hasattr(model, "name") else _OpenCv
-    return None
+ADAPTERS: list[type[SingleTracker]] = [_Pytracking, _Got10k, _Pysot, _OpenCv]
+
+
+def family_of(model: object) -> type[SingleTracker] | None:
+    return next((adapter for adapter in ADAPTERS if adapter.recognises(model)), None)

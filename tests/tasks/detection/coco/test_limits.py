@@ -12,7 +12,7 @@ from tests.tasks.detection.coco import data
 
 @pytest.fixture(autouse=True)
 def no_trials(monkeypatch):
-    monkeypatch.setattr("gpueval.suites.coco.find_slips", lambda *_: [])
+    monkeypatch.setattr("gpueval.tasks.detection.protocols.coco.protocol.check_coco", lambda *_: [])
 
 
 @pytest.mark.parametrize("benchmark", data.KINDS)

@@ -8,9 +8,11 @@ import pytest
 import torch
 
 import gpueval
+from gpueval.catalog import find_benchmark
 from gpueval.datasets.coco.annotations import read_truth
 from gpueval.datasets.coco.results import ResultReader
 from gpueval.ops import groups, iou
+from gpueval.tasks.detection.options import CocoKeypointRules
 from gpueval.tasks.detection.protocols.coco.scoring import CocoScorer
 from gpueval.tasks.detection.protocols.coco.settings import CocoSettings
 from tests.proofs import work_done
@@ -21,10 +23,10 @@ on_device = pytest.mark.parametrize("benchmark", ["coco", "coco-keypoints"])
 
 
 def tables(benchmark, truth, results):
-    settings = CocoSettings.of(benchmark)
-    read = read_truth(truth, settings)
+    settings = CocoSettings.of(find_benchmark(benchmark).protocol)
+    read = read_truth(truth, settings.kind, len(settings.sigmas))
     protocol = CocoScorer(settings, read.index.names, len(read.index.images))
-    return protocol, ResultReader(read.index, settings).read(results).rows, read.objects
+    return protocol, ResultReader(read.index, settings.kind, len(settings.sigmas)).read(results).rows, read.objects
 
 
 def assert_same_curves(result, evaluation):
@@ -43,7 +45,7 @@ def assert_same_curves(result, evaluation):
 def test_random_scenes_agree_with_pycocotools(benchmark, target, monkeypatch):
     interpreted = target == ("cpu", "triton")
     if interpreted:  # the trials for a low score would take most of the time
-        monkeypatch.setattr("gpueval.suites.coco.find_slips", lambda *_: [])
+        monkeypatch.setattr("gpueval.tasks.detection.protocols.coco.protocol.check_coco", lambda *_: [])
     for seed in range(2 if interpreted else 40):
         truth, results = data.random_scene(benchmark, seed, frames=1 + (seed + 2) % 5, each=1 + (seed + 1) % 3 * 5)
         result = gpueval.score(results, benchmark, root=truth, **target._asdict())
@@ -120,7 +122,7 @@ def test_another_skeleton():
 
 def test_the_usual_sigmas_are_those_of_pycocotools():
     evaluation = data.reference("coco-keypoints", *data.random_scene("coco-keypoints", 0))
-    assert CocoSettings.of("coco-keypoints").sigmas == tuple(evaluation.params.kpt_oks_sigmas)
+    assert CocoSettings.of(CocoKeypointRules()).sigmas == tuple(evaluation.params.kpt_oks_sigmas)
 
 
 def test_some_of_the_categories_and_frames():

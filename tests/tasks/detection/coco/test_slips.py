@@ -9,7 +9,7 @@ import torch
 import gpueval
 from gpueval import GpuevalError
 from gpueval.cli.commands import main
-from gpueval.suites import coco as suite
+from gpueval.datasets.coco.split import OFFICIAL_IDS
 from tests.tasks.detection.coco import data
 from tests.tasks.detection.coco.test_evaluate import loader_dicts, scene_on_disk
 from tests.tasks.detection.coco.test_inputs import changed
@@ -41,7 +41,7 @@ def test_slips_in_files_are_named():
 def test_the_official_set_without_areas_is_not_comparable():
     truth, results = tidy_scene()
     truth["images"] += [{"id": n} for n in range(12, 5000)]
-    truth["categories"] = [{"id": n, "name": str(n)} for n in suite._OFFICIAL_IDS]
+    truth["categories"] = [{"id": n, "name": str(n)} for n in OFFICIAL_IDS]
     assert not gpueval.score(results, "coco", root=truth).comparable
     truth["annotations"] = [row | {"area": 500} for row in results]
     assert gpueval.score(results, "coco", root=truth).comparable

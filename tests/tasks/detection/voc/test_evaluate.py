@@ -38,9 +38,9 @@ def test_torchrun_gives_every_rank_the_one_process_result(scene, tmp_path, ranks
     assert [path.name for path in tmp_path.glob("saved by *")] == ["saved by 0"]
 
 
-def test_the_model_sees_rgb_floats_in_eval_and_inference_mode(scene, device):
+def test_the_model_sees_rgb_floats_in_eval_mode_without_gradients(scene, device):
     def inspect(model, inputs):
-        assert not model.training and torch.is_inference_mode_enabled()
+        assert not model.training and not torch.is_grad_enabled()
         for image in inputs[0]:
             assert image.dtype == torch.float32 and image.device.type == device
             assert image.mean((1, 2)).tolist() == pytest.approx([1, 0, 0], abs=0.01)

@@ -1,6 +1,6 @@
 """COCO's rules for boxes, masks and keypoints: from matches to the summary numbers."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from gpueval.ops.arguments import upload
@@ -18,8 +17,7 @@ from gpueval.ops.iou import crowd_iou
 from gpueval.ops.matching import MOST_THRESHOLDS, SIZES
 from gpueval.ops.oks import AREA_EPSILON, keypoint_similarity
 from gpueval.structures.coco import KEYPOINTS, CocoDetections, CocoObjects
-from gpueval.structures.evidence import Evidence
-from gpueval.structures.scores import Scores
+from gpueval.structures.scores import Array, Scores
 from gpueval.structures.tables import AnyTable
 from gpueval.tasks.detection.protocols.coco.matching import SIZE_RANGES, Matches, Overlaps, find_candidates, match
 from gpueval.tasks.detection.protocols.coco.settings import CocoSettings
@@ -54,11 +52,6 @@ class CocoScorer:
         blocks = [own._measure(*tables, backend) for own, *tables in self._blocks(detections, objects)]
         precision, recall = (np.concatenate(column, 2) for column in zip(*blocks, strict=True))
         return summarize(self.settings, self.categories, precision, recall)
-
-    def evidence(self, truth: Mapping[str, Any], predicted: Mapping[str, Any], **facts: Any) -> Evidence:
-        """The tables are `objects` and `detections`, and for masks either side's `masks` or else `mask_overlaps`."""
-        settings = {"kind": self.settings.kind, "categories": list(self.categories)} | self.settings.details()
-        return Evidence.of("coco", truth, predicted, settings, **facts)
 
     def overlaps(
         self, detections: CocoDetections, objects: CocoObjects, backend: str, constants: _Constants | None = None
@@ -104,7 +97,7 @@ class CocoScorer:
         pairs = find_candidates(detections, objects, *counts, cap, least, constants.sizes, overlaps)
         return (match(pairs, objects.crowd, own, backend) for own in constants.thresholds.split(MOST_THRESHOLDS))
 
-    def _measure(self, detections: CocoDetections, objects: CocoObjects, backend: str) -> list[NDArray[Any]]:
+    def _measure(self, detections: CocoDetections, objects: CocoObjects, backend: str) -> list[Array]:
         """Precision and recall as `summarize` takes them."""
         constants, parts = self._constants(objects.device), []
         for matches in self._match(detections, objects, constants, backend):

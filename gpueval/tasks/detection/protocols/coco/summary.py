@@ -2,13 +2,12 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from gpueval.structures.coco import KEYPOINTS
-from gpueval.structures.scores import Curve, Layout, Scores
+from gpueval.structures.scores import Array, Curve, Layout, Scores
 from gpueval.tasks.detection.protocols.coco.matching import SIZE_RANGES
 from gpueval.tasks.detection.protocols.coco.settings import CocoSettings
 
@@ -37,9 +36,7 @@ def _metrics(settings: CocoSettings) -> list[_Metric]:
     return by_threshold("AP") + by_size("AP") + recalls + by_size("AR")
 
 
-def summarize(
-    settings: CocoSettings, categories: Sequence[str], precision: NDArray[Any], recall: NDArray[Any]
-) -> Scores:
+def summarize(settings: CocoSettings, categories: Sequence[str], precision: Array, recall: Array) -> Scores:
     """From precision [sizes, thresholds, categories, levels] and recall [sizes + lower caps, thresholds, categories].
 
     Recall is NaN where a category has nothing to find.
@@ -47,7 +44,7 @@ def summarize(
     ap = np.where(np.isnan(recall[: len(precision)]), np.nan, precision.mean(3))
     thresholds, lower_caps = np.array(settings.iou_thresholds), settings.max_detections[:-1]
 
-    def by_category(metric: _Metric) -> NDArray[Any]:
+    def by_category(metric: _Metric) -> Array:
         row = (
             len(ap) + lower_caps.index(metric.cap) if metric.cap in lower_caps else list(SIZE_RANGES).index(metric.size)
         )
@@ -73,11 +70,11 @@ def summarize(
     return Scores(metrics, {"PR": _curve(thresholds, _mean(own))} | curves, layouts, notes)
 
 
-def _mean(values: NDArray[Any]) -> NDArray[Any]:
+def _mean(values: Array) -> Array:
     return np.asarray(values.mean(0)) if len(values) else np.full(values.shape[1:], np.nan)
 
 
-def _curve(thresholds: NDArray[Any], precision: NDArray[Any]) -> Curve:
+def _curve(thresholds: Array, precision: Array) -> Curve:
     each = {f"precision{threshold * 100:g}": row for threshold, row in zip(thresholds.tolist(), precision, strict=True)}
     return {"recall": RECALL_LEVELS.copy(), "precision": precision.mean(0), **each}
 

@@ -3,20 +3,18 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gpueval.errors import OptionError, listing, require_choice
+from gpueval.errors import listing
 from gpueval.ops.curves import precision_at_recall, precision_scan
 from gpueval.ops.groups import find_groups, group_offsets, rank_within
 from gpueval.ops.iou import best_overlap
-from gpueval.ops.matching import claim_boxes
-from gpueval.structures.evidence import Evidence
-from gpueval.structures.scores import IGNORED, TRUE_POSITIVE, Curve, Layout, Scores
+from gpueval.ops.matching import match_first
+from gpueval.structures.scores import IGNORED, TRUE_POSITIVE, Array, Curve, Layout, Scores
 from gpueval.structures.tables import Detections, Objects
 
 
@@ -30,6 +28,10 @@ class Convention:
     max_corner_shift: float = 0.0  # added to a model's x2 and y2; x1 and y1 always gain 1
     empty_class_ap: float = 0.0  # for a class without detections
     undefined_precision: float = np.nan  # while every detection so far is ignored
+
+    def from_continuous(self, boxes: Tensor) -> Tensor:
+        """A model's continuous, 0-based boxes as this convention writes them to result files."""
+        return torch.cat([boxes[:, :2] + 1, boxes[:, 2:] + self.max_corner_shift], 1)
 
 
 CONVENTIONS = {
@@ -53,18 +55,9 @@ class VocScorer:
     convention: str = "devkit"
     iou_threshold: float = 0.5
 
-    def __post_init__(self) -> None:
-        require_choice("convention", self.convention, CONVENTIONS)
-        if not isinstance(self.iou_threshold, int | float | np.floating) or not 0 < self.iou_threshold <= 1:
-            raise OptionError(f"iou_threshold must be a number above 0 and at most 1, not {self.iou_threshold!r}.")
-
     @property
     def quirks(self) -> Convention:
         return CONVENTIONS[self.convention]
-
-    def from_continuous(self, boxes: Tensor) -> Tensor:
-        """A model's continuous, 0-based boxes as this convention writes them to result files."""
-        return torch.cat([boxes[:, :2] + 1, boxes[:, 2:] + self.quirks.max_corner_shift], 1)
 
     def match(self, detections: Detections, objects: Objects, backend: str) -> tuple[Tensor, Tensor, Tensor]:
         """The detections' rows by class and falling score, and at each rank the outcome and the object picked."""
@@ -79,7 +72,7 @@ class VocScorer:
         picks = torch.where(overlap > threshold if self.quirks.strictly_above else overlap >= threshold, choice, -1)
         ranking = rank_within(detections.label, detections.score)
         picks = torch.nn.functional.pad(order, (1, 0), value=-1).index_select(0, picks.index_select(0, ranking) + 1)
-        return ranking, claim_boxes(picks, objects.difficult, backend=backend), picks
+        return ranking, match_first(picks, objects.difficult, backend=backend), picks
 
     def levels(self, device: torch.device) -> Tensor | None:
         """The recalls at which AP is read. As in the devkit, k * 0.1 lands just above 0.3, 0.6 and 0.7."""
@@ -115,10 +108,6 @@ class VocScorer:
         layout = Layout("class", ["AP"], [*rows, ("mAP", ["mAP"])])
         return Scores(metrics, self._curves(columns, outcome, bounds), [layout], self._warnings(ap, totals))
 
-    def evidence(self, detections: Detections, objects: Objects, ids: Sequence[str], root: str | None) -> Evidence:
-        settings = vars(self) | {"categories": list(self.categories), "iou_threshold": float(self.iou_threshold)}
-        return Evidence.of("voc", {"objects": objects}, {"detections": detections}, settings, ids=ids, root=root)
-
     def _curves(self, columns: Curve, outcome: NDArray[np.int8], bounds: NDArray[np.int64]) -> dict[str, Curve]:
         curves = {}
         for name, (start, end) in zip(self.categories, pairwise(bounds.tolist()), strict=True):
@@ -147,6 +136,6 @@ class VocScorer:
         return notes
 
 
-def _ratio(top: NDArray[Any], bottom: NDArray[np.int64]) -> NDArray[np.float64]:
+def _ratio(top: Array, bottom: NDArray[np.int64]) -> NDArray[np.float64]:
     with np.errstate(invalid="ignore"):
         return np.asarray(top / bottom, np.float64)

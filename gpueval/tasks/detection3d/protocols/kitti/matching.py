@@ -10,8 +10,8 @@ from gpueval.errors import DataError
 from gpueval.limits import require_frame_sizes
 from gpueval.ops.groups import by_falling_score, chunked_pairs, columns_at, joined, narrowed, rank_within
 from gpueval.ops.iou import image_overlaps
-from gpueval.ops.ranked_matching import NEVER, take_turns
-from gpueval.ops.rotated import as_solids, paired_solid_iou
+from gpueval.ops.ranked_matching import NEVER, match_by_label
+from gpueval.ops.rotated import as_cuboids, paired_rotated_iou
 from gpueval.structures.cameras import upright
 from gpueval.structures.kitti import DONT_CARE, KittiDetections, KittiLabels
 from gpueval.tasks.detection3d.protocols.kitti.rules import OVERLAPS, TESTS, Limits
@@ -105,10 +105,10 @@ def _match(
     # A detection's copy goes by the number of its first pair, whose row of `arrivals` is then the copy's too.
     choices = groups, chooser, by_rank[torch.searchsorted(keys, key)]
     by_score = by_rank[chooser[by_rank].argsort(stable=True)]
-    start, end = take_turns(*choices, by_score, ~(counts | small) * NEVER, backend=backend)
+    start, end = match_by_label(*choices, by_score, ~(counts | small) * NEVER, backend=backend)
     # The second pass falls back on ignored detections only to spare a label from being missed, which no metric reads.
     arrivals = rank[:, None].masked_fill(~counts, NEVER)
-    since, until = take_turns(*choices, rank_within(chooser, overlap), arrivals, backend=backend)
+    since, until = match_by_label(*choices, rank_within(chooser, overlap), arrivals, backend=backend)
 
     columns = contest, label, rank, valid, (start < end) & valid & counts, since, until
     return [cover > limits.by_type[0][detections.label], *(column.index_select(0, by_rank) for column in columns)]
@@ -125,11 +125,11 @@ def _candidates(
     frames, order = detections.frame.sort(stable=True)
     starts, ends = (torch.searchsorted(frames, labels.frame, right=right) for right in (False, True))
     is_region, needed = labels.label == DONT_CARE, limits.by_type.index_select(1, labels.label)
-    solids = as_solids(upright(torch.cat([labels.box_3d, detections.box_3d])), backend=backend)
+    cuboids = as_cuboids(upright(torch.cat([labels.box_3d, detections.box_3d])), backend=backend)
     for label, place in chunked_pairs(starts, ends - starts):
         detection = order.index_select(0, place)
         image = image_overlaps(labels.box, detections.box, label, detection, is_region, backend=backend)
-        in_space = paired_solid_iou(solids[: len(labels)], solids[len(labels) :], label, detection, backend=backend)
+        in_space = paired_rotated_iou(cuboids[: len(labels)], cuboids[len(labels) :], label, detection, backend=backend)
         cover.scatter_reduce_(0, detection, image * is_region.index_select(0, label), "amax")
         # The volumes' overlap never exceeds the grounds', and a class shares its limits with its neighbour.
         strict, loose = columns_at(needed, label)

@@ -71,7 +71,7 @@ class Limits(NamedTuple):
 
     def within_difficulty(self, labels: KittiLabels) -> Tensor:
         """[labels, difficulties]. The limits are compared in float64: in float32, 0.15 and 0.3 exceed theirs."""
-        height, occluded, truncated = self.difficulties
+        height, occluded, truncated = self.difficulties.unbind()
         tall = labels.box[:, 3:] - labels.box[:, 1:2] > height
         return tall & (labels.occluded[:, None] <= occluded) & (labels.truncated[:, None] <= truncated)
 

@@ -6,8 +6,6 @@ from itertools import product
 import numpy as np
 from numpy.typing import NDArray
 
-from gpueval.errors import OptionError, listing
-from gpueval.structures.evidence import Evidence
 from gpueval.structures.kitti import KittiDetections, KittiLabels
 from gpueval.structures.scores import Curve, Layout, Scores
 from gpueval.tasks.detection3d.checks import Survey, slot_warnings, survey
@@ -16,7 +14,6 @@ from gpueval.tasks.detection3d.protocols.kitti.matching import match
 from gpueval.tasks.detection3d.protocols.kitti.rules import (
     DIFFICULTIES,
     MIN_OVERLAPS,
-    OVERLAPS,
     SLOTS,
     STRICT,
     TESTS,
@@ -28,12 +25,7 @@ class KittiScorer:
     """Tables in, scores out. Frames may lie in any order, and `ids[frame]` names them in messages."""
 
     def __init__(self, categories: Sequence[str] = USUAL_CATEGORIES) -> None:
-        spellings = {name.casefold(): name for name in MIN_OVERLAPS}
-        given = list(categories) if isinstance(categories, list | tuple | np.ndarray) else []
-        known = [spellings.get(str(name).strip().casefold()) for name in given]
-        if not known or None in known:
-            raise OptionError(f"categories must be a list from {listing(MIN_OVERLAPS)}, not {categories!r:.100}.")
-        self.categories = [name for name in dict.fromkeys(known) if name]
+        self.categories = list(categories)
 
     def measure(
         self, detections: KittiDetections, labels: KittiLabels, ids: Sequence[object], backend: str
@@ -66,13 +58,6 @@ class KittiScorer:
     def headline(self, overlap: str) -> str:
         """What KITTI ranks by, for the first class."""
         return f"{row_name(self.categories[0], overlap, STRICT)}/moderate/R40"
-
-    def evidence(
-        self, detections: KittiDetections, labels: KittiLabels, scores: Scores, ids: Sequence[str], root: str | None
-    ) -> Evidence:
-        overlap = next(name for name in OVERLAPS if self.headline(name) == next(iter(scores.metrics)))
-        settings = {"categories": self.categories, "overlap": overlap}
-        return Evidence.of("kitti", {"labels": labels}, {"detections": detections}, settings, ids=ids, root=root)
 
     def _rows(
         self, slots: Slots, reported: Sequence[str]

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from gpueval.structures.joints import COUNT
-from gpueval.tasks.pose.protocols.posetrack.scene import REACH, Array
+from gpueval.structures.scores import Array
+from gpueval.tasks.pose.protocols.posetrack.scene import REACH
 from gpueval.tasks.pose.protocols.posetrack.timeline import Timeline
 
 ALPHAS = np.arange(0.05, 0.99, 0.05)

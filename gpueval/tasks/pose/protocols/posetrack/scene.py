@@ -1,11 +1,9 @@
 """Clean-up and distances, over all frames at once. Nothing is deleted: each set of rules is a set of masks."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from gpueval.errors import DataError
@@ -15,12 +13,11 @@ from gpueval.ops.polygons import inside_polygons
 from gpueval.ops.pose_matching import lengths, near_joints
 from gpueval.structures.joints import COUNT
 from gpueval.structures.poses import Poses, Truth
+from gpueval.structures.scores import Array
 
 CLOSE = 0.5  # in head sizes
 REACH = 0.5001  # where the kit's similarity falls to 0
 MOST_NEAR_PAIRS, _MORE_FOR_EACH_POSE = 5_000_000, 100  # real data has about 15 for each pose
-
-Array = NDArray[Any]
 
 
 @dataclass(frozen=True)

@@ -2,19 +2,17 @@
 
 import math
 from dataclasses import dataclass, replace
-from numbers import Real
 
 import numpy as np
-from torch import Tensor
 
-from gpueval.errors import OptionError, listing, require_choice
+from gpueval.errors import listing
 from gpueval.structures.joints import COUNT, GROUPS, JOINTS
-from gpueval.structures.poses import Frames, Poses, Truth
-from gpueval.structures.scores import Layout, Scores
+from gpueval.structures.poses import Poses, Truth
+from gpueval.structures.scores import Array, Layout, Scores
 from gpueval.tasks.pose.protocols.posetrack.clear import count_clear, last_frames, match_tracks
 from gpueval.tasks.pose.protocols.posetrack.hota import ALPHAS, HotaCounts, count_hota
 from gpueval.tasks.pose.protocols.posetrack.precision import average_precision, match_poses
-from gpueval.tasks.pose.protocols.posetrack.scene import Array, Scene, View
+from gpueval.tasks.pose.protocols.posetrack.scene import Scene, View
 from gpueval.tasks.pose.protocols.posetrack.timeline import Timeline
 
 
@@ -38,18 +36,10 @@ class PoseTrackScorer:
     convention: str = "official"
     joint_threshold: float | None = None  # tracking leaves out the predicted joints that score less
 
-    def __post_init__(self) -> None:
-        require_choice("convention", self.convention, CONVENTIONS)
-        if self.joint_threshold is not None:
-            require_number("joint_threshold", self.joint_threshold)
-
     @property
     def ap_without_truth(self) -> float:
         """Of a joint that is predicted and never labelled."""
         return 0.0 if self.kit else math.nan
-
-    def scored_frames(self, frames: Frames) -> Tensor:
-        return frames.labelled if self.kit else frames.peopled
 
     def score(self, poses: Poses, truth: Truth, backend: str, tracking: bool = True) -> Scores:
         scene, scores = Scene.measure(poses, truth, backend), Scores({}, {}, [])
@@ -157,11 +147,6 @@ class PoseTrackScorer:
                 f"{_frames(deserted)} is_labeled set and no ground truth left, where the PoseTrack21 kit stops. "
                 "Predictions there count as false positives."
             )
-
-
-def require_number(option: str, value: object) -> None:
-    if isinstance(value, bool) or not isinstance(value, Real) or math.isnan(value):
-        raise OptionError(f"{option} must be a number, not {value!r}.")
 
 
 def _spread(name: str, values: Array, total: float | None = None, total_name: str | None = None) -> dict[str, float]:

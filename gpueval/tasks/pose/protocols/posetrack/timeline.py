@@ -9,7 +9,8 @@ import numpy as np
 
 from gpueval.structures.joints import COUNT
 from gpueval.structures.poses import NO_TRACK
-from gpueval.tasks.pose.protocols.posetrack.scene import Array, Scene, View, to_host
+from gpueval.structures.scores import Array
+from gpueval.tasks.pose.protocols.posetrack.scene import Scene, View, to_host
 
 _TIE = 1e-9  # costs this close could swap places in the solver's sums, so the solver decides
 _LARGEST_FULL_MATRIX = 1 << 16

@@ -8,7 +8,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gpueval.errors import require_choice
 from gpueval.ops.iou import box_errors
 from gpueval.structures.scores import Curve, Layout, Scores
 from gpueval.structures.tracks import Targets, Tracks
@@ -23,9 +22,6 @@ class OtbScorer:
     attributes: Mapping[str, Sequence[int]]  # the numbers of the sequences that have each
     convention: str = "pysot"
     round_boxes: bool = False
-
-    def __post_init__(self) -> None:
-        require_choice("convention", self.convention, ("pysot", "matlab"))
 
     def match(self, tracks: Tracks, targets: Targets, backend: str) -> tuple[Tensor, Tensor]:
         """Each row's overlap and centre distance. Against invalid ground truth the first is NaN and the second 0."""

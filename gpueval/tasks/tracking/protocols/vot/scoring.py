@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,11 +10,11 @@ from torch import Tensor
 
 from gpueval.errors import listing
 from gpueval.ops.pixel_iou import box_corners, pixel_overlap
-from gpueval.structures.scores import Curve, Layout, Scores
+from gpueval.structures.notes import Departure
+from gpueval.structures.scores import Array, Curve, Layout, Scores
 from gpueval.structures.tracks import BOX, FAILED, STARTED, TAGS, Regions, Targets, Tracks
 from gpueval.tasks.tracking.protocols.vot.eao import RESTART_DELAY, Fragments
 
-EAO_INTERVALS = {"vot2016": (108, 371), "vot2017": (100, 356), "vot2018": (100, 356), "vot2019": (46, 291)}
 ONE_PASS = (
     "These look like one-pass results, but VOT's numbers hold only for a tracker that is restarted when it fails."
 )
@@ -86,7 +85,9 @@ class VotScorer:
         for name, *totals in zip(self.sequences, sums, counts, failures, lengths, strict=True):
             metrics |= _summary(f"/{name}", *totals)
 
-        warnings = []
+        warnings, most = list[str](), int(repetitions.max())
+        if fewer := [name for name, count in zip(self.sequences, repetitions, strict=True) if count < most]:
+            warnings.append(Departure.because(f"There are fewer than {most} repetitions of {listing(fewer)}"))
         if lengths.max() < self.interval[0]:
             warnings.append(
                 f"EAO is NaN: it averages runs of {self.interval[0]} to {self.interval[1]} frames, "
@@ -98,8 +99,10 @@ class VotScorer:
                 "As in pysot, that drops longer runs from EAO. Look for a stray marker, or for empty regions."
             )
         if not failures.any() and (missed := int((whole == 0).sum())) >= RESTART_DELAY:
-            warnings.append(f"{missed:,} regions miss the target, yet no row is marked as a failure. {ONE_PASS}")
-        return Scores(metrics, curves, self._layouts(), warnings)
+            warnings.append(
+                Departure(f"{missed:,} regions miss the target, yet no row is marked as a failure. {ONE_PASS}")
+            )
+        return Scores(metrics, curves, self._layouts(), warnings, {"repetitions": most})
 
     def _over_interval(self, expected: NDArray[np.float64]) -> float:
         values = expected[self.interval[0] - 1 : self.interval[1]]
@@ -114,7 +117,7 @@ class VotScorer:
 
 
 def _frame_means(
-    overlap: NDArray[np.float64], frame: NDArray[np.int64], kind: NDArray[Any], frames: int
+    overlap: NDArray[np.float64], frame: NDArray[np.int64], kind: Array, frames: int
 ) -> NDArray[np.float64]:
     """Each frame's mean overlap over the runs that have one, after the frames that follow a start are dropped."""
     rows = np.arange(len(kind))

@@ -1,0 +1,99 @@
+"""A split in COCO's format."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from gpueval.datasets.coco import annotations, results
+from gpueval.datasets.coco.records import show
+from gpueval.datasets.coco.results import unknown_categories
+from gpueval.datasets.options import CocoFormat
+from gpueval.datasets.predictions import require_finite
+from gpueval.datasets.roots import data_folders
+from gpueval.datasets.split import Split, judge_size
+from gpueval.options import Settings
+from gpueval.structures.coco import KEYPOINTS, CocoDetections, CocoResults, CocoTruth
+from gpueval.structures.notes import Departure, Noted
+
+_OFFICIAL_FRAMES = {"val2017": 5000, "val2014": 40504, "train2017": 118287, "train2014": 82783}
+OFFICIAL_IDS = sorted(set(range(1, 91)) - {12, 26, 29, 30, 45, 66, 68, 69, 71, 83})
+_MOST_SILENT = 0.3
+
+
+class CocoSplit(Split[CocoResults]):
+    truth: CocoTruth
+
+    def __init__(self, options: CocoFormat, settings: Settings, kind: str, joints: int) -> None:
+        source: Path | Mapping[str, Any] | None = annotations.in_memory(settings.root)
+        path, self.name, self.kind, self.joints = None, settings.split or "annotations", kind, joints
+        if source is None:
+            path, self.name = annotations.find_annotations(settings.root, settings.split, kind)
+            source = path
+        self.folders = data_folders(options.images) if options.images else annotations.image_folders(path, self.name)
+        read = annotations.read_truth(source, kind, joints)
+        self.index, self.ids, self.labelled = read.index, read.index.image_ids, read.labelled
+        self.scored = self.frames = len(images := self.index.images[: settings.limit])
+        facts: dict[str, object] = {
+            "files": [image.file_name for image in images],
+            "folders": list(map(str, self.folders)),
+        }
+        names, objects = (
+            distinct_names(self.index.names, self.index.category_ids),
+            read.objects.before(self.scored, len(self.ids)),
+        )
+        self.truth = CocoTruth(
+            objects, self.ids[: self.scored], names, facts, self.index.category_ids, read.masks, self.index.size
+        )
+
+        official = self.index.category_ids == OFFICIAL_IDS or (kind == KEYPOINTS and self.index.names == ["person"])
+        usual = self.name if self.name in _OFFICIAL_FRAMES else annotations.USUAL_SPLIT
+        sizes = [self.scored if self.scored in _OFFICIAL_FRAMES.values() else _OFFICIAL_FRAMES[usual]]
+        self.warnings = read.warnings + judge_size(self.scored, len(self.ids), sizes if official else None, usual)
+        if official and read.areas_guessed:
+            self.warnings.append(
+                Departure.because("Some annotations have no area, by which COCO sorts objects into sizes")
+            )
+
+    def is_own_form(self, given: Any) -> bool:
+        if isinstance(given, Mapping):
+            return not given or not all(isinstance(one, Mapping) for one in given.values())
+        return not (
+            isinstance(given, list | tuple) and given and isinstance(given[0], Mapping) and "scores" in given[0]
+        )
+
+    def read(self, given: Any) -> Noted[CocoResults]:
+        found = results.ResultReader(self.index, self.kind, self.joints).read(given)
+        found = replace(found, rows=found.rows.before(self.scored, len(self.ids)))
+        require_finite(found.rows, self.ids)
+        return Noted(found, self._sparse_coverage(found.rows) + unknown_categories(found, len(self.index.names)))
+
+    def write(self, folder: Path, predictions: CocoResults) -> list[str]:
+        results.write_results(folder, predictions, self.index, self.kind)
+        return []
+
+    def result_files(self, folder: Path) -> list[Path]:
+        return [folder / results.file_name(self.kind)]
+
+    def input_files(self) -> dict[str, list[Path]]:
+        return {"images": annotations.image_paths(self.index, self.scored, self.folders)}
+
+    def image_warnings(self, paths: Sequence[Path]) -> list[str]:
+        return annotations.resized_images(self.index, paths)
+
+    def _sparse_coverage(self, detections: CocoDetections) -> list[str]:
+        detected, labelled = (t.frame.bincount(minlength=self.scored).cpu() > 0 for t in (detections, self.truth.rows))
+        silent, total = int((labelled & ~detected).sum()), int(labelled.sum())
+        if total < 10 or not _MOST_SILENT * total < silent < total:
+            return []
+        return [
+            f"{silent:,} of the {total:,} images with objects have no detection at all. "
+            "The results may be those of one rank, or of a run with a limit."
+        ]
+
+
+def distinct_names(names: Sequence[str], ids: Sequence[object]) -> list[str]:
+    """Each class needs metrics of its own, so a name that several share is followed by the id."""
+    uses = Counter(names)
+    return [name if uses[name] == 1 else f"{name} ({show(own)})" for name, own in zip(names, ids, strict=True)]

@@ -1,0 +1,102 @@
+"""A plug-in's data set, as a split of the format whose protocol it uses."""
+
+import math
+from collections import Counter
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from gpueval.datasets.coco.split import CocoSplit
+from gpueval.datasets.options import CocoFormat, CustomFormat
+from gpueval.datasets.predictions import BOXES, LABELS, Field, dict_columns
+from gpueval.datasets.roots import find_root
+from gpueval.datasets.split import judge_size
+from gpueval.datasets.voc.split import VocSplit
+from gpueval.errors import DataError, listing
+from gpueval.files import naming_failures
+from gpueval.options import Settings
+from gpueval.structures.coco import from_corners
+from gpueval.structures.tables import GroundTruth, Objects
+
+_FLAGS = (Field("difficult", default=0), Field("iscrowd", default=0), Field("area", default=math.nan))
+
+
+def open_custom(options: CustomFormat, settings: Settings, **needs: Any) -> VocSplit | CocoSplit:
+    name = settings.split or "val"
+    root = find_root(settings.root, [], Path.exists, "the data set")
+    with naming_failures("read the data set in", root):
+        records = list(options.read(root, name))
+    source = f"{getattr(options.read, '__name__', 'read')}({str(root)!r}, {name!r})"
+    ids, names, frame, box, label, difficult, crowd, area = _tabulate(records, source)
+    files = [str(root / record["image"]) if record.get("image") else None for record in records]
+    if "categories" in needs:
+        objects = Objects(frame, label, box + box.new_tensor([1, 1, 0, 0]), difficult != 0)
+        return _CustomVocSplit(name, list(map(str, ids)), files, objects, names, needs["categories"], settings.limit)
+    columns = zip(*(column.tolist() for column in (frame, label, from_corners(box), crowd, area)), strict=True)
+    content = {
+        "images": [{"id": own, "file_name": file} for own, file in zip(ids, files, strict=True)],
+        "categories": [{"id": number, "name": own} for number, own in enumerate(names, 1)],
+        "annotations": [
+            {"image_id": ids[f], "category_id": c + 1, "bbox": b, "iscrowd": bool(many), "area": size}
+            for f, c, b, many, size in columns
+        ],
+    }
+    return CocoSplit(CocoFormat(images=root), replace(settings, root=content, split=name), **needs)
+
+
+def _tabulate(records: Sequence[Mapping[str, Any]], source: str) -> tuple[Any, ...]:
+    """The ids and the sorted class names, and then the columns of the objects."""
+    for index, record in enumerate(records):
+        if not isinstance(record, Mapping) or not {"image_id", "boxes", "labels"} <= record.keys():
+            raise DataError(f"{source}[{index}] must be a dict with image_id, boxes and labels, not {record!r:.100}.")
+    ids = [np.asarray(record["image_id"]).item() for record in records]
+    if repeated := [name for name, uses in Counter(map(str, ids)).items() if uses > 1]:
+        raise DataError(f"{source} gives {listing(repeated, 5)} more than once. Give one dict for each image.")
+    labels = [np.ravel(record["labels"]).astype(str).tolist() for record in records]
+    if not (names := sorted(set(chain(*labels)))):
+        raise DataError(f"{source} gives no boxes. Check root and split.")
+    numbers = {name: number for number, name in enumerate(names)}
+    numbered = [
+        {**record, "labels": [numbers[name] for name in own]} for record, own in zip(records, labels, strict=True)
+    ]
+    places, fields = [f"{source}, image {name!r}" for name in ids], (BOXES, LABELS, *_FLAGS)
+    frame, box, label, *flags = dict_columns(numbered, fields, range(len(ids)), places, torch.device("cpu"))
+    if len(odd := frame[~(box.isfinite().all(1) & (box[:, 2:] >= box[:, :2]).all(1))]):
+        raise DataError(f"{places[odd[0]]}: boxes must be finite corners x1, y1, x2, y2 that end after they start.")
+    return ids, names, frame, box, label.long(), *flags
+
+
+class _CustomVocSplit(VocSplit):
+    year = ""
+
+    def __init__(
+        self,
+        name: str,
+        ids: list[str],
+        files: list[str | None],
+        objects: Objects,
+        names: list[str],
+        categories: Sequence[str] | None,
+        limit: int | None,
+    ) -> None:
+        self.name, self.ids, self.files = name, ids, files[:limit]
+        self.scored = self.frames = len(self.files)
+        categories = categories or names
+        chosen = {own.casefold(): label for label, own in enumerate(categories)}
+        label = objects.label.new_tensor([chosen.get(own.casefold(), -1) for own in names])[objects.label]
+        objects = replace(objects, label=label).where((label >= 0) & (objects.frame < self.scored))
+        self.truth = GroundTruth(objects, ids[:limit], categories, {"root": None, "files": self.files})
+        self.warnings = judge_size(self.scored, len(ids), None, name)
+
+    def key(self, name: Hashable) -> Hashable:
+        return str(name)
+
+    def input_files(self) -> dict[str, list[Path]]:
+        if None in self.files:
+            raise DataError(f"Image {self.ids[self.files.index(None)]} has no path. Give each dict its `image`.")
+        return {"images": [Path(str(file)) for file in self.files]}

@@ -1,0 +1,69 @@
+"""The file formats, with their options."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from gpueval.files import PathLike
+from gpueval.options import FLAG, NAMES, PATH, Options, anything, option, split_names
+
+_SEQUENCES = "the sequences to score, separated by commas"
+
+
+@dataclass(frozen=True, kw_only=True)
+class VocFormat(Options):
+    code = "gpueval.datasets.voc.split:VocSplit"
+
+    year: str
+    download: bool = option(False, FLAG, "fetch the data set if it is missing", recorded=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CocoFormat(Options):
+    code = "gpueval.datasets.coco.split:CocoSplit"
+
+    images: PathLike | None = option(None, PATH, "the images' folder, if not beside the annotations", with_model=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CustomFormat(Options):
+    """A plug-in's files, which its `read` turns into one dict for each image."""
+
+    code = "gpueval.datasets.custom:open_custom"
+
+    read: Callable[[Path, str], Iterable[Mapping[str, Any]]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class KittiFormat(Options):
+    code = "gpueval.datasets.kitti.split:KittiSplit"
+
+    ground_truth: Any = option(None, anything(None), "labels in memory, in place of root", recorded=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PoseTrackFormat(Options):
+    code = "gpueval.datasets.posetrack.split:PoseTrackSplit"
+
+    year: str
+    sequences: list[str] | None = option(None, NAMES, _SEQUENCES)
+    joints: str | list[str] | None = option(
+        None, anything(split_names), "the predicted joints' order: coco, posetrack17, posetrack18, or their names"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class VideoFormat(Options):
+    edition: str
+    sequences: list[str] | None = option(None, NAMES, _SEQUENCES)
+
+
+@dataclass(frozen=True, kw_only=True)
+class OtbFormat(VideoFormat):
+    code = "gpueval.datasets.tracking.split:OtbSplit"
+
+
+@dataclass(frozen=True, kw_only=True)
+class VotFormat(VideoFormat):
+    code = "gpueval.datasets.tracking.split:VotSplit"

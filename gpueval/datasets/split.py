@@ -1,0 +1,166 @@
+"""An opened split of a data set, in whatever format, and the one way in which predictions find their frames."""
+
+import os
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Generic
+
+import numpy as np
+from torch import Tensor
+
+from gpueval.errors import DataError, counted, listing
+from gpueval.options import Options, Settings
+from gpueval.structures.notes import Departure, Noted
+from gpueval.structures.tables import AnyMovable, GroundTruth
+
+
+class Split(ABC, Generic[AnyMovable]):
+    """A format's `code` is called as `(options, settings, **needs)`, with what its protocol `needs` of it.
+
+    It reads the ground truth then, so that a broken data set fails before a model runs.
+    """
+
+    name: str
+    ids: Sequence[Hashable]  # of all frames, or sequences where predictions come by those
+    scored: int  # how many of them, from the start
+    frames: int
+    truth: GroundTruth[Any]
+    warnings: list[str]
+    labelled = True  # False for a test split, which only the benchmark's server can score
+
+    unit = "images"
+    id_keys: tuple[str, ...] = ("image_id",)
+    named = True  # False where `ids` are only positions
+    missing_is_empty = False
+    shares_ids = False  # with the other splits, whose result files then have the same names
+
+    @staticmethod
+    def fetch(options: Options, settings: Settings) -> None:
+        """Download the data set, if that was asked for."""
+        return
+
+    def is_own_form(self, given: Any) -> bool:
+        """Whether `read` takes these predictions. Others are a model's outputs, one for each frame."""
+        return isinstance(given, str | os.PathLike)
+
+    @abstractmethod
+    def read(self, given: Any) -> Noted[AnyMovable]:
+        """Results in the format's own files, or its own forms in memory."""
+
+    @abstractmethod
+    def write(self, folder: Path, predictions: AnyMovable) -> list[str]:
+        """The files that `read` takes back to the same scores. Returns any warnings."""
+
+    @abstractmethod
+    def result_files(self, folder: Path) -> list[Path]:
+        """The files there that `write` would replace, or that `read` would take together with the new ones."""
+
+    @abstractmethod
+    def input_files(self) -> dict[str, list[Path]]:
+        """What a model would be given, by kind."""
+
+    def image_warnings(self, paths: Sequence[Path]) -> list[str]:
+        """About images that are not the ones annotated."""
+        return []
+
+    def other_results(self, folder: Path) -> list[str]:
+        """The names of results there that belong to another part of this benchmark."""
+        return []
+
+    def key(self, name: Hashable) -> Hashable:
+        """The same for every spelling of an id."""
+        return name
+
+    def locate(self, names: Sequence[Hashable]) -> Noted[list[int]]:
+        """The position of each id, or -1."""
+        places = {self.key(name): place for place, name in enumerate(self.ids)}
+        found = [places.get(self.key(name), -1) for name in names]
+        if not (unknown := [repr(name) for name, place in zip(names, found, strict=True) if place < 0]):
+            return Noted(found)
+        if set(self.needed()) - set(found):
+            raise DataError(
+                f"The predictions have unknown ids, such as {listing(unknown[:5])}. The split has ids such as "
+                f"{listing(map(repr, self.ids[:3]))}. Both must be of the same split and type."
+            )
+        return Noted(
+            found, [f"Left out {counted(len(unknown), self.unit)} that the split lacks: {listing(unknown, 3)}."]
+        )
+
+    def needed(self) -> Sequence[int]:
+        return range(self.scored)
+
+    def orders(self) -> list[Sequence[int]]:
+        """The positions that a list without ids may stand for. Its length decides."""
+        return [range(self.scored), range(len(self.ids))]
+
+
+def pair_frames(split: Split[Any], given: Any) -> Noted[dict[int, Any]]:
+    """Each scored frame's output, by id: from a mapping, or a list whose dicts have one. Other lists go by position."""
+    if isinstance(given, Mapping):
+        return _by_id(split, list(given), list(given.values()))
+    if not isinstance(given, Sequence | np.ndarray) or not split.orders():
+        forms = "a list of them in the split's order, or " * bool(split.orders())
+        raise DataError(
+            f"Cannot score a {type(given).__name__}. Pass result files, or the outputs for all {split.unit}: "
+            f"{forms}a mapping from each one's id."
+        )
+    names = [_own_id(output, split.id_keys) for output in given]
+    if not split.named and {split.key(name) for name in names} != set(split.ids):
+        names = [None] * len(names)
+    if names and None not in names:
+        return _by_id(split, names, list(given))
+    order = next((order for order in split.orders() if len(order) == len(given)), None)
+    if order is None:
+        raise DataError(
+            f"The predictions cover {len(given):,} {split.unit}, but the split has {split.scored:,}. "
+            "Give one entry for each, in the split's order, or a mapping by id."
+        )
+    stated = {index: name for index, name in enumerate(names) if name is not None}
+    places = {split.key(name): place for place, name in enumerate(split.ids)} if stated else {}
+    for index, name in stated.items():
+        if places.get(split.key(name)) != order[index]:
+            raise DataError(
+                f"predictions[{index}] is frame {split.key(name)}, where the split has {split.ids[order[index]]}. "
+                "Keep the split's order, give every entry its id, or pass a mapping by id."
+            )
+    return Noted({place: output for place, output in zip(order, given, strict=True) if place < split.scored})
+
+
+def _by_id(split: Split[Any], names: Sequence[Hashable], outputs: Sequence[object]) -> Noted[dict[int, Any]]:
+    if repeated := [key for key, uses in Counter(map(split.key, names)).items() if uses > 1]:
+        raise DataError(f"The predictions name {listing(repeated, 5)} more than once. Give one entry for each.")
+    places = split.locate(names)
+    found = {place: own for place, own in zip(places.value, outputs, strict=True) if 0 <= place < split.scored}
+    paired = places.map(lambda _: dict(sorted(found.items())))
+    if not (missing := listing((split.ids[place] for place in split.needed() if place not in found), 5)):
+        return paired
+    if split.missing_is_empty:
+        return paired.adding(f"No predictions for {missing}, which count as empty.")
+    raise DataError(f"No predictions for {missing}. Each of the {split.unit} needs an entry, if only an empty one.")
+
+
+def _own_id(output: object, keys: Sequence[str]) -> Hashable:
+    """SECOND nests it in `metadata`, and SA-SSD repeats it for each box."""
+    if not isinstance(output, Mapping):
+        return None
+    value = next((output[key] for key in keys if output.get(key) is not None), None)
+    if value is None:
+        return _own_id(output.get("metadata"), keys)
+    values: list[Hashable] = np.ravel(value.tolist() if isinstance(value, Tensor) else value).tolist()
+    return values[0] if values else None
+
+
+def judge_size(
+    scored: int, listed: int, official: Collection[int] | None, title: str, unit: str = "frames"
+) -> list[str]:
+    """Whether this is all of an official split. `official` holds its sizes, and is None for the user's own data."""
+    if scored < listed:
+        return [Departure.because(f"Scored a subset, {scored:,} of {listed:,} {unit}")]
+    if official is None:
+        return [Departure()]
+    if listed in official:
+        return []
+    fact = f"has {' or '.join(f'{size:,}' for size in official)}" if official else "is no official split"
+    return [Departure.because(f"Scored a subset or another list of {listed:,} {unit}, where {title} {fact}")]

@@ -1,0 +1,174 @@
+"""The videos of OTB and VOT as splits."""
+
+import os
+from abc import abstractmethod
+from collections.abc import Hashable, Sequence
+from functools import partial
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from gpueval.datasets.options import VideoFormat
+from gpueval.datasets.split import Split, judge_size
+from gpueval.datasets.tracking import otb_results, vot, vot_results
+from gpueval.datasets.tracking.otb import read_otb
+from gpueval.datasets.tracking.otb_catalogue import TARGETS
+from gpueval.datasets.tracking.otb_starts import SHIFTS, TRE_RUNS, check_starts
+from gpueval.datasets.tracking.rows import BOXES, SHAPES_OR_MARKERS, Rows, rows_from
+from gpueval.datasets.tracking.videos import Video, as_targets, as_tracks, entries, name_key, split_tracks
+from gpueval.errors import DataError, listing, require_choice
+from gpueval.options import Settings
+from gpueval.structures.notes import Departure, Noted
+from gpueval.structures.tracks import TAGS, Tracks, VideoTruth
+
+_RUN_COUNTS = {"ope": 1, "tre": TRE_RUNS, "sre": len(SHIFTS)}
+
+
+class VideoSplit(Split[Tracks]):
+    ids: list[str]
+    truth: VideoTruth
+    unit = "sequences"
+
+    def __init__(self, videos: list[Video], split: str | None, only_split: str) -> None:
+        self.name = split or only_split
+        require_choice("split", self.name, [only_split])
+        self.videos, self.ids, self.scored = videos, [video.name for video in videos], len(videos)
+        *self.first_frames, self.frames = accumulate(map(len, videos), initial=0)
+        self.truth = VideoTruth(as_targets(videos), self.ids, facts={"root": str(videos[0].source.absolute())})
+
+    @abstractmethod
+    def read_runs(self, given: Path | Sequence[object]) -> Noted[list[list[Rows]]]:
+        """Each video's runs, from a tracker's folder or from each video's rows in memory."""
+
+    def read(self, given: Any) -> Noted[Tracks]:
+        source = Path(given).expanduser() if isinstance(given, str | os.PathLike) else given
+        return self.read_runs(source).map(partial(as_tracks, self.videos))
+
+    def input_files(self) -> dict[str, list[Path]]:
+        return {"images": [path for video in self.videos for path in video.frames()]}
+
+    def key(self, name: Hashable) -> Hashable:
+        return name_key(str(name))
+
+    def locate(self, names: Sequence[Hashable]) -> Noted[list[int]]:
+        """Only the chosen videos were read, so another name is no surprise."""
+        places = {self.key(name): place for place, name in enumerate(self.ids)}
+        return Noted([places.get(self.key(name), -1) for name in names])
+
+    def orders(self) -> list[Sequence[int]]:
+        return []
+
+
+class OtbSplit(VideoSplit):
+    def __init__(self, options: VideoFormat, settings: Settings, experiment: str) -> None:
+        super().__init__(
+            read_otb(settings.root, options.edition, options.sequences, settings.limit), settings.split, "test"
+        )
+        self.experiment = experiment
+        for attribute in sorted({attribute for video in self.videos for attribute in video.attributes}):
+            self.truth.attributes[attribute] = [
+                n for n, video in enumerate(self.videos) if attribute in video.attributes
+            ]
+        official = {name: target.frames for name, target in TARGETS.items() if options.edition in target.benchmarks}
+        self.warnings = []
+        if set(self.ids) != official.keys():
+            reason = f"Scored a subset or another list than the {len(official)} targets of {options.edition}"
+            self.warnings.append(Departure.because(reason))
+        elif odd := [video.name for video in self.videos if len(video) != official[video.name]]:
+            self.warnings.append(
+                Departure.because(f"The ground truth of {listing(odd)} does not have the official length")
+            )
+
+    def read_runs(self, given: Path | Sequence[object]) -> Noted[list[list[Rows]]]:
+        if isinstance(given, Path):
+            found = otb_results.read_results(given, self.videos, self.experiment)
+        else:
+            found = [("The prediction", _runs_in_memory(*own, BOXES)) for own in zip(self.videos, given, strict=True)]
+        pairs = list(zip(self.videos, found, strict=True))
+        notes = dict.fromkeys(note for video, own in pairs for note in self._check_count(video, *own))
+        runs = [otb_results.fit_runs(video, *own, self.experiment) for video, own in pairs]
+        return Noted(runs, [*notes, *check_starts(self.videos, runs, self.experiment)])
+
+    def _check_count(self, video: Video, source: str, runs: list[Rows]) -> list[str]:
+        if len(runs) == (wanted := _RUN_COUNTS[self.experiment]):
+            return []
+        if self.experiment == "ope":
+            return ["Only the first of several runs was scored. For TRE's, pass protocol='tre'."]
+        if other := next((name for name, count in _RUN_COUNTS.items() if count == len(runs)), None):
+            raise DataError(
+                f"{source} has {len(runs)} of the {wanted} runs that protocol={self.experiment!r} makes on "
+                f"{video.name}. Did you mean protocol={other!r}?"
+            )
+        return [Departure.because(f"{video.name} has {len(runs)} runs and not {wanted}")]
+
+    def write(self, folder: Path, predictions: Tracks) -> list[str]:
+        otb_results.write_results(folder, self.videos, split_tracks(self.videos, predictions), self.experiment)
+        return []
+
+    def result_files(self, folder: Path) -> list[Path]:
+        return otb_results.file_names(folder, self.videos, self.experiment)
+
+    def other_results(self, folder: Path) -> list[str]:
+        others = set(map(name_key, TARGETS)) - set(map(name_key, self.ids))
+        return [file.name for file in entries(folder) if name_key(file.stem) in others and file.is_file()]
+
+
+class VotSplit(VideoSplit):
+    def __init__(self, options: VideoFormat, settings: Settings) -> None:
+        edition = options.edition
+        super().__init__(
+            vot.read_vot(settings.root, edition, options.sequences, settings.limit), settings.split, "baseline"
+        )
+        tags = np.zeros((len(TAGS), self.frames), bool)
+        for video, first in zip(self.videos, self.first_frames, strict=True):
+            for row, tag in zip(tags, TAGS, strict=True):
+                values = video.tags.get(tag, [])[: len(video)]  # a short list leaves the rest untagged
+                row[first : first + len(values)] = np.array(values, bool)
+        self.truth.columns.update(
+            sizes=torch.tensor(list(map(vot.image_size, self.videos))), tags=torch.from_numpy(tags)
+        )
+        self.truth.facts["benchmark"] = edition
+        self.warnings = judge_size(self.frames, self.frames, [vot.OFFICIAL_FRAMES[edition]], edition)
+        self.warnings = self.warnings or judge_size(
+            self.scored, self.scored, [vot.OFFICIAL_SEQUENCES], edition, "sequences"
+        )
+
+    def read_runs(self, given: Path | Sequence[object]) -> Noted[list[list[Rows]]]:
+        if isinstance(given, Path):
+            runs = vot_results.read_results(given, self.videos)
+        else:
+            runs = [
+                [
+                    vot_results.checked_run(video, f"The prediction for {video.name}", run)
+                    for run in _runs_in_memory(video, own, SHAPES_OR_MARKERS)
+                ]
+                for video, own in zip(self.videos, given, strict=True)
+            ]
+        odd = [
+            name for name, own in zip(self.ids, runs, strict=True) if not all(map(vot_results.follows_restarts, own))
+        ]
+        reason = f"In {listing(odd, 5)}, markers depart from VOT's 2, 0, 0, 0, 0, 1 after a failure"
+        return Noted(runs, [Departure.because(reason)] if odd else [])
+
+    def write(self, folder: Path, predictions: Tracks) -> list[str]:
+        vot_results.write_results(folder, self.videos, split_tracks(self.videos, predictions))
+        return []
+
+    def result_files(self, folder: Path) -> list[Path]:
+        return [path for name in self.ids for path in vot_results.files_of(folder / "baseline" / name)]
+
+    def other_results(self, folder: Path) -> list[str]:
+        return [entry.name for entry in entries(folder / "baseline") if entry.name not in self.ids]
+
+
+def _runs_in_memory(video: Video, value: Any, widths: Sequence[int]) -> list[Rows]:
+    """One run's rows, or a list of runs."""
+    try:
+        # The rows of one run hold only numbers, but each of several runs has a row that holds more.
+        several = any(isinstance(item, list | tuple) or getattr(item, "ndim", 0) > 0 for item in value[0])
+    except (TypeError, IndexError, KeyError):
+        several = False
+    return [rows_from(run, widths, f"The predictions for {video.name}") for run in (value if several else [value])]

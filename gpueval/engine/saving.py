@@ -1,0 +1,88 @@
+"""The one guard on `save=`, and the record of what it wrote."""
+
+import contextlib
+import zlib
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+import msgspec
+
+from gpueval.errors import DataError, listing
+from gpueval.files import naming_failures, read_bytes, staged, write_file
+
+RESULT, EVIDENCE, REPORT, REPORT_FACTS = "result.json", "evidence.npz", "report.html", "report.json"
+_RECORD = ".gpueval-files.json"
+# A result's own files are told from a user's by their content, so that they can be copied without the record.
+_MARKS = {RESULT: b'"format_version"', EVIDENCE: b"about.npy", REPORT: b"gpueval", REPORT_FACTS: b'"sections"'}
+
+
+class _Written(msgspec.Struct):
+    split: str
+    checksums: list[int]  # the one before too, in case the run was killed while it moved files into place
+
+
+class _Earlier(msgspec.Struct):
+    split: str
+    timings: dict[str, float]
+    versions: dict[str, str]
+
+
+def require_own(folder: Path, files: Iterable[Path] = (), split: str | None = None) -> None:
+    """Raise if saving would replace a result's or these files, unless gpueval wrote them, and for `split` if given."""
+    with naming_failures("write to", folder):
+        for name, mark in _MARKS.items():
+            if (folder / name).is_file() and mark not in read_bytes(folder / name):
+                raise _foreign(folder / name)
+        present = [path for path in files if path.is_file()]
+    record = _read_record(folder, present)
+    for path in present:
+        own = record.get(path.relative_to(folder).as_posix())
+        if own is None or _checksum(path) not in own.checksums:
+            raise _foreign(path)
+        if split not in (None, own.split):
+            raise DataError(f"Saving would replace {path}, a result of the split {own.split!r}. Save elsewhere.")
+
+
+def save_files(folder: Path, write: Callable[[Path], list[str]], earlier: Sequence[Path], split: str) -> list[str]:
+    """Have `write` fill a scratch folder, and move its files in. Any other `earlier` one is renamed. Gives warnings."""
+    with staged(folder) as scratch:
+        warnings = write(scratch)
+        new = {folder / path.relative_to(scratch): _checksum(path) for path in scratch.rglob("*") if path.is_file()}
+        present = [path for path in dict.fromkeys([*new, *earlier]) if path.is_file()]
+        require_own(folder, present)
+        record = _read_record(folder, present)
+        for path, checksum in new.items():
+            before = [_checksum(path)] if path.is_file() else []
+            record[path.relative_to(folder).as_posix()] = _Written(split, [checksum, *before])
+        write_file(folder / _RECORD, msgspec.json.encode(record))
+        forget_saved(folder)
+    with naming_failures("rename files in", folder):
+        old = [str(path.replace(path.with_suffix(".old")).relative_to(folder)) for path in present if path not in new]
+    return warnings + [f"An earlier run's other files now end in .old: {listing(old, 3)}."] * bool(old)
+
+
+def forget_saved(folder: Path) -> None:
+    """Remove an earlier result, which would misdescribe the files about to replace its own."""
+    for name in _MARKS:
+        (folder / name).unlink(missing_ok=True)
+
+
+def _read_record(folder: Path, present: Sequence[Path]) -> dict[str, _Written]:
+    """Version 0.1.0 kept none. There the files are ours if the result beside them comes from running a model."""
+    with contextlib.suppress(DataError, msgspec.DecodeError):
+        if (folder / _RECORD).exists():
+            return msgspec.json.decode(read_bytes(folder / _RECORD), type=dict[str, _Written])
+        run = msgspec.json.decode(read_bytes(folder / RESULT), type=_Earlier) if present else None
+        if run and run.versions.get("gpueval") == "0.1.0" and "gathering" in run.timings and run.split != "validation":
+            return {path.relative_to(folder).as_posix(): _Written(run.split, [_checksum(path)]) for path in present}
+    return {}
+
+
+def _checksum(path: Path) -> int:
+    return zlib.crc32(read_bytes(path))
+
+
+def _foreign(path: Path) -> DataError:
+    return DataError(
+        f"Saving would replace {path}, which gpueval did not write or which was changed since. Save elsewhere."
+    )

@@ -1,0 +1,193 @@
+"""Options. Each is one dataclass field, which gives its keyword, flag, help and check. Nothing here imports torch."""
+
+import importlib
+import math
+import operator
+import os
+import re
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, fields, replace
+from numbers import Real
+from typing import Any, ClassVar, SupportsIndex, TypeVar, cast
+
+from gpueval.errors import GpuevalError, ModelError, OptionError, listing, require_choice
+from gpueval.files import PathLike
+
+AnyOptions = TypeVar("AnyOptions", bound="Options")
+
+
+@dataclass(frozen=True)
+class Kind:
+    """The values that an option takes."""
+
+    wanted: str  # completes "must be"
+    clean: Callable[[Any], object]  # gives the value to keep, or None to refuse it
+    parse: Callable[[str], object] | None = str  # of a flag's text. None: no flag. `bool`: a flag without a value
+    choices: tuple[str, ...] = ()
+
+    def check(self, name: str, value: object) -> object:
+        try:
+            cleaned = self.clean(value)
+        except GpuevalError:
+            raise
+        except (TypeError, ValueError):
+            cleaned = None
+        if self.choices:
+            require_choice(name, cleaned or value, self.choices)
+        if cleaned is None:
+            raise OptionError(f"{name} must be {self.wanted}, not {value!r:.100}.")
+        return cleaned
+
+    def read(self, text: str) -> object:
+        """Text that does not parse stays text, so that `check` refuses it as it would from Python."""
+        try:
+            return self.parse(text) if self.parse else text
+        except GpuevalError:
+            raise
+        except ValueError:
+            return text
+
+
+@dataclass(frozen=True)
+class Option:
+    kind: Kind
+    help: str
+    with_model: bool = False  # only `evaluate` takes it
+    recorded: bool = True  # in results and the resume fingerprint
+
+
+def option(default: object, kind: Kind, help: str, *, with_model: bool = False, recorded: bool = True) -> Any:
+    return field(default=default, metadata={"option": Option(kind, help, with_model, recorded)})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """Checks its options when it is made. `code` names the class that acts on them, as "module:Class"."""
+
+    code: ClassVar[str]
+
+    def __post_init__(self) -> None:
+        for name, own in self.declared().items():
+            if (value := getattr(self, name)) is not None:
+                object.__setattr__(self, name, own.kind.check(name, value))
+
+    def given(self: AnyOptions, values: Mapping[str, object]) -> AnyOptions:
+        """With those of the values that are its own options. None stands for the default."""
+        return replace(self, **{name: values[name] for name in self.declared() if values.get(name) is not None})
+
+    @classmethod
+    def declared(cls) -> dict[str, Option]:
+        return {own.name: own.metadata["option"] for own in fields(cls) if "option" in own.metadata}
+
+
+def choice(*choices: str) -> Kind:
+    def clean(value: str) -> str:
+        return value.lower() if isinstance(value, str) and value.lower() in choices else value
+
+    return Kind(listing(choices), clean, choices=choices)
+
+
+def count(least: int) -> Kind:
+    def clean(value: SupportsIndex) -> int | None:
+        return operator.index(value) if not isinstance(value, bool) and operator.index(value) >= least else None
+
+    return Kind(f"a whole number, {least} or more", clean, _number)
+
+
+def number(wanted: str = "a number", fits: Callable[[float], bool] = lambda _: True) -> Kind:
+    def clean(value: object) -> float | None:
+        real = isinstance(value, Real) and not isinstance(value, bool) and not math.isnan(value)
+        return float(cast(Real, value)) if real and fits(cast(float, value)) else None
+
+    return Kind(wanted, clean, _number)
+
+
+def numbers(wanted: str, fits: Callable[[tuple[float, ...]], bool], separators: str = ",") -> Kind:
+    """One number or several, which are kept as a tuple."""
+
+    def clean(given: object) -> tuple[float, ...] | None:
+        import numpy as np
+
+        array = np.atleast_1d(np.asarray(given))
+        if array.dtype.kind not in "iuf" or array.ndim != 1 or not len(array) or not np.isfinite(array).all():
+            return None
+        # By way of the shortest decimals, so that a float32 0.55 means 0.55.
+        values = tuple(_number(str(value)) for value in array)
+        return values if fits(values) else None
+
+    return Kind(wanted, clean, lambda text: list(map(_number, re.split(f"[{separators}]", text))))
+
+
+def _number(text: str) -> float:
+    return int(text) if text.strip().lstrip("-").isdecimal() else float(text)
+
+
+def split_names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",")]
+
+
+def clean_names(given: Iterable[str]) -> list[str] | None:
+    names = [] if isinstance(given, str) else list(given)
+    return list(map(str, names)) if names and all(isinstance(name, str) and name.strip() for name in names) else None
+
+
+def import_object(name: str) -> Any:
+    """The object at "package.module:attribute", looking in the current folder too, as `python -m` does."""
+    module, _, attribute = name.partition(":")
+    if not all(part.isidentifier() for part in [*module.split("."), attribute]):
+        raise OptionError(f"{name!r} is not of the form package.module:name.")
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    try:
+        return getattr(importlib.import_module(module), attribute)
+    except (ImportError, AttributeError) as error:
+        raise ModelError(f"Cannot import {name}: {error}. Check the name and PYTHONPATH.") from error
+
+
+def imported(text: str) -> object:
+    return import_object(text) if ":" in text else text
+
+
+def anything(parse: Callable[[str], object] | None = str) -> Kind:
+    """For a value that only its user can judge, such as a tensor."""
+    return Kind("", lambda value: value, parse)
+
+
+FLAG = Kind("True or False", lambda value: bool(value) if value in (True, False) else None, bool)
+PATH = Kind("a path", lambda value: value if isinstance(value, str | os.PathLike) else None)
+FUNCTION = Kind("a function", lambda value: value if callable(value) else None, imported)
+NAMES = Kind("a list of names", clean_names, split_names)
+FRACTION = number("a number above 0 and at most 1", lambda value: 0 < value <= 1)
+BACKENDS = ("auto", "triton", "torch")
+_PRECISIONS = ("float16", "bfloat16")
+
+
+def _precision(value: object) -> object:
+    if not isinstance(value, bool):
+        require_choice("autocast", value := str(value).removeprefix("torch."), _PRECISIONS)
+    return value
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(Options):
+    """The arguments that every benchmark takes."""
+
+    root: Any = option(None, anything(), "the data set (default: $GPUEVAL_DATA, ./data or ~/data)")
+    split: str | None = option(None, anything(), "default: the one that papers report")
+    limit: int | None = option(None, count(1), "score only the first N")
+    save: PathLike | None = option(
+        None, replace(PATH, wanted="a folder"), "a folder for the result, its report and files"
+    )
+    name: str | None = option(None, anything(), "what reports and comparisons call the result")
+    device: Any = option(None, anything(), "cpu, cuda or cuda:N")
+    backend: str = option("auto", choice(*BACKENDS), "whether kernels or their torch twins run")
+    batch_size: int = option(8, count(1), "frames in a forward pass", with_model=True)
+    num_workers: int | None = option(None, count(0), "loader processes", with_model=True)
+    autocast: bool | str = option(False, Kind("", _precision), "mixed precision: float16 or bfloat16", with_model=True)
+    resume: bool = option(False, FLAG, "continue a killed run from its --save folder", with_model=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.resume and self.save is None:
+            raise OptionError("resume needs save=, the folder of the run to continue.")

@@ -1,1 +1,0 @@
-"""Each benchmark's rules: tables in, `Scores` out. No files and no printing."""

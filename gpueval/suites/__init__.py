@@ -1,1 +1,0 @@
-"""One module for each benchmark family, joining its data set, its runner and its protocol."""

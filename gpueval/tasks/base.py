@@ -1,0 +1,65 @@
+"""What the path from a model to a result asks of a task and of a protocol."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, Generic, TypeVar
+
+import torch
+
+from gpueval.datasets.batches import Batch
+from gpueval.engine.session import Session
+from gpueval.options import AnyOptions
+from gpueval.structures.notes import Noted
+from gpueval.structures.scores import Scores
+from gpueval.structures.tables import Table
+from gpueval.tasks.labels import Classes
+
+AnyProtocol = TypeVar("AnyProtocol", bound="BaseProtocol[Any]")
+
+
+class BaseProtocol(ABC, Generic[AnyOptions]):
+    """Scoring rules: tables in, `Scores` out."""
+
+    convention: str
+    headline: str  # the metric that the field ranks by
+
+    def __init__(self, options: AnyOptions) -> None:
+        self.options = options
+
+    def needs(self) -> dict[str, object]:
+        """What the data set's reader must be told."""
+        return {}
+
+    def judge(self, truth: Any) -> list[str]:
+        """Check the options against the ground truth, before any work, and say where they are not the official ones."""
+        return []
+
+    @abstractmethod
+    def score(self, truth: Any, predictions: Any, backend: str) -> Scores: ...
+
+
+class Task(ABC, Generic[AnyOptions, AnyProtocol]):
+    """What a model takes and gives. Each method ends in the predictions that the protocol scores."""
+
+    def __init__(self, options: AnyOptions, protocol: AnyProtocol) -> None:
+        self.options, self.protocol = options, protocol
+
+    @abstractmethod
+    def read(self, split: Any, given: Any, classes: Classes | None, device: torch.device) -> Noted[Any]:
+        """From files or from memory."""
+
+    @abstractmethod
+    def run(self, split: Any, model: Any, classes: Classes | None, session: Session) -> Noted[Any]:
+        """Run the model on this rank's share, and return all ranks' predictions."""
+
+
+class BatchTask(Task[AnyOptions, AnyProtocol]):
+    """A task whose ground truth can come from a training loop too."""
+
+    @abstractmethod
+    def tabulate(self, batch: Batch) -> tuple[Table, ...]:
+        """The batch as tables, with no host read. An empty batch gives the same column types and row shapes."""
+
+    @abstractmethod
+    def assemble(self, tables: Sequence[Any], ids: Sequence[object], classes: Classes | None) -> tuple[Any, Noted[Any]]:
+        """The ground truth and the predictions in all batches' tables, whose rows come in frame order."""

@@ -1,0 +1,51 @@
+"""The options of 3D detection and of KITTI's protocol."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from gpueval.errors import OptionError, listing
+from gpueval.options import FLAG, FUNCTION, Kind, Options, anything, choice, clean_names, imported, option, split_names
+from gpueval.tasks.detection.options import CATEGORIES, Detection
+
+TOOLKITS = ("openpcdet", "mmdet3d", "second", "sa-ssd")
+_SCORED = ("Car", "Pedestrian", "Cyclist", "Van", "Person_sitting")
+
+
+def _types(given: Iterable[str]) -> list[str] | None:
+    spellings = {name.casefold(): name for name in _SCORED}
+    known = [spellings.get(name.strip().casefold(), "") for name in clean_names(given) or [""]]
+    return list(dict.fromkeys(known)) if all(known) and not isinstance(given, set) else None
+
+
+_HEAD = Kind("", lambda value: value if isinstance(value, Mapping) else choice(*TOOLKITS).check("head", value))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Detection3d(Detection):
+    code = "gpueval.tasks.detection3d.task:Detection3dTask"
+
+    projection: str | None = option(None, choice("exact", *TOOLKITS), "how 3D boxes become 2D ones")
+    inputs: Sequence[str] | None = option(
+        None, anything(split_names), "what the model takes, such as points,calib", with_model=True
+    )
+    voxelize: Any = option(None, FUNCTION, "package.module:function from a point cloud to its voxels", with_model=True)
+    full_cloud: bool = option(False, FLAG, "keep the points outside the camera's view", with_model=True)
+    head: str | Mapping[str, Any] | None = option(
+        None, _HEAD, f"decode raw anchor outputs as one of {listing(TOOLKITS)}", with_model=True
+    )
+    anchors: Any = option(None, anything(imported), "package.module:tensor with that head's anchors", with_model=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.anchors is not None and self.head is None:
+            raise OptionError("anchors needs head=, which says whose decoding they follow.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class KittiRules(Options):
+    code = "gpueval.tasks.detection3d.protocols.kitti.protocol:KittiProtocol"
+
+    categories: list[str] = option(
+        _SCORED[:3], Kind(f"a list from {listing(_SCORED)}", _types, split_names), CATEGORIES
+    )

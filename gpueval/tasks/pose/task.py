@@ -1,0 +1,112 @@
+"""Pose estimation and tracking: a video's frames go in, and each person's joints and track come out."""
+
+from dataclasses import replace
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from gpueval.datasets.images import require_images
+from gpueval.datasets.posetrack.documents import Listing
+from gpueval.datasets.posetrack.outputs import Candidates, box_around, from_pose_dicts
+from gpueval.datasets.posetrack.results import read_boxes, require_distinct_tracks
+from gpueval.datasets.posetrack.split import PoseTrackSplit
+from gpueval.datasets.split import pair_frames
+from gpueval.engine.building import load_model
+from gpueval.engine.fingerprint import modules_in
+from gpueval.engine.models import borrowed, require_unsharded, unwrap
+from gpueval.engine.session import Session
+from gpueval.errors import OptionError
+from gpueval.structures.joints import Skeleton
+from gpueval.structures.notes import Departure, Noted
+from gpueval.structures.poses import People, Poses
+from gpueval.structures.tables import Detections
+from gpueval.tasks.base import Task
+from gpueval.tasks.detection.adapters.base import Detector
+from gpueval.tasks.detection.options import Detection
+from gpueval.tasks.detection.running import DetectionRun
+from gpueval.tasks.labels import Classes, refuse_classes
+from gpueval.tasks.pose.adapters.top_down import TopDown
+from gpueval.tasks.pose.options import Pose
+from gpueval.tasks.pose.protocols.posetrack.protocol import PoseTrackProtocol
+from gpueval.tasks.pose.running import PoseRun
+
+
+class PoseTask(Task[Pose, PoseTrackProtocol]):
+    def read(self, split: PoseTrackSplit, given: Any, classes: Classes | None, device: torch.device) -> Noted[Poses]:
+        refuse_classes(classes, "poses", "joints")
+        if split.is_own_form(given):
+            return split.read(given)
+
+        def convert(outputs: dict[int, object]) -> Noted[Poses]:
+            people = from_pose_dicts(
+                list(outputs.values()), list(outputs), split.data.truth.names, _skeleton(split), device
+            )
+            people.require_finite(split.data.truth.names)
+            return _scored(split, "The predictions", people)
+
+        return pair_frames(split, given).then(convert)
+
+    def run(self, split: PoseTrackSplit, model: Any, classes: Classes | None, session: Session) -> Noted[Poses]:
+        own, data, pairing = self.options, split.data, split.pairing()
+        if classes is not None and own.detector is None:
+            raise OptionError("classes names the labels of detector=, and there is none. Did you mean joints?")
+        sequences = [[frame for frame in data.frames_of(one) if frame < split.scored] for one in pairing.needed]
+        frames, boxes, uses_truth = list(chain(*sequences)), None, own.person_boxes == "ground-truth"
+        if own.person_boxes is not None:
+            boxes = (
+                _true_boxes(data.truth.people)
+                if uses_truth
+                else read_boxes(Path(own.person_boxes).expanduser(), pairing)
+            )
+            boxes = boxes.where(torch.isin(boxes.frame, boxes.frame.new_tensor(frames)))
+            frames = boxes.frame.unique().tolist()
+            # Boxes of the labelled frames alone: the gaps between those frames must not end every track.
+            if pairing.scored[frames].all():
+                sequences = [[frame for frame in one if pairing.scored[frame]] for one in sequences]
+        paths = split.input_files()["images"]
+        require_images(
+            [paths[frame] for frame in frames], "Running a model needs the folder `images` beside `posetrack_data`."
+        )
+        run = PoseRun(session, own, paths, data.truth.names, sequences)
+        if own.is_top_down:
+            boxes = self._detect(run, frames, classes) if boxes is None else boxes.to(session.device)
+            boxes = boxes if own.box_threshold is None else boxes.where(boxes.score >= own.box_threshold)
+            people = run.top_down(TopDown(model, _skeleton(split), own, session.backend), boxes)
+        else:
+            people = run.whole_frames(Detector(model, own), _skeleton(split))
+        notes = pairing.warnings() + [Departure.because("The person boxes are the ground truth's")] * uses_truth
+        found = _scored(split, "The model's output", people).adding(*notes, adapter="whole-frame")
+        return (
+            found.adding(adapter="top-down", person_boxes=str(own.person_boxes or "detector"))
+            if own.is_top_down
+            else found
+        )
+
+    def _detect(self, run: PoseRun, frames: list[int], classes: Classes | None) -> Detections:
+        given = self.options.detector
+        detector = unwrap(load_model(given) if isinstance(given, str) else given)
+        require_unsharded(modules_in(detector))
+        paths, names = [run.paths[frame] for frame in frames], [run.names[frame] for frame in frames]
+        with borrowed(detector, run.session.device):
+            boxes = DetectionRun(run.session, Detection(), paths, names).boxes(detector, classes, ["person"]).value
+        return replace(boxes, frame=boxes.frame.new_tensor(frames)[boxes.frame])
+
+
+def _skeleton(split: PoseTrackSplit) -> Skeleton:
+    return split.skeleton or Skeleton.named("coco")
+
+
+def _scored(split: PoseTrackSplit, source: str, people: Candidates) -> Noted[Poses]:
+    poses = people.scored(_skeleton(split))
+    require_distinct_tracks(poses, Listing(source, list(split.data.truth.names), split.data.ids))
+    return Noted(poses, [] if split.skeleton else _skeleton(split).doubts(people.points))
+
+
+def _true_boxes(people: People) -> Detections:
+    """Each person's `bbox`, or else the rectangle around their joints."""
+    people = people.where(~people.points[..., 0].isnan().all(1))
+    sized = (people.box[:, 2:] > people.box[:, :2]).all(1, keepdim=True)
+    boxes = torch.where(sized, people.box, box_around(people.points))
+    return Detections(people.frame, torch.zeros_like(people.frame), boxes.new_ones(len(boxes)), boxes)
