@@ -27,7 +27,7 @@ from gpueval.ops.backend import LARGE_SCORING_ROWS
 from gpueval.options import Settings
 from gpueval.pipeline import Pipeline, announce
 from gpueval.report.result import Result
-from gpueval.structures.notes import Noted
+from gpueval.structures.scores import Noted
 from gpueval.structures.tables import Movable
 from gpueval.tasks.labels import Classes
 from gpueval.version import __version__
@@ -79,7 +79,9 @@ def evaluate(
     """
     pipeline = _pipeline(evaluate, benchmark, options, with_model=True)
     of_run = {"batch_size": batch_size, "num_workers": num_workers, "autocast": autocast, "resume": resume}
-    settings = Settings(root=root, split=split, limit=limit, save=save, backend=backend).given(of_run)
+    settings = Settings().given(
+        of_run | {"root": root, "split": split, "limit": limit, "save": save, "backend": backend}
+    )
     loaded = unwrap(load_model(model) if isinstance(model, str) else model)
     name, model = name or (model if isinstance(model, str) else _name_of(loaded)), loaded
     require_unsharded(modules_in(model))

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from gpueval.catalog import find_benchmark, known_benchmarks
-from gpueval.datasets.batches import Batch
+from gpueval.datasets.predictions import Batch
 from gpueval.default_device import shielded
 from gpueval.engine.devices import choose_device
 from gpueval.engine.ranks import Ranks
@@ -22,7 +22,7 @@ from gpueval.errors import DataError, OptionError, listing
 from gpueval.options import Settings
 from gpueval.pipeline import Pipeline, announce
 from gpueval.report.result import Result
-from gpueval.structures.notes import Departure
+from gpueval.structures.scores import Departure
 from gpueval.structures.tables import Table
 from gpueval.tasks.base import BatchTask
 from gpueval.tasks.labels import Classes

@@ -9,7 +9,9 @@ import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from numbers import Real
-from typing import Any, ClassVar, SupportsIndex, TypeVar, cast
+from typing import Any, ClassVar, SupportsIndex, TypeVar
+
+from typing_extensions import dataclass_transform
 
 from gpueval.errors import GpuevalError, ModelError, OptionError, listing, require_choice
 from gpueval.files import PathLike
@@ -61,11 +63,15 @@ def option(default: object, kind: Kind, help: str, *, with_model: bool = False, 
     return field(default=default, metadata={"option": Option(kind, help, with_model, recorded)})
 
 
+@dataclass_transform(frozen_default=True, kw_only_default=True)
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """Checks its options when it is made. `code` names the class that acts on them, as "module:Class"."""
+    """Each subclass is a frozen dataclass, checked when it is made. `code` names the "module:Class" that acts on it."""
 
     code: ClassVar[str]
+
+    def __init_subclass__(cls) -> None:
+        dataclass(frozen=True, kw_only=True)(cls)
 
     def __post_init__(self) -> None:
         for name, own in self.declared().items():
@@ -73,8 +79,9 @@ class Options:
                 object.__setattr__(self, name, own.kind.check(name, value))
 
     def given(self: AnyOptions, values: Mapping[str, object]) -> AnyOptions:
-        """With those of the values that are its own options. None stands for the default."""
-        return replace(self, **{name: values[name] for name in self.declared() if values.get(name) is not None})
+        """Made anew, with those of the values that are its own options. None stands for the default."""
+        fixed = {own.name: getattr(self, own.name) for own in fields(self) if "option" not in own.metadata}
+        return type(self)(**fixed, **{name: values[name] for name in self.declared() if values.get(name) is not None})
 
     @classmethod
     def declared(cls) -> dict[str, Option]:
@@ -96,27 +103,28 @@ def count(least: int) -> Kind:
 
 
 def number(wanted: str = "a number", fits: Callable[[float], bool] = lambda _: True) -> Kind:
-    def clean(value: object) -> float | None:
-        real = isinstance(value, Real) and not isinstance(value, bool) and not math.isnan(value)
-        return float(cast(Real, value)) if real and fits(cast(float, value)) else None
-
-    return Kind(wanted, clean, _number)
+    return Kind(wanted, lambda value: float(value) if _is_number(value) and fits(value) else None, _number)
 
 
 def numbers(wanted: str, fits: Callable[[tuple[float, ...]], bool], separators: str = ",") -> Kind:
     """One number or several, which are kept as a tuple."""
 
-    def clean(given: object) -> tuple[float, ...] | None:
-        import numpy as np
-
-        array = np.atleast_1d(np.asarray(given))
-        if array.dtype.kind not in "iuf" or array.ndim != 1 or not len(array) or not np.isfinite(array).all():
-            return None
+    def clean(given: Any) -> tuple[float, ...] | None:
         # By way of the shortest decimals, so that a float32 0.55 means 0.55.
-        values = tuple(_number(str(value)) for value in array)
+        items: list[Any] = list(given) if isinstance(given, Iterable) and getattr(given, "ndim", None) != 0 else [given]
+        items = [
+            own.numpy()[()] if hasattr(own, "numpy") else own[()] if hasattr(own, "shape") else own for own in items
+        ]
+        if not items or not all(_is_number(own) and math.isfinite(own) for own in items):
+            return None
+        values = tuple(_number(str(own)) for own in items)
         return values if fits(values) else None
 
     return Kind(wanted, clean, lambda text: list(map(_number, re.split(f"[{separators}]", text))))
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and not math.isnan(value)
 
 
 def _number(text: str) -> float:
@@ -169,7 +177,6 @@ def _precision(value: object) -> object:
     return value
 
 
-@dataclass(frozen=True, kw_only=True)
 class Settings(Options):
     """The arguments that every benchmark takes."""
 

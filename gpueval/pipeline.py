@@ -16,8 +16,7 @@ from gpueval.errors import GpuevalWarning
 from gpueval.ops.backend import scoring_backend
 from gpueval.options import Options, Settings
 from gpueval.report.result import Result
-from gpueval.structures.notes import Departure, Noted
-from gpueval.structures.scores import Scores
+from gpueval.structures.scores import Departure, Noted, Scores
 from gpueval.structures.tables import GroundTruth, Movable
 from gpueval.tasks.base import BaseProtocol, Task
 
@@ -48,7 +47,7 @@ class Pipeline:
 
     def score(self, truth: GroundTruth[Movable] | None, predictions: Movable, session: Session) -> Scores:
         if truth is None:
-            note = "This split has no published labels, so nothing was scored. save= writes the files to submit."
+            note = "This split has no labels in public, so nothing was scored. save= writes the files to submit."
             return Scores(
                 {self.protocol.headline: math.nan}, {}, [], [Departure(note)], {"detections": len(predictions)}
             )

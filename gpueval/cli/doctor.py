@@ -11,13 +11,23 @@ from typing import Any
 import torch
 
 from gpueval.catalog import find_benchmark
-from gpueval.engine import health
-from gpueval.engine.devices import choose_device, describe_device
+from gpueval.engine.devices import (
+    AMPLE_SHARED_BYTES,
+    MORE_SHARED_MEMORY,
+    SHARED_MEMORY,
+    capability_of,
+    choose_device,
+    describe_device,
+    free_shared_bytes,
+    missing_bfloat16,
+    missing_code,
+    opencv_clash,
+)
 from gpueval.errors import BackendError, DataError, OptionError, listing
 from gpueval.ops.backend import Operation, all_operations, missing_build_tools
 from gpueval.options import Settings
 from gpueval.pipeline import Pipeline
-from gpueval.structures.notes import Departure
+from gpueval.structures.scores import Departure
 from gpueval.version import __version__
 
 # The compiler aborts the process on a number that it does not know.
@@ -69,10 +79,8 @@ def check_machine(
 
     triton = importlib.import_module("triton").__version__ if has_triton else "not installed"
     print(f"gpueval {__version__}, torch {torch.__version__}, Triton {triton}")
-    print(
-        f"device: {describe_device(chosen)}" + (f", sm_{health.capability_of(chosen)}" if chosen.type == "cuda" else "")
-    )
-    obstacles = [capability and health.missing_code(capability), has_triton and missing_build_tools()]
+    print(f"device: {describe_device(chosen)}" + (f", sm_{capability_of(chosen)}" if chosen.type == "cuda" else ""))
+    obstacles = [capability and missing_code(capability), has_triton and missing_build_tools()]
     for problem in filter(None, [*obstacles, *_cautions(chosen, capability)]):
         print(f"note: {problem}")
     if capability is not None:
@@ -108,10 +116,10 @@ def _capability(target: str) -> int:
 
 def _cautions(device: torch.device, target: int | None) -> Iterator[str | None]:
     if target is not None or device.type == "cuda":
-        yield health.missing_bfloat16(target or health.capability_of(device))
-    yield health.opencv_clash()
-    if (free := health.free_shared_bytes()) < health.AMPLE_SHARED_BYTES:
-        yield f"{health.SHARED_MEMORY} has only {free / 1e6:.0f} MB for loader workers. {health.MORE_SHARED_MEMORY}"
+        yield missing_bfloat16(target or capability_of(device))
+    yield opencv_clash()
+    if (free := free_shared_bytes()) < AMPLE_SHARED_BYTES:
+        yield f"{SHARED_MEMORY} has only {free / 1e6:.0f} MB for loader workers. {MORE_SHARED_MEMORY}"
 
 
 def _set_triton_mode(interpret: bool) -> bool:

@@ -24,8 +24,8 @@ from gpueval.structures.scores import Array
 from gpueval.tasks.detection3d.checks import slot_warnings
 from gpueval.tasks.detection3d.options import KittiRules
 from gpueval.tasks.detection3d.protocols.kitti.counting import Slots, average_precision
+from gpueval.tasks.detection3d.protocols.kitti.protocol import KittiScorer
 from gpueval.tasks.detection3d.protocols.kitti.rules import DIFFICULTIES, LOOSE, MIN_OVERLAPS, STRICT, TESTS
-from gpueval.tasks.detection3d.protocols.kitti.scoring import KittiScorer
 
 _Curves = dict[str, NDArray[np.float64]]  # [class, difficulty, strict or loose, slot]
 

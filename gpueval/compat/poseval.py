@@ -15,8 +15,8 @@ from gpueval.files import require_writable, write_file
 from gpueval.options import Settings
 from gpueval.pipeline import Pipeline
 from gpueval.structures.joints import GROUPS, JOINTS
-from gpueval.structures.notes import Departure
-from gpueval.tasks.pose.protocols.posetrack.scoring import PoseTrackScorer
+from gpueval.structures.scores import Departure
+from gpueval.tasks.pose.protocols.posetrack.protocol import PoseTrackScorer
 
 
 @dataclass(frozen=True)

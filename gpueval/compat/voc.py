@@ -11,7 +11,7 @@ from gpueval.datasets.voc.results import read_class_files
 from gpueval.default_device import shielded
 from gpueval.files import PathLike
 from gpueval.options import FRACTION
-from gpueval.tasks.detection.protocols.voc.scoring import VocScorer
+from gpueval.tasks.detection.protocols.voc import VocScorer
 
 
 @shielded()

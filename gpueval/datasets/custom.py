@@ -1,7 +1,6 @@
 """A plug-in's data set, as a split of the format whose protocol it uses."""
 
 import math
-from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
@@ -14,10 +13,9 @@ import torch
 from gpueval.datasets.coco.split import CocoSplit
 from gpueval.datasets.options import CocoFormat, CustomFormat
 from gpueval.datasets.predictions import BOXES, LABELS, Field, dict_columns
-from gpueval.datasets.roots import find_root
-from gpueval.datasets.split import judge_size
+from gpueval.datasets.split import find_root, judge_size, require_distinct
 from gpueval.datasets.voc.split import VocSplit
-from gpueval.errors import DataError, listing
+from gpueval.errors import DataError
 from gpueval.files import naming_failures
 from gpueval.options import Settings
 from gpueval.structures.coco import from_corners
@@ -55,8 +53,7 @@ def _tabulate(records: Sequence[Mapping[str, Any]], source: str) -> tuple[Any, .
         if not isinstance(record, Mapping) or not {"image_id", "boxes", "labels"} <= record.keys():
             raise DataError(f"{source}[{index}] must be a dict with image_id, boxes and labels, not {record!r:.100}.")
     ids = [np.asarray(record["image_id"]).item() for record in records]
-    if repeated := [name for name, uses in Counter(map(str, ids)).items() if uses > 1]:
-        raise DataError(f"{source} gives {listing(repeated, 5)} more than once. Give one dict for each image.")
+    require_distinct(list(map(str, ids)), source)
     labels = [np.ravel(record["labels"]).astype(str).tolist() for record in records]
     if not (names := sorted(set(chain(*labels)))):
         raise DataError(f"{source} gives no boxes. Check root and split.")

@@ -1,7 +1,6 @@
 """The file formats, with their options."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,6 @@ from gpueval.options import FLAG, NAMES, PATH, Options, anything, option, split_
 _SEQUENCES = "the sequences to score, separated by commas"
 
 
-@dataclass(frozen=True, kw_only=True)
 class VocFormat(Options):
     code = "gpueval.datasets.voc.split:VocSplit"
 
@@ -19,14 +17,12 @@ class VocFormat(Options):
     download: bool = option(False, FLAG, "fetch the data set if it is missing", recorded=False)
 
 
-@dataclass(frozen=True, kw_only=True)
 class CocoFormat(Options):
     code = "gpueval.datasets.coco.split:CocoSplit"
 
     images: PathLike | None = option(None, PATH, "the images' folder, if not beside the annotations", with_model=True)
 
 
-@dataclass(frozen=True, kw_only=True)
 class CustomFormat(Options):
     """A plug-in's files, which its `read` turns into one dict for each image."""
 
@@ -35,14 +31,12 @@ class CustomFormat(Options):
     read: Callable[[Path, str], Iterable[Mapping[str, Any]]]
 
 
-@dataclass(frozen=True, kw_only=True)
 class KittiFormat(Options):
     code = "gpueval.datasets.kitti.split:KittiSplit"
 
     ground_truth: Any = option(None, anything(None), "labels in memory, in place of root", recorded=False)
 
 
-@dataclass(frozen=True, kw_only=True)
 class PoseTrackFormat(Options):
     code = "gpueval.datasets.posetrack.split:PoseTrackSplit"
 
@@ -53,17 +47,14 @@ class PoseTrackFormat(Options):
     )
 
 
-@dataclass(frozen=True, kw_only=True)
 class VideoFormat(Options):
     edition: str
     sequences: list[str] | None = option(None, NAMES, _SEQUENCES)
 
 
-@dataclass(frozen=True, kw_only=True)
 class OtbFormat(VideoFormat):
     code = "gpueval.datasets.tracking.split:OtbSplit"
 
 
-@dataclass(frozen=True, kw_only=True)
 class VotFormat(VideoFormat):
     code = "gpueval.datasets.tracking.split:VotSplit"

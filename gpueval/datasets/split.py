@@ -1,18 +1,20 @@
 """An opened split of a data set, in whatever format, and the one way in which predictions find their frames."""
 
 import os
+import re
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Generic
 
 import numpy as np
 from torch import Tensor
 
-from gpueval.errors import DataError, counted, listing
+from gpueval.errors import DataError, OptionError, counted, listing
+from gpueval.files import PathLike
 from gpueval.options import Options, Settings
-from gpueval.structures.notes import Departure, Noted
+from gpueval.structures.scores import Departure, Noted
 from gpueval.structures.tables import AnyMovable, GroundTruth
 
 
@@ -164,3 +166,49 @@ def judge_size(
         return []
     fact = f"has {' or '.join(f'{size:,}' for size in official)}" if official else "is no official split"
     return [Departure.because(f"Scored a subset or another list of {listed:,} {unit}, where {title} {fact}")]
+
+
+def data_folders(root: PathLike | None) -> list[Path]:
+    """Where to look, in order."""
+    places = [root] if root is not None else [os.environ.get("GPUEVAL_DATA"), "data", "~/data"]
+    return [Path(place).expanduser().absolute() for place in places if place is not None and place != ""]
+
+
+def find_root(
+    root: PathLike | None, below: Sequence[str], fits: Callable[[Path], bool], wanted: str, advice: str = ""
+) -> Path:
+    """The first folder that `fits`, trying the relative paths `below` each place and then the place itself."""
+    tried = [folder / step for folder in data_folders(root) for step in (*below, "")]
+    for candidate in tried:
+        if fits(candidate):
+            return candidate
+    raise DataError(f"Cannot find {wanted}. Tried: {listing(tried)}. Pass root= (--root) or set GPUEVAL_DATA.{advice}")
+
+
+def require_distinct(ids: list[str], source: object) -> list[str]:
+    if not ids:
+        raise DataError(f"{source} lists no images. It needs one id for each.")
+    if repeated := [name for name, uses in Counter(ids).items() if uses > 1]:
+        raise DataError(f"{source} lists {listing(repeated, 5)} more than once. Remove the repeats.")
+    return ids
+
+
+def name_key(name: str) -> str:
+    """The same for Jogging-1, jogging_1 and Jogging.1, and for Human4, whose only target is the second."""
+    key = re.sub(r"[-_. ]", "", re.sub(r"(?<=\d)[-_. ]+(?=\d)", "/", name.casefold()))  # 1_11 is not 11_1
+    return "human4/2" if key in ("human4", "human42") else key
+
+
+def choose_sequences(names: Iterable[str], wanted: Sequence[str] | None) -> list[str]:
+    """The names that the `sequences` option picks, in the data set's order."""
+    names = list(names)
+    uses = Counter(map(name_key, names))
+    if alike := [name for name in names if uses[name_key(name)] > 1]:
+        raise DataError(f"The sequences {listing(alike)} differ only in case or separators. Rename them.")
+    if wanted is None:
+        return names
+    known = set(map(name_key, names))
+    if unknown := [name for name in wanted if name_key(name) not in known]:
+        raise OptionError(f"Unknown sequences: {listing(unknown)}. Choose from: {listing(names, 100)}.")
+    keys = set(map(name_key, wanted))
+    return [name for name in names if name_key(name) in keys]

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.data import DataLoader, Dataset
 
-from gpueval.engine import health
+from gpueval.engine.devices import AMPLE_SHARED_BYTES, MORE_SHARED_MEMORY, SHARED_MEMORY, free_shared_bytes
 from gpueval.errors import GpuevalError
 
 Item = Any  # tensors and plain values, in tuples, lists and dicts
@@ -143,14 +143,12 @@ def choose_workers(
             pickle.dumps(_Frames(dataset))
         except (pickle.PicklingError, TypeError, RuntimeError) as error:
             return Workers(0, f"No loader workers ran, because {method} must pickle what they call: {error}.")
-    if (free := health.free_shared_bytes()) >= health.AMPLE_SHARED_BYTES:
+    if (free := free_shared_bytes()) >= AMPLE_SHARED_BYTES:
         return Workers(wanted)
     item_bytes = sum(leaf.nbytes for leaf in tree_leaves(dataset[batches[0][0]]) if isinstance(leaf, Tensor))
     # A worker has two batches waiting and one in use; the fourth allows for larger frames.
     fitting = free // max(4 * len(batches[0]) * item_bytes * ranks, 1)
     if fitting >= wanted:
         return Workers(wanted)
-    shortage = f"{health.SHARED_MEMORY} has only {free / 1e6:.0f} MB free"
-    return Workers(
-        fitting, f"{shortage}, so {fitting} loader workers ran instead of {wanted}. {health.MORE_SHARED_MEMORY}"
-    )
+    shortage = f"{SHARED_MEMORY} has only {free / 1e6:.0f} MB free"
+    return Workers(fitting, f"{shortage}, so {fitting} loader workers ran instead of {wanted}. {MORE_SHARED_MEMORY}")

@@ -11,7 +11,7 @@ from gpueval.errors import DataError, listing
 from gpueval.files import naming_failures, read_bytes, staged, write_file
 
 RESULT, EVIDENCE, REPORT, REPORT_FACTS = "result.json", "evidence.npz", "report.html", "report.json"
-_RECORD = ".gpueval-files.json"
+_RECORD = ".gpueval-files"
 # A result's own files are told from a user's by their content, so that they can be copied without the record.
 _MARKS = {RESULT: b'"format_version"', EVIDENCE: b"about.npy", REPORT: b"gpueval", REPORT_FACTS: b'"sections"'}
 
@@ -37,8 +37,10 @@ def require_own(folder: Path, files: Iterable[Path] = (), split: str | None = No
     record = _read_record(folder, present)
     for path in present:
         own = record.get(path.relative_to(folder).as_posix())
-        if own is None or _checksum(path) not in own.checksums:
+        if own is None:
             raise _foreign(path)
+        if _checksum(path) not in own.checksums:
+            raise DataError(f"Saving would replace {path}, which was changed after gpueval wrote it. Save elsewhere.")
         if split not in (None, own.split):
             raise DataError(f"Saving would replace {path}, a result of the split {own.split!r}. Save elsewhere.")
 
@@ -57,8 +59,10 @@ def save_files(folder: Path, write: Callable[[Path], list[str]], earlier: Sequen
         write_file(folder / _RECORD, msgspec.json.encode(record))
         forget_saved(folder)
     with naming_failures("rename files in", folder):
-        old = [str(path.replace(path.with_suffix(".old")).relative_to(folder)) for path in present if path not in new]
-    return warnings + [f"An earlier run's other files now end in .old: {listing(old, 3)}."] * bool(old)
+        for path in (old := [path for path in present if path not in new]):
+            path.replace(path.with_suffix(".old"))
+    names = listing((path.name for path in old), 3)
+    return warnings + [f"An earlier run's other files were renamed, and now end in .old: {names}."] * bool(old)
 
 
 def forget_saved(folder: Path) -> None:
@@ -83,6 +87,4 @@ def _checksum(path: Path) -> int:
 
 
 def _foreign(path: Path) -> DataError:
-    return DataError(
-        f"Saving would replace {path}, which gpueval did not write or which was changed since. Save elsewhere."
-    )
+    return DataError(f"Saving would replace {path}, which gpueval did not write. Save elsewhere.")

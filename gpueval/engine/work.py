@@ -1,4 +1,4 @@
-"""Dealing out units of work, such as frames or sequences, and collecting what every rank makes of them."""
+"""Splitting units of work, such as frames or sequences, across ranks, and collecting what every rank makes of them."""
 
 import contextlib
 import heapq

@@ -1,4 +1,4 @@
-"""VOC's and COCO's matching. The bits of an int64 are 4 size ranges of 16 thresholds."""
+"""The matching of VOC, COCO and KITTI. For COCO the bits of an int64 are 4 size ranges of 16 thresholds."""
 
 import torch
 import triton
@@ -46,7 +46,7 @@ def _match_greedy(
     passed: tl.tensor,
     counted: tl.tensor,
     crowd: tl.tensor,
-    claimed: tl.tensor,
+    used: tl.tensor,
     granted_out: tl.tensor,
     matched_out: tl.tensor,
     hits_out: tl.tensor,
@@ -65,12 +65,12 @@ def _match_greedy(
         sizes = tl.zeros([BLOCK], tl.int64)
         for size in tl.static_range(4):
             sizes |= tl.load(counted + wanted * 4 + size, active, 0).to(tl.int64) << (16 * size)
-        wish = tl.where(again, sizes ^ _EVERY_SIZE, sizes) * ((1 << tl.load(passed + pair, active, 0)) - 1)
-        taken = tl.load(claimed + wanted, active, 0)
-        granted = wish ^ (wish & (taken | served))
-        served |= granted
-        tl.store(granted_out + pair, granted | tl.load(granted_out + pair, active & again, 0), active)
-        tl.store(claimed + wanted, taken | granted, tl.load(crowd + wanted, active, 1) == 0)
+        candidate = tl.where(again, sizes ^ _EVERY_SIZE, sizes) * ((1 << tl.load(passed + pair, active, 0)) - 1)
+        taken = tl.load(used + wanted, active, 0)
+        taken_up = candidate ^ (candidate & (taken | served))
+        served |= taken_up
+        tl.store(granted_out + pair, taken_up | tl.load(granted_out + pair, active & again, 0), active)
+        tl.store(used + wanted, taken | taken_up, tl.load(crowd + wanted, active, 1) == 0)
 
         ends = active & (tl.load(ranks + pair + 1, active & (pair + 1 < pair_count), -1) != rank)
         tl.store(tl.where(again, matched_out + rank, hits_out + rank), served, ends)
@@ -78,7 +78,7 @@ def _match_greedy(
         first, served = tl.where(ends & again, pair, first), tl.where(ends & again, 0, served)
         again = again != ends
         active = tl.load(groups + pair, active & (pair < pair_count), -1) == group
-        tl.debug_barrier()  # the next step reads this claim, and Triton may give that load to another thread
+        tl.debug_barrier()  # the next step reads this match, and Triton may give that load to another thread
 
 
 def match_greedy(
@@ -92,12 +92,58 @@ def match_greedy(
     detections: int,
 ) -> tuple[Tensor, Tensor, Tensor]:
     heads = torch.searchsorted(groups, groups).unique_consecutive()
-    claimed, matched, hits = ranks.new_zeros(len(crowd) + 2 * detections).split([len(crowd), detections, detections])
-    # As many lanes as threads: a smaller block would have several threads read and write each claim.
-    granted, passed, block = torch.empty_like(ranks), torch.bucketize(overlaps, thresholds, right=True), 128
+    used, matched, hits = ranks.new_zeros(len(crowd) + 2 * detections).split([len(crowd), detections, detections])
+    # As many lanes as threads: a smaller block would have several threads read and write each match.
+    taken_up, passed, block = torch.empty_like(ranks), torch.bucketize(overlaps, thresholds, right=True), 128
     inputs = (heads, groups, ranks, objects, passed, counted.view(torch.int8), crowd.view(torch.int8))
     counts = (len(heads), len(ranks))
-    launch(
-        _match_greedy, triton.cdiv(len(heads), block), *inputs, claimed, granted, matched, hits, *counts, BLOCK=block
-    )
-    return granted, matched, hits
+    launch(_match_greedy, triton.cdiv(len(heads), block), *inputs, used, taken_up, matched, hits, *counts, BLOCK=block)
+    return taken_up, matched, hits
+
+
+@kernel
+def _match_by_label(
+    groups: tl.tensor,
+    labels: tl.tensor,
+    detections: tl.tensor,
+    order: tl.tensor,
+    free_since: tl.tensor,
+    since_out: tl.tensor,
+    until_out: tl.tensor,
+    count: tl.tensor,
+    lanes: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    # A group's first row walks the whole group. Listing only those rows would cost a host read.
+    cell = program_rows(BLOCK)
+    place, lane = cell // lanes, cell % lanes
+    row = tl.load(order + place, place < count, -1)
+    before = tl.load(order + place - 1, (row >= 0) & (place > 0), -1)
+    group = tl.load(groups + row, row >= 0, -1)
+    active = group != tl.load(groups + before, before >= 0, -1)
+    never = tl.full([BLOCK], 1 << 30, tl.int64)
+    previous, until = tl.full([BLOCK], -1, tl.int64), never
+    while tl.max(active.to(tl.int32)) > 0:
+        label = tl.load(labels + row, active, -1)
+        until = tl.where(label == previous, until, never)
+        state = free_since + tl.load(detections + row, active, 0) * lanes + lane
+        free = tl.load(state, active, 0)
+        since = tl.minimum(free, until)
+        tl.store(since_out + row * lanes + lane, since, active)
+        tl.store(until_out + row * lanes + lane, until, active)
+        tl.store(state, tl.maximum(free, until), active)
+        previous, until, place = label, since, place + 1
+        row = tl.load(order + place, active & (place < count), -1)
+        active = tl.load(groups + row, row >= 0, -2) == group
+        # A later label of the group reads this detection's state.
+        tl.debug_barrier()
+
+
+def match_by_label(
+    groups: Tensor, labels: Tensor, detections: Tensor, order: Tensor, arrivals: Tensor
+) -> tuple[Tensor, Tensor]:
+    since, until = (arrivals.new_empty(len(labels), arrivals.shape[1]) for _ in range(2))
+    state, block = arrivals.clone(memory_format=torch.contiguous_format), 128
+    arguments = (groups, labels, detections, order, state, since, until, *since.shape)
+    launch(_match_by_label, triton.cdiv(since.numel(), block), *arguments, BLOCK=block)
+    return since, until

@@ -9,10 +9,20 @@ import torch
 from torch import Tensor
 
 from gpueval.report import ANALYSES
-from gpueval.report.content import Plot, Section, Series, Sheet
+from gpueval.report.content import Cell, Plot, Section, Series, Sheet
 from gpueval.structures.evidence import Evidence
 from gpueval.structures.scores import Curve
 from gpueval.structures.tables import AnyTable
+
+_REMEDIES = {
+    "reading": "keep the data set and the results on a local disk",
+    "loading": "raise num_workers, or put the frames on a local disk",
+    "preprocessing": "raise batch_size, or make preprocess cheaper",
+    "model": "use more ranks with torchrun or, if it takes batches, raise batch_size or try autocast=True",
+    "postprocessing": "raise batch_size, and see that `gpueval doctor` reports the triton backend",
+    "gathering": "the ranks finished far apart or the network is slow; use GPUs of one kind",
+    "scoring": "use device='cuda'",
+}
 
 
 class Analysis(ABC):
@@ -41,8 +51,8 @@ class Analysis(ABC):
     def diagnose(self) -> list[Section]: ...
 
     @property
-    @abstractmethod
-    def unit_count(self) -> int: ...
+    def unit_count(self) -> int:
+        return len(self.evidence.facts["sequences" if self.unit == "sequences" else "ids"])
 
     @abstractmethod
     def resample(self, copies: Tensor) -> Tensor:
@@ -64,3 +74,16 @@ def pr_series(curve: Curve, value: float, label: str = "") -> Series:
     levels = np.append(np.arange(0, recall[-1], 0.005), recall[-1])
     envelope = np.maximum.accumulate(precision[::-1])[::-1][np.searchsorted(recall, levels)]
     return Series(label, np.append(levels, recall[-1]), np.append(envelope, 0), value)
+
+
+def time_section(timings: Mapping[str, float], steps: Mapping[str, Mapping[str, float]]) -> Section:
+    total = timings["total"]
+    rows: list[list[Cell]] = [
+        [stage, timings[stage], int(own["count"]), *(own[key] * 1000 for key in ("mean", "p95", "max"))]
+        for stage, own in steps.items()
+    ]
+    slowest = max(steps, key=lambda stage: timings[stage])
+    remedy = f": {_REMEDIES[slowest]}" if slowest in _REMEDIES else ""
+    finding = f"The bottleneck is {slowest}, with {timings[slowest] / total:.0%} of {total:.2f} s{remedy}."
+    columns = ["stage", "seconds", "steps", "mean ms", "95th percentile ms", "slowest ms"]
+    return Section("Where the time went", [finding], [Sheet("time", columns, rows)])

@@ -15,12 +15,11 @@ from gpueval.errors import DataError, OptionError, counted, require_choice
 from gpueval.files import PathLike, staged, write_file
 from gpueval.report import format as saved_format
 from gpueval.report import sheets
-from gpueval.report.analysis import Analysis, analyse
+from gpueval.report.analysis import Analysis, analyse, time_section
 from gpueval.report.content import Section
 from gpueval.report.diagnosis import Diagnosis
 from gpueval.report.html import render
 from gpueval.report.tables import Page
-from gpueval.report.timing import time_section
 from gpueval.structures.evidence import Evidence
 from gpueval.structures.scores import Curve, Layout
 

@@ -6,11 +6,10 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
-from gpueval.datasets.batches import Batch
+from gpueval.datasets.predictions import Batch
 from gpueval.engine.session import Session
 from gpueval.options import AnyOptions
-from gpueval.structures.notes import Noted
-from gpueval.structures.scores import Scores
+from gpueval.structures.scores import Noted, Scores
 from gpueval.structures.tables import Table
 from gpueval.tasks.labels import Classes
 
@@ -20,11 +19,11 @@ AnyProtocol = TypeVar("AnyProtocol", bound="BaseProtocol[Any]")
 class BaseProtocol(ABC, Generic[AnyOptions]):
     """Scoring rules: tables in, `Scores` out."""
 
-    convention: str
+    convention = ""  # unless that is an option
     headline: str  # the metric that the field ranks by
 
     def __init__(self, options: AnyOptions) -> None:
-        self.options = options
+        self.options, self.convention = options, getattr(options, "convention", self.convention)
 
     def needs(self) -> dict[str, object]:
         """What the data set's reader must be told."""

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from gpueval.errors import DataError, OptionError, listing
-from gpueval.structures.notes import Noted
+from gpueval.structures.scores import Noted
 from gpueval.structures.tables import AnyTable
 
 Classes = Sequence[str | None] | Mapping[Any, str | None]

@@ -12,6 +12,7 @@ from gpueval import GpuevalError
 from gpueval.demo.network import TinySSD
 from gpueval.networks.ssd300 import SSD300
 from gpueval.tasks.detection.adapters.ssd import SsdDetector
+from gpueval.tasks.detection.options import Hooks
 from tests.formula import formula_weights
 
 FACTORY = "gpueval.demo.network:TinySSD"
@@ -93,6 +94,6 @@ def test_ssd300_and_its_preprocessing_match_ssd_pytorch(cases, saved, device, mo
     model = gpueval.load_model("ssd300", saved(formula_weights(description))).to(device)
     pixels = torch.from_numpy(stored["resized_bgr"]).flip(2).to(device)
     with torch.no_grad():
-        loc, conf, _ = model(SsdDetector(model, None, None, "auto").preprocess([pixels]))
+        loc, conf, _ = model(SsdDetector(model, Hooks(), "auto").preprocess([pixels]))
     np.testing.assert_allclose(loc[0].cpu().numpy()[stored["rows"]], stored["loc"], rtol=0, atol=3e-4)
     np.testing.assert_allclose(conf[0].cpu().numpy()[stored["rows"]], stored["conf"], rtol=0, atol=3e-4)

@@ -11,7 +11,7 @@ from gpueval import GpuevalError
 from gpueval.cli.commands import main
 from gpueval.demo.drawings import write_data_set
 from gpueval.demo.network import CHECKPOINT
-from gpueval.engine import health
+from gpueval.engine import devices
 from tests.processes import CHECKOUT, python
 
 
@@ -20,7 +20,7 @@ def gtx_1080_ti(monkeypatch):
     answers = {"is_available": True, "device_count": 1, "current_device": 0, "get_device_capability": (6, 1)}
     for name, answer in answers.items():
         monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
-    return lambda *architectures: monkeypatch.setattr(health, "built_for", lambda: list(architectures))
+    return lambda *architectures: monkeypatch.setattr(devices, "built_for", lambda: list(architectures))
 
 
 @pytest.mark.parametrize(
@@ -29,7 +29,7 @@ def gtx_1080_ti(monkeypatch):
 )
 def test_which_builds_serve_a_card(gtx_1080_ti, architectures, serves):
     gtx_1080_ti(*architectures.split())
-    assert (health.missing_code(61) is None) == serves
+    assert (devices.missing_code(61) is None) == serves
 
 
 def test_a_torch_without_code_for_the_card(scene, gtx_1080_ti, capsys):

@@ -8,7 +8,7 @@ import torch
 import gpueval
 from gpueval import GpuevalError
 from gpueval.cli.commands import main
-from gpueval.tasks.detection.protocols.voc.scoring import CONVENTIONS
+from gpueval.tasks.detection.protocols.voc import CONVENTIONS
 from tests.report.scenes import perfect_detections, score, spaced_objects
 from tests.tasks.detection.voc import data, reference
 

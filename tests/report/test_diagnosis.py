@@ -53,10 +53,10 @@ def test_extra_detections_are_priced_at_what_they_cost(tmp_path, kind, extra):
     assert f"'{kind}'" in result.diagnose().findings[0]
 
 
-@pytest.mark.parametrize(("frames", "price"), [(6, 5 / 11), (0, 1)])
-def test_misses(tmp_path, frames, price):
+@pytest.mark.parametrize(("frames", "gain"), [(6, 5 / 11), (0, 1)])
+def test_misses(tmp_path, frames, gain):
     diagnosis = score(tmp_path, [row for row in perfect_detections() if row[0] < frames]).diagnose()
-    assert errors(diagnosis) == {"missed": (3 * (FRAMES - frames), pytest.approx(price))}
+    assert errors(diagnosis) == {"missed": (3 * (FRAMES - frames), pytest.approx(gain))}
     assert "'missed'" in diagnosis.findings[0]
 
 

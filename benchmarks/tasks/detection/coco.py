@@ -31,7 +31,7 @@ from gpueval.ops.groups import by_falling_score
 from gpueval.structures.coco import to_corners
 from gpueval.tasks.detection.options import CocoRules
 from gpueval.tasks.detection.protocols.coco.scoring import CocoScorer
-from gpueval.tasks.detection.protocols.coco.settings import CocoSettings
+from gpueval.tasks.detection.protocols.coco.summary import CocoSettings
 
 _IMAGES = 5000
 _SETTINGS = CocoSettings.of(CocoRules(kind="bbox"))

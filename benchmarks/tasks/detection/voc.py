@@ -20,7 +20,7 @@ from gpueval.datasets.voc import results as voc_results
 from gpueval.networks.ssd300 import SSD300
 from gpueval.structures.tables import AnyTable, Detections, Objects
 from gpueval.tasks.detection.adapters.ssd import SsdDetector
-from gpueval.tasks.detection.protocols.voc.scoring import VocScorer
+from gpueval.tasks.detection.protocols.voc import VocScorer
 
 _PROTOCOL = VocScorer(voc.CLASSES, eleven_point=True)
 

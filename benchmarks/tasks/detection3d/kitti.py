@@ -21,8 +21,8 @@ from benchmarks.peers.kitti_tools import pasted_evaluator, shapely_iou
 from gpueval import ops
 from gpueval.compat import get_label_annos
 from gpueval.datasets.kitti.annos import from_annos
+from gpueval.tasks.detection3d.protocols.kitti.protocol import KittiScorer
 from gpueval.tasks.detection3d.protocols.kitti.rules import DIFFICULTIES, MIN_OVERLAPS, USUAL_CATEGORIES
-from gpueval.tasks.detection3d.protocols.kitti.scoring import KittiScorer
 
 _FRAMES = 3769
 _SHARED = list(product(USUAL_CATEGORIES, {"bbox": "2D", "bev": "BEV", "3d": "3D"}.items(), DIFFICULTIES))

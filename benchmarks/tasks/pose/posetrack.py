@@ -18,7 +18,7 @@ from gpueval.datasets.posetrack.pairing import Pairing
 from gpueval.datasets.posetrack.results import read_results
 from gpueval.structures.poses import Poses, Truth
 from gpueval.structures.tables import AnyTable
-from gpueval.tasks.pose.protocols.posetrack.scoring import PoseTrackScorer
+from gpueval.tasks.pose.protocols.posetrack.protocol import PoseTrackScorer
 
 _POSEVAL_SECONDS = 21.8
 

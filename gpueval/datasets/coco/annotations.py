@@ -16,7 +16,7 @@ from gpueval.datasets.coco import masks as coco_masks
 from gpueval.datasets.coco import records as coco_json
 from gpueval.datasets.coco.records import Box, Numbering, Record, Segmentation, floats, show
 from gpueval.datasets.images import read_rgb
-from gpueval.datasets.roots import data_folders
+from gpueval.datasets.split import data_folders
 from gpueval.errors import DataError, OptionError, counted, listing
 from gpueval.files import PathLike
 from gpueval.structures.coco import BOXES, KEYPOINTS, MASKS, CocoObjects, Id, Mask, box_area, numbered

@@ -11,11 +11,10 @@ from gpueval.datasets.coco.records import show
 from gpueval.datasets.coco.results import unknown_categories
 from gpueval.datasets.options import CocoFormat
 from gpueval.datasets.predictions import require_finite
-from gpueval.datasets.roots import data_folders
-from gpueval.datasets.split import Split, judge_size
+from gpueval.datasets.split import Split, data_folders, judge_size
 from gpueval.options import Settings
 from gpueval.structures.coco import KEYPOINTS, CocoDetections, CocoResults, CocoTruth
-from gpueval.structures.notes import Departure, Noted
+from gpueval.structures.scores import Departure, Noted
 
 _OFFICIAL_FRAMES = {"val2017": 5000, "val2014": 40504, "train2017": 118287, "train2014": 82783}
 OFFICIAL_IDS = sorted(set(range(1, 91)) - {12, 26, 29, 30, 45, 66, 68, 69, 71, 83})

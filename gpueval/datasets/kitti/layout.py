@@ -2,11 +2,10 @@
 
 import os
 import re
-from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from gpueval.datasets.roots import data_folders, find_root
+from gpueval.datasets.split import data_folders, find_root, require_distinct
 from gpueval.errors import DataError, listing
 from gpueval.files import PathLike, naming_failures, read_lines
 
@@ -94,8 +93,4 @@ def read_ids(path: Path) -> list[str]:
             raise DataError(f"{path}, line {number}: expected one frame id, such as 000123, not {line.strip()!r:.100}.")
         if line.strip():
             ids.append(frame_id(line))
-    if not ids:
-        raise DataError(f"{path} lists no frames. It needs one id a line.")
-    if repeated := [name for name, count in Counter(ids).items() if count > 1]:
-        raise DataError(f"{path} lists {listing(repeated, 5)} more than once. Remove the repeats.")
-    return ids
+    return require_distinct(ids, path)

@@ -13,7 +13,7 @@ from gpueval.errors import DataError, OptionError
 from gpueval.files import write_file
 from gpueval.options import Settings
 from gpueval.structures.kitti import KittiDetections, KittiLabels
-from gpueval.structures.notes import Noted
+from gpueval.structures.scores import Noted
 from gpueval.structures.tables import GroundTruth
 
 

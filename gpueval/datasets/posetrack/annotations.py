@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from gpueval.datasets.posetrack.documents import Polygon, PoseFile, join, read_pose_file
-from gpueval.datasets.roots import find_root
-from gpueval.errors import DataError, OptionError, listing
+from gpueval.datasets.split import find_root
+from gpueval.errors import DataError, OptionError
 from gpueval.files import PathLike, naming_failures
 from gpueval.structures.poses import Frames, Truth
 
@@ -60,15 +60,6 @@ def find_annotations(root: PathLike | None, year: str, split: str | None) -> tup
     if split is not None and folder.name in _SPLITS and folder.name != split:
         raise OptionError(f"root is the folder of the split {folder.name}, but split is {split!r}. Leave one out.")
     return folder, split or (folder.name if folder.name in _SPLITS else "val")
-
-
-def choose_sequences(files: dict[str, Path], sequences: Sequence[str] | None) -> dict[str, Path]:
-    if sequences is None:
-        return files
-    wanted = {name.removesuffix(".json").removesuffix(".mat") for name in sequences}
-    if unknown := sorted(wanted - files.keys()):
-        raise OptionError(f"Unknown sequences: {listing(unknown)}. The split has: {listing(files, 5)}.")
-    return {name: path for name, path in files.items() if name in wanted}
 
 
 def read_split(folder: Path, files: dict[str, Path]) -> Sequences:

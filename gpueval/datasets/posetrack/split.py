@@ -1,6 +1,7 @@
 """A split of PoseTrack."""
 
 import os
+import re
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from numbers import Real
@@ -13,12 +14,12 @@ from gpueval.datasets.options import PoseTrackFormat
 from gpueval.datasets.posetrack import annotations, results
 from gpueval.datasets.posetrack.documents import Listing, as_pose_file, repeated_track
 from gpueval.datasets.posetrack.pairing import Pairing
-from gpueval.datasets.split import Split, judge_size
+from gpueval.datasets.split import Split, choose_sequences, judge_size
 from gpueval.errors import DataError
 from gpueval.options import Settings
 from gpueval.structures.joints import Skeleton
-from gpueval.structures.notes import Noted
 from gpueval.structures.poses import Poses, Truth
+from gpueval.structures.scores import Noted
 from gpueval.structures.tables import GroundTruth
 
 # PoseTrack18's labels v0.2 have 74 sequences in val, and v0.45 has 170.
@@ -40,7 +41,8 @@ class PoseTrackSplit(Split[Poses]):
         self.skeleton = None if options.joints is None else Skeleton.named(options.joints)
         folder, self.name = annotations.find_annotations(settings.root, self.year, settings.split)
         files = annotations.sequence_files(folder)
-        data = annotations.read_split(folder, annotations.choose_sequences(files, options.sequences))
+        wanted = options.sequences and [re.sub(r"\.(json|mat)$", "", name) for name in options.sequences]
+        data = annotations.read_split(folder, {name: files[name] for name in choose_sequences(files, wanted)})
         frames, people = data.truth.frames, data.truth.people
         self.labelled = self.name != "test" or bool(len(people) and not people.points.isnan().all())
         counted = frames.where(frames.labelled if by_flag else frames.peopled) if self.labelled else frames

@@ -7,15 +7,14 @@ from pathlib import Path
 
 import msgspec
 
+from gpueval.datasets.split import choose_sequences, name_key
 from gpueval.datasets.tracking.otb_catalogue import FIRST_IMAGE, TARGETS, TIGER1_ROWS, TIGER1_UNSCORED
 from gpueval.datasets.tracking.rows import BOXES, Rows, read_rows, rows_from
 from gpueval.datasets.tracking.videos import (
     Video,
-    choose,
     entries,
     find_data,
     listed_images,
-    name_key,
     numbered_images,
     read_json,
     require_rows,
@@ -44,7 +43,7 @@ def read_otb(root: PathLike | None, benchmark: str, sequences: Sequence[str] | N
     ]
     if not names:
         raise DataError(f"{source} holds no sequence of {benchmark}. Check root, or use otb100 for other videos.")
-    return [readers[name]() for name in choose(names, sequences)[:limit]]
+    return [readers[name]() for name in choose_sequences(names, sequences)[:limit]]
 
 
 def without_unscored(name: str, rows: Rows) -> Rows:

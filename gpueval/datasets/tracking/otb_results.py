@@ -11,11 +11,12 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from gpueval.datasets.split import name_key
 from gpueval.datasets.tracking.otb import without_unscored
 from gpueval.datasets.tracking.otb_catalogue import ENDS_INVALID, TARGETS, TIGER1_ROWS, TIGER1_UNSCORED
 from gpueval.datasets.tracking.otb_starts import SHIFTS
 from gpueval.datasets.tracking.rows import BOXES, Rows, read_rows, rows_from
-from gpueval.datasets.tracking.videos import Seconds, Video, entries, name_key, read_json, times_text
+from gpueval.datasets.tracking.videos import Seconds, Video, entries, read_json, times_text
 from gpueval.errors import DataError, listing
 from gpueval.files import read_bytes, write_file
 

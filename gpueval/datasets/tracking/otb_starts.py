@@ -10,7 +10,7 @@ from gpueval.datasets.tracking.otb_catalogue import TARGETS, hidden_rows
 from gpueval.datasets.tracking.rows import Rows
 from gpueval.datasets.tracking.videos import Video
 from gpueval.errors import listing
-from gpueval.structures.notes import Departure
+from gpueval.structures.scores import Departure
 
 TRE_RUNS = 20
 _SHORTEST_RUN = 20

@@ -12,16 +12,16 @@ import numpy as np
 import torch
 
 from gpueval.datasets.options import VideoFormat
-from gpueval.datasets.split import Split, judge_size
+from gpueval.datasets.split import Split, judge_size, name_key
 from gpueval.datasets.tracking import otb_results, vot, vot_results
 from gpueval.datasets.tracking.otb import read_otb
 from gpueval.datasets.tracking.otb_catalogue import TARGETS
 from gpueval.datasets.tracking.otb_starts import SHIFTS, TRE_RUNS, check_starts
 from gpueval.datasets.tracking.rows import BOXES, SHAPES_OR_MARKERS, Rows, rows_from
-from gpueval.datasets.tracking.videos import Video, as_targets, as_tracks, entries, name_key, split_tracks
+from gpueval.datasets.tracking.videos import Video, as_targets, as_tracks, entries, split_tracks
 from gpueval.errors import DataError, listing, require_choice
 from gpueval.options import Settings
-from gpueval.structures.notes import Departure, Noted
+from gpueval.structures.scores import Departure, Noted
 from gpueval.structures.tracks import TAGS, Tracks, VideoTruth
 
 _RUN_COUNTS = {"ope": 1, "tre": TRE_RUNS, "sre": len(SHIFTS)}

@@ -1,7 +1,6 @@
 """What OTB and VOT share: videos, their names, pysot's JSON, and the way to and from flat tables."""
 
 import re
-from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -13,9 +12,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from gpueval.datasets.roots import find_root
+from gpueval.datasets.split import find_root
 from gpueval.datasets.tracking.rows import Rows
-from gpueval.errors import DataError, OptionError, listing
+from gpueval.errors import DataError
 from gpueval.files import PathLike, naming_failures, read_lines
 from gpueval.structures.scores import Array
 from gpueval.structures.tracks import Targets, Tracks
@@ -60,27 +59,6 @@ class Video:
                         f"{number} should. Remove what does not belong, and copy what is missing."
                     )
         return paths[: len(self)]
-
-
-def name_key(name: str) -> str:
-    """The same for Jogging-1, jogging_1 and Jogging.1, and for Human4, whose only target is the second."""
-    key = re.sub(r"[-_. ]", "", re.sub(r"(?<=\d)[-_. ]+(?=\d)", "/", name.casefold()))  # 1_11 is not 11_1
-    return "human4/2" if key in ("human4", "human42") else key
-
-
-def choose(names: Iterable[str], wanted: Sequence[str] | None) -> list[str]:
-    """The names that the `sequences` option picks, in the data set's order."""
-    names = list(names)
-    uses = Counter(map(name_key, names))
-    if alike := [name for name in names if uses[name_key(name)] > 1]:
-        raise DataError(f"The sequences {listing(alike)} differ only in case or separators. Rename them.")
-    if wanted is None:
-        return names
-    known = set(map(name_key, names))
-    if unknown := [name for name in wanted if name_key(name) not in known]:
-        raise OptionError(f"Unknown sequences: {listing(unknown)}. Choose from: {listing(names, 100)}.")
-    keys = set(map(name_key, wanted))
-    return [name for name in names if name_key(name) in keys]
 
 
 def entries(folder: Path) -> list[Path]:

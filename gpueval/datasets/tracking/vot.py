@@ -9,10 +9,10 @@ import msgspec
 import numpy as np
 
 from gpueval.datasets.images import read_rgb
+from gpueval.datasets.split import choose_sequences
 from gpueval.datasets.tracking.rows import SHAPES, Rows, read_rows, rows_from
 from gpueval.datasets.tracking.videos import (
     Video,
-    choose,
     entries,
     find_data,
     listed_images,
@@ -54,7 +54,7 @@ def read_vot(root: PathLike | None, benchmark: str, sequences: Sequence[str] | N
         names, read = _listed(source), lambda name: _in_folder(source / name)
     if not names:
         raise DataError(f"{source} lists no sequences. Copy the data set again.")
-    return [read(name) for name in choose(names, sequences)[:limit]]
+    return [read(name) for name in choose_sequences(names, sequences)[:limit]]
 
 
 def image_size(video: Video) -> tuple[int, int]:

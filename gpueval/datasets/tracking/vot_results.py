@@ -6,8 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
+from gpueval.datasets.split import name_key
 from gpueval.datasets.tracking.rows import SHAPES_OR_MARKERS, Rows, read_rows
-from gpueval.datasets.tracking.videos import Seconds, Video, entries, name_key, times_text
+from gpueval.datasets.tracking.videos import Seconds, Video, entries, times_text
 from gpueval.errors import DataError, listing
 from gpueval.files import write_file
 from gpueval.structures.tracks import BOX, FAILED, SKIPPED, STARTED

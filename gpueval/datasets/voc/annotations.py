@@ -10,7 +10,7 @@ from xml.etree import ElementTree
 import numpy as np
 import torch
 
-from gpueval.datasets.roots import data_folders, find_root
+from gpueval.datasets.split import data_folders, find_root, require_distinct
 from gpueval.errors import DataError, listing
 from gpueval.files import PathLike, read_bytes, read_lines
 from gpueval.structures.tables import Objects
@@ -80,11 +80,7 @@ def read_image_list(path: Path) -> list[str]:
     ids = [line.strip() for line in read_lines(path) if line.strip()]
     if all(map(_CLASS_FLAG.search, ids)):
         ids = [_CLASS_FLAG.sub("", line) for line in ids]
-    if not ids:
-        raise DataError(f"{path} lists no images. It needs one image id a line.")
-    if repeated := [name for name, count in Counter(ids).items() if count > 1]:
-        raise DataError(f"{path} lists {listing(repeated, 5)} more than once. Remove the repeats.")
-    return ids
+    return require_distinct(ids, path)
 
 
 def annotation_paths(root: Path, ids: Sequence[str]) -> list[str]:

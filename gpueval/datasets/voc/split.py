@@ -15,7 +15,7 @@ from gpueval.datasets.split import Split, judge_size
 from gpueval.datasets.voc import annotations, results
 from gpueval.errors import DataError, listing
 from gpueval.options import Options, Settings
-from gpueval.structures.notes import Noted
+from gpueval.structures.scores import Noted
 from gpueval.structures.tables import Detections, GroundTruth, Objects
 
 _USUAL_SPLITS = {"2007": "test", "2012": "val"}

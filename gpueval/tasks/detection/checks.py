@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -13,7 +13,9 @@ from gpueval.structures.coco import BOXES, MASKS, CocoDetections, CocoObjects, b
 from gpueval.structures.scores import Scores
 from gpueval.structures.tables import AnyTable, Detections, Objects
 from gpueval.tasks.detection.protocols.coco.scoring import CocoScorer
-from gpueval.tasks.detection.protocols.voc.scoring import VocScorer
+
+if TYPE_CHECKING:
+    from gpueval.tasks.detection.protocols.voc import VocScorer
 
 _VOC_SUSPECT_BELOW = 0.35  # a detector that scores more is spared the trials
 _XYWH = "The boxes look like xywh (x, y, width, height), but must be x1, y1, x2, y2"
@@ -96,7 +98,7 @@ def _relabellings(detections: CocoDetections, ids: Sequence[Any], known: int) ->
     return repairs
 
 
-def check_voc(scorer: VocScorer, scores: Scores, detections: Detections, objects: Objects, backend: str) -> list[str]:
+def check_voc(scorer: "VocScorer", scores: Scores, detections: Detections, objects: Objects, backend: str) -> list[str]:
     if not len(detections):
         return ["There are no detections at all."]
     if scores.metrics["mAP"] >= _VOC_SUSPECT_BELOW:

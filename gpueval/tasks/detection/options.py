@@ -1,7 +1,6 @@
 """The options of 2D detection and of its protocols."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Any
 
 from gpueval.errors import OptionError, listing
@@ -43,7 +42,6 @@ _SIGMAS = numbers("one positive number for each keypoint", lambda values: min(va
 _MOST = "the most detections that count for each image and category"
 
 
-@dataclass(frozen=True, kw_only=True)
 class Hooks(Options):
     """The user's own steps around a model."""
 
@@ -51,16 +49,14 @@ class Hooks(Options):
     decode: Any = option(None, FUNCTION, "package.module:function that converts the model's output", with_model=True)
 
 
-@dataclass(frozen=True, kw_only=True)
 class Detection(Hooks):
     code = "gpueval.tasks.detection.task:DetectionTask"
 
     processor: Any = option(None, anything(None), "a Hugging Face image processor", with_model=True)
 
 
-@dataclass(frozen=True, kw_only=True)
 class VocRules(Options):
-    code = "gpueval.tasks.detection.protocols.voc.protocol:VocProtocol"
+    code = "gpueval.tasks.detection.protocols.voc:VocProtocol"
 
     eleven_point: bool
     convention: str = option("devkit", choice("devkit", "py-faster-rcnn", "ssd.pytorch"), "whose rules to follow")
@@ -68,7 +64,6 @@ class VocRules(Options):
     categories: list[str] | None = option(None, _CLASS_NAMES, CATEGORIES)
 
 
-@dataclass(frozen=True, kw_only=True)
 class CocoRules(Options):
     code = "gpueval.tasks.detection.protocols.coco.protocol:CocoProtocol"
 
@@ -80,7 +75,6 @@ class CocoRules(Options):
     categories: list[str] | None = option(None, _CLASS_NAMES, CATEGORIES)
 
 
-@dataclass(frozen=True, kw_only=True)
 class CocoKeypointRules(CocoRules):
     kind: str = "keypoints"
     max_detections: tuple[int, ...] = option(20, _CAP, _MOST)

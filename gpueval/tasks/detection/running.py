@@ -11,11 +11,11 @@ from gpueval.datasets.predictions import require_finite
 from gpueval.engine.session import Session
 from gpueval.engine.work import Piece, share_work
 from gpueval.errors import DataError
-from gpueval.structures.notes import Noted, Value
+from gpueval.structures.scores import Noted, Value
 from gpueval.structures.tables import Detections, Table
 from gpueval.tasks.detection.adapters import find_adapter
 from gpueval.tasks.detection.adapters.base import Detector, Sample
-from gpueval.tasks.detection.adapters.function import GuessedSsd, RefusedList
+from gpueval.tasks.detection.adapters.ssd import GuessedSsd, RefusedList
 from gpueval.tasks.detection.options import Detection
 from gpueval.tasks.labels import Classes, LabelMap
 

@@ -6,12 +6,11 @@ from typing import Any
 
 import torch
 
-from gpueval.datasets.batches import Batch
 from gpueval.datasets.images import require_images
-from gpueval.datasets.predictions import from_dicts
+from gpueval.datasets.predictions import Batch, from_dicts
 from gpueval.datasets.split import Split, pair_frames
 from gpueval.engine.session import Session
-from gpueval.structures.notes import Noted
+from gpueval.structures.scores import Noted
 from gpueval.structures.tables import Table
 from gpueval.tasks.base import BatchTask
 from gpueval.tasks.detection.adapters.huggingface import own_classes

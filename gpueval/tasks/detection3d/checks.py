@@ -1,4 +1,4 @@
-"""Which metrics a set of results supports, and the usual slips behind a KITTI number that misleads."""
+"""Which metrics a set of results supports, and the usual mistakes behind a KITTI number that misleads."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,7 +1,6 @@
 """The options of 3D detection and of KITTI's protocol."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from gpueval.errors import OptionError, listing
@@ -21,7 +20,6 @@ def _types(given: Iterable[str]) -> list[str] | None:
 _HEAD = Kind("", lambda value: value if isinstance(value, Mapping) else choice(*TOOLKITS).check("head", value))
 
 
-@dataclass(frozen=True, kw_only=True)
 class Detection3d(Detection):
     code = "gpueval.tasks.detection3d.task:Detection3dTask"
 
@@ -42,7 +40,6 @@ class Detection3d(Detection):
             raise OptionError("anchors needs head=, which says whose decoding they follow.")
 
 
-@dataclass(frozen=True, kw_only=True)
 class KittiRules(Options):
     code = "gpueval.tasks.detection3d.protocols.kitti.protocol:KittiProtocol"
 

@@ -7,13 +7,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gpueval.datasets.batches import TARGETS, Batch, inverted_targets, require_finite_targets
 from gpueval.datasets.kitti.sensors import NEEDED_MATRICES, as_cameras
-from gpueval.datasets.predictions import BOXES, LABELS, Field, as_tensor, send
+from gpueval.datasets.predictions import (
+    BOXES,
+    LABELS,
+    TARGETS,
+    Batch,
+    Field,
+    as_tensor,
+    inverted_targets,
+    require_finite_targets,
+    send,
+)
 from gpueval.errors import DataError, listing
 from gpueval.structures import cameras as geometry
 from gpueval.structures.kitti import NO_ANGLE, KittiDetections, KittiLabels, no_box_3d
-from gpueval.structures.notes import Noted
+from gpueval.structures.scores import Noted
 from gpueval.structures.tables import GroundTruth
 from gpueval.tasks.detection3d.adapters import outputs
 from gpueval.tasks.detection3d.adapters.outputs import ALPHA, CAMERA, LIDAR, ModelRows

@@ -1,6 +1,6 @@
 """The options of pose estimation and of PoseTrack's protocol."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -21,7 +21,6 @@ _SIMILARITY = number("a number below 1, which no similarity exceeds", lambda val
 _of_run = partial(option, with_model=True)
 
 
-@dataclass(frozen=True, kw_only=True)
 class Pose(Hooks):
     code = "gpueval.tasks.pose.task:PoseTask"
 
@@ -58,7 +57,6 @@ class Pose(Hooks):
         return self.detector is not None or self.person_boxes is not None
 
 
-@dataclass(frozen=True, kw_only=True)
 class PoseTrackRules(Options):
     code = "gpueval.tasks.pose.protocols.posetrack.protocol:PoseTrackProtocol"
 

@@ -19,8 +19,8 @@ from gpueval.engine.models import borrowed, require_unsharded, unwrap
 from gpueval.engine.session import Session
 from gpueval.errors import OptionError
 from gpueval.structures.joints import Skeleton
-from gpueval.structures.notes import Departure, Noted
 from gpueval.structures.poses import People, Poses
+from gpueval.structures.scores import Departure, Noted
 from gpueval.structures.tables import Detections
 from gpueval.tasks.base import Task
 from gpueval.tasks.detection.adapters.base import Detector

@@ -29,7 +29,7 @@ from gpueval.ops.pixel_iou import box_corners, pixel_overlap
 from gpueval.structures.scores import Array
 from gpueval.structures.tracks import BOX, FAILED, POLYGON, SKIPPED, STARTED, Tracks
 from gpueval.tasks.tracking.adapters.single import SingleTracker
-from gpueval.tasks.tracking.protocols.vot.eao import RESTART_DELAY
+from gpueval.tasks.tracking.protocols.vot_eao import RESTART_DELAY
 
 
 @dataclass(frozen=True)

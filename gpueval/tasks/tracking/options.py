@@ -1,6 +1,5 @@
 """The options of single-object tracking and of its protocols."""
 
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -15,7 +14,6 @@ _INTERVAL = numbers(
 _of_run = partial(option, with_model=True)
 
 
-@dataclass(frozen=True, kw_only=True)
 class Tracking(Options):
     code = "gpueval.tasks.tracking.task:TrackingTask"
 
@@ -25,9 +23,8 @@ class Tracking(Options):
     crops: str | None = _of_run(None, choice("device", "opencv"), "where SiamRPN's crops are made")
 
 
-@dataclass(frozen=True, kw_only=True)
 class OtbRules(Options):
-    code = "gpueval.tasks.tracking.protocols.otb.protocol:OtbProtocol"
+    code = "gpueval.tasks.tracking.protocols.otb:OtbProtocol"
 
     convention: str | None = option(None, choice("pysot", "matlab"), "whose rules to follow")
     protocol: str = option("ope", choice("ope", "tre", "sre"), "one pass, or temporal or spatial robustness")
@@ -36,13 +33,13 @@ class OtbRules(Options):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        object.__setattr__(self, "convention", self.convention or ("pysot" if self.protocol == "ope" else "matlab"))
         if self.protocol != "ope" and self.convention == "pysot":
             raise OptionError(f"pysot has no {self.protocol.upper()}. Leave convention out, or pass 'matlab'.")
 
 
-@dataclass(frozen=True, kw_only=True)
 class VotRules(Options):
-    code = "gpueval.tasks.tracking.protocols.vot.protocol:VotProtocol"
+    code = "gpueval.tasks.tracking.protocols.vot:VotProtocol"
 
     official_interval: tuple[int, int]
     eao_interval: tuple[int, int] | None = option(None, _INTERVAL, "the run lengths that EAO averages, as LOW,HIGH")

@@ -1,20 +1,41 @@
 """Single-object tracking: a start box and a video's frames go in, and a region for each frame comes out."""
 
+import contextlib
+import ctypes
+import inspect
+import os
+import random
+import zlib
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from gpueval.datasets.split import pair_frames
 from gpueval.datasets.tracking.split import VideoSplit
+from gpueval.default_device import unshielded
+from gpueval.engine.models import borrowed
 from gpueval.engine.session import Session
-from gpueval.structures.notes import Noted
+from gpueval.engine.work import Piece, share_work
+from gpueval.errors import ModelError, OptionError
+from gpueval.networks.pysot_config import TRACKER_CONFIG, read_config
+from gpueval.structures.scores import Noted
 from gpueval.structures.tracks import Tracks
 from gpueval.tasks.base import Task
 from gpueval.tasks.labels import Classes, refuse_classes
+from gpueval.tasks.tracking.adapters.siamrpn import SiamRpnTracker
+from gpueval.tasks.tracking.adapters.single import SingleTracker, family_of, has_methods
+from gpueval.tasks.tracking.lockstep import Lockstep, Run, empty_tracks
 from gpueval.tasks.tracking.options import Tracking
 from gpueval.tasks.tracking.protocols import TrackingProtocol
-from gpueval.tasks.tracking.running import run_tracker
+
+_ACCEPTED = (
+    "Pass a tracker of pysot (init, track), got10k or OpenCV (init, update) or pytracking (initialize, track), "
+    "a batched one (start, step), a SiamRPN network (template, track), or a function without arguments that makes one."
+)
 
 
 class TrackingTask(Task[Tracking, TrackingProtocol[Any]]):
@@ -29,3 +50,101 @@ class TrackingTask(Task[Tracking, TrackingProtocol[Any]]):
         found = self.protocol.runs(split, model).then(partial(run_tracker, session, model, self.options))
         timed = found.value.seconds[~found.value.seconds.isnan()].cpu().numpy()
         return found.adding(frames_per_second=len(timed) / float(timed.sum()))
+
+
+def run_tracker(session: Session, model: Any, options: Tracking, runs: Sequence[Run]) -> Noted[Tracks]:
+    """All ranks' rows, in the order of `runs`."""
+    seed, image_type = options.seed, options.image_type
+    lengths = [len(run) for run in runs]
+    with _random_state_kept(session.device), contextlib.ExitStack() as stack:
+        _seed_all(session.device, seed)
+        factory = None if _is_tracker(model) else model
+        if factory is not None:
+            stack.enter_context(torch.inference_mode(False))
+            with unshielded():
+                model = _made_by(factory)
+            stack.enter_context(borrowed(model, session.device))
+        tracker = _batched(session, model, options.tracker_config, options.crops)
+        if (family := family_of(model)) is not None:
+            tracker = family(model, factory, runs[0].truth is not None, session.device, image_type)
+        elif image_type is not None:
+            raise OptionError("image_type is for a tracker of one target. A batched one always gets RGB tensors.")
+
+        def begin(run: Run) -> None:
+            # A run's random numbers depend neither on its rank nor on the runs before it.
+            if isinstance(tracker, SingleTracker):
+                _seed_all(session.device, seed, run.name, run.repetition)
+                tracker.renew()
+
+        def work(share: list[int]) -> Generator[Piece[Tracks], None, None]:
+            _seed_all(session.device, seed, session.ranks.rank)
+            while share:
+                slots = 1 if isinstance(tracker, SingleTracker) else min(session.batch_size, len(share))
+                try:
+                    with contextlib.closing(Lockstep(session, tracker, runs, share, slots, begin).pieces()) as pieces:
+                        for piece in pieces:
+                            share = [unit for unit in share if unit not in piece.units]
+                            yield piece
+                except torch.OutOfMemoryError:  # the unfinished runs start over in fewer slots
+                    if not session.halve_batch(slots):
+                        raise
+
+        rows = share_work(session, lengths, empty_tracks(session.device), work)
+    frames = np.concatenate([np.arange(run.first_frame, run.first_frame + len(run)) for run in runs])
+    name = tracker.name if isinstance(tracker, SingleTracker | SiamRpnTracker) else "batched"
+    return Noted(replace(rows, frame=torch.from_numpy(frames).to(session.device))).adding(adapter=name)
+
+
+def _is_tracker(model: Any) -> bool:
+    return bool(family_of(model)) or has_methods(model, "start", "step") or has_methods(model, "template", "track")
+
+
+def _made_by(factory: Any) -> Any:
+    refusal = ModelError(f"Cannot track with {factory!r:.100}. {_ACCEPTED}")
+    if isinstance(factory, torch.nn.Module):
+        raise refusal
+    try:
+        with contextlib.suppress(ValueError):  # OpenCV's functions have no signature
+            inspect.signature(factory).bind()
+    except TypeError:
+        raise refusal from None
+    if not _is_tracker(tracker := factory()):
+        raise ModelError(f"The function made {tracker!r:.100}, which is no tracker. {_ACCEPTED}")
+    return tracker
+
+
+def _batched(session: Session, model: Any, config: Any, crops: str | None) -> Any:
+    """A tracker around a SiamRPN network. A whole tracker stays as it is."""
+    if family_of(model) is None and not has_methods(model, "start", "step"):
+        settings = getattr(model, TRACKER_CONFIG, None) if config is None else read_config(config)
+        if settings is None:
+            raise ModelError("A SiamRPN network needs its anchors and settings. Pass tracker_config='config.yaml'.")
+        return SiamRpnTracker(model, settings, crops or "device", session.device, session.backend)
+    if config is not None or crops is not None:
+        raise OptionError("tracker_config and crops are for a SiamRPN network, but this is a whole tracker.")
+    return model
+
+
+@contextlib.contextmanager
+def _random_state_kept(device: torch.device) -> Iterator[None]:
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
+def _seed_all(device: torch.device, *identity: object) -> None:
+    import cv2
+
+    seed = zlib.crc32(" ".join(map(str, identity)).encode()) >> 1
+    random.seed(seed)
+    np.random.seed(seed)
+    cv2.setRNGSeed(seed)
+    if os.name == "posix":
+        ctypes.CDLL(None).srand(seed)  # OpenCV's MIL tracker draws from the C library
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.manual_seed(seed)

@@ -8,8 +8,8 @@ import torch
 import gpueval
 from gpueval import GpuevalError
 from gpueval.datasets.kitti.sensors import read_calibration
+from gpueval.tasks.detection3d.diagnosis.kitti import from_above, on_image
 from gpueval.tasks.detection3d.diagnosis.outcomes import find_outcomes
-from gpueval.tasks.detection3d.diagnosis.pictures import from_above, on_image
 from tests.tasks.detection3d import data, reference
 from tests.tasks.detection3d.data import placed, thing
 

@@ -154,7 +154,8 @@ def test_predictions_in_memory(street):
     assert street.score(street.model([torch.full((1, 4), frame) for frame in range(5)])).metrics == street.expected
     for wrong, message in (
         (found[:4], "cover 4 frames"),
-        ([one | {"frame_id": "000004"} for one in found], r"predictions\[0\] is frame 000004"),
+        ([one | {"frame_id": "000004"} for one in found], "name 000004 more than once"),
+        ([found[0] | {"frame_id": "000004"}, *found[1:]], r"predictions\[0\] is frame 000004"),
         ([*found[:4], found[4] | {"bbox": np.zeros((2, 4))}], r"predictions\[4\]: bbox must have the shape \[9, 4\]"),
         ([*found[:4], found[4] | {"score": np.full(9, np.nan)}], r"predictions\[4\]: score holds NaN"),
         ([*found[:4], None], r"predictions\[4\]: expected a dict"),

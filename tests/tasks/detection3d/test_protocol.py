@@ -5,8 +5,8 @@ import torch
 
 from gpueval.ops import groups
 from gpueval.ops.curves import kept_places
+from gpueval.tasks.detection3d.protocols.kitti.protocol import KittiScorer
 from gpueval.tasks.detection3d.protocols.kitti.rules import RECALL_TARGETS
-from gpueval.tasks.detection3d.protocols.kitti.scoring import KittiScorer
 from tests.proofs import work_done
 from tests.tasks.detection3d import data, reference
 from tests.tasks.detection3d.data import thing

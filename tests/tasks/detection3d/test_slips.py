@@ -16,7 +16,7 @@ from tests.tasks.detection3d import data
 
 def test_only_our_own_files_of_the_same_split_are_replaced(street, tmp_path):
     shutil.copytree(street.results, tmp_path / "theirs" / "data")
-    with pytest.raises(GpuevalError, match="that gpueval did not write"):
+    with pytest.raises(GpuevalError, match="which gpueval did not write"):
         street.evaluate(save=tmp_path / "theirs")
     for _ in range(2):
         street.evaluate(save=tmp_path / "ours")
@@ -77,15 +77,14 @@ def test_slips_in_annotations_are_named(street, key, change, message):
     assert message in " ".join(street.score([own | {key: change(own[key])} for own in found]).warnings)
 
 
-def test_half_a_3d_box_and_frames_out_of_order_are_refused(street):
+def test_half_a_3d_box_is_refused_and_named_frames_may_come_in_any_order(street):
     found = data.annos(street.scene)[1]
     with pytest.raises(GpuevalError, match="has no rotation_y"):
         street.score([{key: own[key] for key in own if key != "rotation_y"} for own in found])
     for name in (lambda n: {"image_idx": np.array([n, n])}, lambda n: {"metadata": {"image_idx": n}}):
         named = [own | name(frame) for frame, own in enumerate(found)]
         assert street.score(named).metrics == street.expected
-        with pytest.raises(GpuevalError, match="is frame 000004, where the split has 000000"):
-            street.score(named[::-1])
+        assert street.score(named[::-1]).metrics == street.expected
 
 
 def test_the_stand_in_reads_a_splits_list_and_notices_swapped_lists(street, tmp_path):

@@ -230,7 +230,7 @@ def test_bad_models_and_options_are_named(files, model, options, message):
 
 def test_missing_images_stop_the_run_before_it_starts_and_labels_are_never_overwritten(files):
     model, labels = data.Replay(files.sequences), (files.annotations / "000000_test.json").read_text()
-    with pytest.raises(gpueval.GpuevalError, match="overwrite the ground truth"):
+    with pytest.raises(gpueval.GpuevalError, match="which gpueval did not write"):
         files.evaluate(model, save=files.annotations)
     assert (files.annotations / "000000_test.json").read_text() == labels and not model.seen
     (files.root / data.image_name(2, 3)).unlink()

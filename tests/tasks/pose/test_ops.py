@@ -7,7 +7,7 @@ import torch
 
 from gpueval.ops.heatmaps import decode_heatmaps, heatmap_peaks
 from gpueval.ops.oks import oks_nms, oks_shapes, paired_oks, pose_scores
-from gpueval.ops.polygons import inside_polygons
+from gpueval.ops.pose_matching import inside_polygons
 from gpueval.structures.joints import COCO_SIGMAS
 
 

@@ -13,7 +13,7 @@ from gpueval.datasets.posetrack.results import read_results
 from gpueval.ops import groups
 from gpueval.structures.joints import JOINTS
 from gpueval.tasks.pose.protocols.posetrack import timeline
-from gpueval.tasks.pose.protocols.posetrack.scoring import PoseTrackScorer
+from gpueval.tasks.pose.protocols.posetrack.protocol import PoseTrackScorer
 from tests.proofs import work_done
 from tests.tasks.pose import data, reference
 from tests.tasks.pose.conftest import same, warned

@@ -4,9 +4,8 @@ from typing import Any
 
 from gpueval.errors import ModelError
 from gpueval.tasks.detection.adapters.base import Detector
-from gpueval.tasks.detection.adapters.function import FunctionDetector
 from gpueval.tasks.detection.adapters.huggingface import HuggingFaceDetector
-from gpueval.tasks.detection.adapters.ssd import SsdDetector
+from gpueval.tasks.detection.adapters.ssd import FunctionDetector, SsdDetector
 from gpueval.tasks.detection.options import Detection
 
 ADAPTERS: list[type[Detector]] = [HuggingFaceDetector, SsdDetector, Detector, FunctionDetector]

@@ -1,7 +1,8 @@
-"""SSD networks in the style of ssd.pytorch."""
+"""SSD networks in the style of ssd.pytorch, and bare callables, which may turn out to be one."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -114,3 +115,55 @@ class SsdDetector(Detector):
         is_score = (conf.amin((1, 2)) >= 0) & (conf.amax((1, 2)) <= 1)
         scores = torch.where(is_score[:, None, None], conf, conf.softmax(2))
         return ssd_detect(loc, scores, priors, backend=self.backend)
+
+
+class RefusedList(Exception):
+    """Holds what the model raised on its first list of images."""
+
+
+class FunctionDetector(SsdDetector):
+    """Takes torchvision's input, and may give its dicts or an SSD's output."""
+
+    name = "callable"
+
+    def __init__(self, model: Any, hooks: Hooks, backend: str) -> None:
+        super().__init__(model, replace(hooks, preprocess=hooks.preprocess or list), backend)
+        self.on_trial = hooks.preprocess is None
+
+    @staticmethod
+    def recognises(model: Any, options: Detection) -> bool:
+        return callable(model)
+
+    def forward(self, inputs: Any) -> Any:
+        try:
+            output = super().forward(inputs)
+        except Exception as error:  # code that wants a tensor fails on a list in any way it likes
+            if self.on_trial and not isinstance(error, torch.OutOfMemoryError):
+                raise RefusedList(error) from None
+            raise
+        self.on_trial = False
+        return output
+
+
+class GuessedSsd(SsdDetector):
+    """For a callable that refused the list. If SSD's stack fits no better, its first complaint stands."""
+
+    def __init__(self, model: Any, hooks: Hooks, backend: str, complaint: Exception) -> None:
+        super().__init__(model, hooks, backend)
+        self.complaint: Exception | None = complaint
+
+    def forward(self, inputs: Any) -> Any:
+        if (complaint := self.complaint) is None:
+            return super().forward(inputs)
+        try:
+            if is_ssd_output(output := super().forward(inputs)):
+                self.complaint = None
+                return output
+        except Exception as error:
+            if isinstance(error, torch.OutOfMemoryError) or has_ssd_parts(self.model):
+                raise
+        complaint.__notes__ = [
+            "gpueval passed a list of RGB float CHW tensors in 0..1. For a model that takes something else, "
+            "pass preprocess= and decode=."
+        ]
+        raise complaint

@@ -21,8 +21,7 @@ from gpueval.tasks.detection.diagnosis.errors import Matches
 from gpueval.tasks.detection.diagnosis.sections import DetectorDiagnosis
 from gpueval.tasks.detection.protocols.coco.matching import ListedOverlaps
 from gpueval.tasks.detection.protocols.coco.scoring import CocoScorer
-from gpueval.tasks.detection.protocols.coco.settings import CocoSettings
-from gpueval.tasks.detection.protocols.coco.summary import RECALL_LEVELS
+from gpueval.tasks.detection.protocols.coco.summary import RECALL_LEVELS, CocoSettings
 
 _USUAL_THRESHOLD = 0.5
 _MOST_CHARTS = 80
@@ -51,10 +50,6 @@ class CocoAnalysis(Analysis):
     @property
     def categories(self) -> list[str]:
         return list(self.evidence.settings["categories"])
-
-    @property
-    def unit_count(self) -> int:
-        return len(self.evidence.facts["ids"])
 
     def plots(self) -> list[Plot]:
         def chart(title: str, curve: str, column: str = "precision") -> Chart:

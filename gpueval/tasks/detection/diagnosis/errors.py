@@ -1,4 +1,4 @@
-"""Sorts a detector's errors into kinds, and prices each by the AP regained if it alone were fixed.
+"""Sorts a detector's errors into kinds, each with the AP gained by fixing it alone.
 
 The kinds and their repairs are those of TIDE (Bolya et al., ECCV 2020).
 """
@@ -76,7 +76,7 @@ class DetectionErrors:
         """The mean AP over the classes that have objects."""
         return float(self._ap(self.matches.label, self.matches.outcome, self.positives)[self.positives > 0].mean())
 
-    def price(self, kind: str) -> float:
+    def gain(self, kind: str) -> float:
         return float(self.repaired(kind)[self.positives > 0].mean()) - self.baseline
 
     def repaired(self, kind: str) -> Tensor:

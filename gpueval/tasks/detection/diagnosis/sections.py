@@ -35,15 +35,15 @@ class DetectorDiagnosis:
         self.errors = DetectionErrors(matches)
 
     def error_kinds(self) -> Section:
-        prices = {kind: self.errors.price(kind) for kind in kinds.KINDS}
-        ranked = sorted(prices, key=lambda kind: -prices[kind])
+        gains = {kind: self.errors.gain(kind) for kind in kinds.KINDS}
+        ranked = sorted(gains, key=lambda kind: -gains[kind])
         findings = [f"No kind of error costs any {self.metric}."]
-        if prices[worst := ranked[0]] > 0:
+        if gains[worst := ranked[0]] > 0:
             findings = [
                 f"The costliest error is '{worst}': {_ADVICE[worst]}. Fixing it alone would raise {self.metric} "
-                f"from {self.errors.baseline:.3f} to {self.errors.baseline + prices[worst]:.3f}."
+                f"from {self.errors.baseline:.3f} to {self.errors.baseline + gains[worst]:.3f}."
             ]
-        rows: list[list[Cell]] = [[kind, self.errors.count(kind), prices[kind]] for kind in ranked]
+        rows: list[list[Cell]] = [[kind, self.errors.count(kind), gains[kind]] for kind in ranked]
         return Section("Errors by kind", findings, [Sheet("errors", ["kind", "count", "AP regained"], rows)])
 
     def box_bias(self, boxes: Tensor, truth_boxes: Tensor) -> Section:

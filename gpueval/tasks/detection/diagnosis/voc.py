@@ -15,7 +15,7 @@ from gpueval.structures.scores import IGNORED, TRUE_POSITIVE
 from gpueval.structures.tables import Detections, Objects
 from gpueval.tasks.detection.diagnosis.errors import Matches
 from gpueval.tasks.detection.diagnosis.sections import DetectorDiagnosis
-from gpueval.tasks.detection.protocols.voc.scoring import VocScorer
+from gpueval.tasks.detection.protocols.voc import VocScorer
 
 
 class VocAnalysis(Analysis):
@@ -54,10 +54,6 @@ class VocAnalysis(Analysis):
         )
         metric = "mAP" if len(objects.label.unique()) == len(matches.threshold) else "mAP over the classes with objects"
         return DetectorDiagnosis(matches, self.protocol.categories, metric).for_boxes(boxes, truth_boxes, self._place)
-
-    @property
-    def unit_count(self) -> int:
-        return len(self.evidence.facts["ids"])
 
     def resample(self, copies: Tensor) -> Tensor:
         ranked, outcomes, _ = self._ranked

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from gpueval.datasets.batches import Batch
+from gpueval.datasets.predictions import Batch
 from gpueval.options import AnyOptions
-from gpueval.structures.notes import Noted
+from gpueval.structures.scores import Noted
 from gpueval.structures.tables import Table
 from gpueval.tasks.base import BaseProtocol
 from gpueval.tasks.labels import Classes

@@ -13,7 +13,7 @@ from gpueval.errors import DataError, ModelError, listing
 from gpueval.structures import cameras as geometry
 from gpueval.structures.cameras import PROJECTIONS, Cameras
 from gpueval.structures.kitti import NO_ANGLE, PEDESTRIAN, TYPES, KittiDetections, no_box_3d
-from gpueval.structures.notes import Noted
+from gpueval.structures.scores import Noted
 from gpueval.structures.tables import AnyTable
 from gpueval.tasks.detection3d.protocols.kitti.rules import USUAL_CATEGORIES
 from gpueval.tasks.labels import Classes, LabelMap, names_by_label
@@ -122,8 +122,8 @@ def no_rows(device: torch.device) -> ModelRows:
 def relabel(rows: ModelRows, classes: Classes | None, names: Sequence[object]) -> Noted[KittiDetections]:
     """Checked detections with KITTI's types."""
     rows = rows.where(rows.kept)
-    solid = rows.box_3d.isfinite().all(1) & rows.alpha.isfinite()
-    require_finite(replace(rows, box=rows.box.masked_fill(~solid[:, None], torch.nan)), names)
+    in_3d = rows.box_3d.isfinite().all(1) & rows.alpha.isfinite()
+    require_finite(replace(rows, box=rows.box.masked_fill(~in_3d[:, None], torch.nan)), names)
     form = _form_of(rows)
     own = FORMS[form].classes if classes is None or form == "annotation" else as_counted(classes, rows)
     labels = LabelMap(own, KNOWN_NAMES)

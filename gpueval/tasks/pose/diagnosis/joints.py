@@ -74,27 +74,27 @@ class JointMatches:
         official, is_labelled = self._by_the_rules(*before), before[1] > 0
         baseline = float(official.nanmean())
 
-        def price(outcomes: Tensor, labelled: Tensor) -> float:
+        def gain(outcomes: Tensor, labelled: Tensor) -> float:
             ap, positives, predicted = self._ap(outcomes, labelled)
             # A joint that was only ever missed has no fault left.
             ap = ap.masked_fill(positives + predicted == 0, 1)
             return float(torch.where(is_labelled, ap, official).nanmean()) - baseline
 
-        prices = {kind: price(torch.where(mask, repaired, self.outcomes), labelled) for kind, mask in false.items()}
-        prices |= {kind: price(self.outcomes, labelled & ~mask) for kind, mask in missed.items()}
+        gains = {kind: gain(torch.where(mask, repaired, self.outcomes), labelled) for kind, mask in false.items()}
+        gains |= {kind: gain(self.outcomes, labelled & ~mask) for kind, mask in missed.items()}
         counts = {kind: mask.sum(0).tolist() for kind, mask in (false | missed).items()}
-        ranked = sorted(prices, key=lambda kind: (-np.nan_to_num(prices[kind]), -sum(counts[kind])))
+        ranked = sorted(gains, key=lambda kind: (-np.nan_to_num(gains[kind]), -sum(counts[kind])))
 
         findings = ["No kind of error costs any AP."]
-        if prices[worst := ranked[0]] > 0:
+        if gains[worst := ranked[0]] > 0:
             findings = [
                 f"The costliest error is '{worst}': {_ADVICE[worst]}. It is commonest at "
                 f"{JOINTS[np.argmax(counts[worst])]}, and fixing it alone would raise mAP from {baseline:.3f} to "
-                f"{baseline + prices[worst]:.3f}."
+                f"{baseline + gains[worst]:.3f}."
             ]
         elif sum(counts[worst]):
             findings = [f"No kind of error alone costs any AP. The commonest is '{worst}': {_ADVICE[worst]}."]
-        rows: list[list[Cell]] = [[kind, sum(counts[kind]), prices[kind]] for kind in ranked]
+        rows: list[list[Cell]] = [[kind, sum(counts[kind]), gains[kind]] for kind in ranked]
         by_joint: list[list[Cell]] = [list(row) for row in zip(JOINTS, *counts.values(), strict=True)]
         sheets = [
             Sheet("errors", ["kind", "joints", "mAP regained"], rows),

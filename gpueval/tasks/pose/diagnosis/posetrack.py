@@ -17,8 +17,8 @@ from gpueval.structures.poses import Frames, People, Poses, Truth
 from gpueval.structures.scores import FALSE_POSITIVE, TRUE_POSITIVE, Array
 from gpueval.tasks.pose.diagnosis.joints import JointMatches
 from gpueval.tasks.pose.diagnosis.tracks import TrackMatches
+from gpueval.tasks.pose.protocols.posetrack.protocol import PoseTrackScorer
 from gpueval.tasks.pose.protocols.posetrack.scene import Scene, ratio
-from gpueval.tasks.pose.protocols.posetrack.scoring import PoseTrackScorer
 
 _WORST, _MOST_DRAWN = 6, 30
 _FAIR_AP = "AP of labelled joints"
@@ -34,10 +34,6 @@ class PoseTrackAnalysis(Analysis):
     @property
     def sequences(self) -> list[str]:
         return list(self.evidence.facts["sequences"])
-
-    @property
-    def unit_count(self) -> int:
-        return len(self.sequences)
 
     def plots(self) -> list[Plot]:
         charts = [Chart(name, [pr_series(self.curves[f"PR/{name}"], self.metrics[f"AP/{name}"])]) for name in JOINTS]

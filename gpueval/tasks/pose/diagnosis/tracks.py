@@ -9,8 +9,8 @@ from gpueval.structures.joints import COUNT, JOINTS
 from gpueval.structures.scores import Array
 from gpueval.tasks.pose.protocols.posetrack.clear import count_clear, match_tracks
 from gpueval.tasks.pose.protocols.posetrack.hota import count_hota
+from gpueval.tasks.pose.protocols.posetrack.protocol import PoseTrackScorer, defined_mean
 from gpueval.tasks.pose.protocols.posetrack.scene import ratio
-from gpueval.tasks.pose.protocols.posetrack.scoring import PoseTrackScorer, defined_mean
 from gpueval.tasks.pose.protocols.posetrack.timeline import Timeline
 
 _ADVICE = {

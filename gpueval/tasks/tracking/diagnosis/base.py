@@ -16,7 +16,7 @@ from gpueval.report.analysis import Analysis
 from gpueval.report.content import Cell, Chart, Outline, Picture, Plot, Section, Series, Sheet, Strokes
 from gpueval.structures.tracks import BOX, Targets, Tracks
 from gpueval.tasks.bias import bias_section
-from gpueval.tasks.tracking.protocols.vot.scoring import polygons, start_boxes
+from gpueval.tasks.tracking.protocols.vot import polygons, start_boxes
 
 Floats = NDArray[np.float64]
 Rows = NDArray[np.int64]
@@ -44,10 +44,6 @@ class TrackingAnalysis(Analysis):
     @property
     def names(self) -> list[str]:
         return list(self.evidence.facts["sequences"])
-
-    @property
-    def unit_count(self) -> int:
-        return len(self.names)
 
     @cached_property
     def rows(self) -> dict[str, Any]:

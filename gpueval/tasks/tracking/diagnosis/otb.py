@@ -10,7 +10,7 @@ from gpueval.datasets.tracking.otb import read_otb
 from gpueval.datasets.tracking.videos import Video
 from gpueval.report.content import Cell, Chart, Plot, Section, Series, Sheet
 from gpueval.tasks.tracking.diagnosis.base import Floats, Mask, Rows, TrackingAnalysis
-from gpueval.tasks.tracking.protocols.otb.scoring import HEADLINES, OtbScorer
+from gpueval.tasks.tracking.protocols.otb import HEADLINES, OtbScorer
 
 _RECOVERED, _SOON = 0.5, 5
 

@@ -13,8 +13,8 @@ from gpueval.datasets.tracking.vot import read_vot
 from gpueval.report.content import Chart, Plot, Section, Series, Sheet
 from gpueval.structures.tracks import FAILED, TAGS
 from gpueval.tasks.tracking.diagnosis.base import Floats, Rows, TrackingAnalysis
-from gpueval.tasks.tracking.protocols.vot.eao import Fragments
-from gpueval.tasks.tracking.protocols.vot.scoring import VotScorer
+from gpueval.tasks.tracking.protocols.vot import VotScorer
+from gpueval.tasks.tracking.protocols.vot_eao import Fragments
 
 
 class VotAnalysis(TrackingAnalysis):

@@ -6,8 +6,7 @@ from dataclasses import replace
 from gpueval.datasets.tracking.split import VideoSplit
 from gpueval.options import AnyOptions
 from gpueval.structures.evidence import Columns, Evidence
-from gpueval.structures.notes import Noted
-from gpueval.structures.scores import Scores
+from gpueval.structures.scores import Noted, Scores
 from gpueval.structures.tables import Table
 from gpueval.structures.tracks import Tracks, VideoTruth
 from gpueval.tasks.base import BaseProtocol

@@ -161,7 +161,7 @@ def test_a_bad_result_is_named(benchmark, fields, message, tmp_path):
         (lambda t, r: {"iou_thresholds": [50, 75]}, "at most 1"),
         (lambda t, r: {"max_detections": 0.5}, "whole number"),
         (lambda t, r: {"categories": ["cow"]}, "Choose from: cat, dog"),
-        (lambda t, r: {"classes": ["cat"]}, "pass categories="),
+        (lambda t, r: {"classes": ["cat"]}, "Did you mean categories"),
     ],
 )
 def test_a_bad_argument_says_what_is_valid(arguments, message):

@@ -14,7 +14,7 @@ from gpueval.datasets.coco.results import ResultReader
 from gpueval.ops import groups, iou
 from gpueval.tasks.detection.options import CocoKeypointRules
 from gpueval.tasks.detection.protocols.coco.scoring import CocoScorer
-from gpueval.tasks.detection.protocols.coco.settings import CocoSettings
+from gpueval.tasks.detection.protocols.coco.summary import CocoSettings
 from tests.proofs import work_done
 from tests.tasks.detection.coco import data
 

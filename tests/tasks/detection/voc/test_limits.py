@@ -42,6 +42,6 @@ def test_an_absurd_frame_is_refused(scene, detections, labels):
 def test_a_crowded_frame_is_scored_in_chunks(scene, monkeypatch):
     sizes, expand = [], groups.expand_ranges
     monkeypatch.setattr(groups, "expand_ranges", lambda s, counts: sizes.append(int(counts.sum())) or expand(s, counts))
-    monkeypatch.setattr("gpueval.tasks.detection.protocols.voc.protocol.check_voc", lambda *_: [])
+    monkeypatch.setattr("gpueval.tasks.detection.protocols.voc.check_voc", lambda *_: [])
     assert crowd(scene, 20_000, 2000).metrics["AP/cat"] == 1
     assert sum(sizes) == 20_000 * 2000 and max(sizes) <= groups.PAIRS_PER_CHUNK + 2000

@@ -6,7 +6,7 @@ import torch
 
 from gpueval.ops import groups
 from gpueval.structures.tables import Detections, Objects
-from gpueval.tasks.detection.protocols.voc.scoring import CONVENTIONS, VocScorer
+from gpueval.tasks.detection.protocols.voc import CONVENTIONS, VocScorer
 from tests.proofs import work_done
 from tests.tasks.detection.voc import reference
 from tests.tasks.detection.voc.data import NAMES, random_scene

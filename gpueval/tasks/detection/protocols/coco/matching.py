@@ -49,18 +49,18 @@ class Matches:
 
     candidates: Candidates
     thresholds: Tensor
-    granted: Tensor  # for each pair
+    taken_up: Tensor  # for each pair
     matched: Tensor  # for each rank
     hits: Tensor  # for each rank: matched to an object that is counted
 
     def outcomes(self, size: int, threshold: int) -> tuple[Tensor, Tensor]:
         """In one setting: the int8 outcome at each rank, and the row of the object matched there or -1."""
-        granted, matched, hit = (
-            (bits >> (16 * size + threshold)) & 1 for bits in (self.granted, self.matched, self.hits)
+        taken_up, matched, hit = (
+            (bits >> (16 * size + threshold)) & 1 for bits in (self.taken_up, self.matched, self.hits)
         )
         pairs = self.candidates
         ignored = (matched == 1) | ~pairs.judged[size]
-        objects = torch.full_like(hit, -1).index_add_(0, pairs.rank, granted * (pairs.object + 1))
+        objects = torch.full_like(hit, -1).index_add_(0, pairs.rank, taken_up * (pairs.object + 1))
         return torch.where(hit == 1, TRUE_POSITIVE, ignored * IGNORED).to(torch.int8), objects
 
 

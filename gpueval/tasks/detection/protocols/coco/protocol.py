@@ -7,26 +7,23 @@ from typing import Any
 
 import torch
 
-from gpueval.datasets.batches import Batch
 from gpueval.datasets.coco.masks import mask_iou, pack
 from gpueval.datasets.coco.outputs import Outputs
 from gpueval.datasets.coco.records import Numbering, show
 from gpueval.datasets.coco.results import unknown_categories
-from gpueval.datasets.predictions import require_finite, send
+from gpueval.datasets.predictions import Batch, require_finite, send
 from gpueval.errors import OptionError, listing
 from gpueval.limits import require_frame_sizes
 from gpueval.structures.coco import BOXES, MASKS, CocoResults, CocoTruth, Id, from_corners, scored_boxes
 from gpueval.structures.evidence import Columns, Evidence
-from gpueval.structures.notes import Departure, Noted
-from gpueval.structures.scores import Scores
+from gpueval.structures.scores import Departure, Noted, Scores
 from gpueval.structures.tables import AnyTable, Table
 from gpueval.tasks.detection.checks import check_coco
 from gpueval.tasks.detection.options import CocoRules
 from gpueval.tasks.detection.protocols import DetectionProtocol
 from gpueval.tasks.detection.protocols.coco.matching import ListedOverlaps, Overlaps
 from gpueval.tasks.detection.protocols.coco.scoring import CocoScorer
-from gpueval.tasks.detection.protocols.coco.settings import CocoSettings
-from gpueval.tasks.detection.protocols.coco.summary import summary_text
+from gpueval.tasks.detection.protocols.coco.summary import CocoSettings, summary_text
 from gpueval.tasks.detection.protocols.coco.targets import assemble_batches, tabulate_batch
 from gpueval.tasks.labels import Classes, LabelMap
 

@@ -20,8 +20,7 @@ from gpueval.structures.coco import KEYPOINTS, CocoDetections, CocoObjects
 from gpueval.structures.scores import Array, Scores
 from gpueval.structures.tables import AnyTable
 from gpueval.tasks.detection.protocols.coco.matching import SIZE_RANGES, Matches, Overlaps, find_candidates, match
-from gpueval.tasks.detection.protocols.coco.settings import CocoSettings
-from gpueval.tasks.detection.protocols.coco.summary import RECALL_LEVELS, summarize
+from gpueval.tasks.detection.protocols.coco.summary import RECALL_LEVELS, CocoSettings, summarize
 
 _CPU_ROWS = 1 << 18
 _HIGHEST_THRESHOLD = 1 - 1e-10  # so that rounding cannot fail a perfect overlap

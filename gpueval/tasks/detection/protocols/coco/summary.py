@@ -1,18 +1,43 @@
-"""COCO's metrics, curves and tables. Sums of floats are taken here, on the host, so that no device changes them."""
+"""COCO's settings, and their metrics, curves and tables. Floats are summed on the host, so no device changes them."""
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from gpueval.structures.coco import KEYPOINTS
 from gpueval.structures.scores import Array, Curve, Layout, Scores
+from gpueval.tasks.detection.options import CocoKeypointRules, CocoRules
 from gpueval.tasks.detection.protocols.coco.matching import SIZE_RANGES
-from gpueval.tasks.detection.protocols.coco.settings import CocoSettings
 
 RECALL_LEVELS = np.arange(101) * 0.01  # ten of these differ from k / 100, as they do in pycocotools
 _MOST_PRINTED = 25  # more classes would bury the summary
+
+# Computed as pycocotools computes them, last bits included: the ninth threshold is 0.8999999999999999.
+_THRESHOLDS = np.linspace(0.5, 0.95, 10)
+_SIGMAS = np.array([26, 25, 25, 35, 35, 79, 79, 72, 72, 62, 62, 107, 107, 87, 87, 89, 89]) / 100 / 10
+
+
+@dataclass(frozen=True)
+class CocoSettings:
+    kind: str
+    iou_thresholds: tuple[float, ...]  # rising
+    max_detections: tuple[int, ...]  # rising caps for each image and category; AP uses the last
+    sigmas: tuple[float, ...]  # one for each keypoint
+
+    @classmethod
+    def of(cls, rules: CocoRules) -> "CocoSettings":
+        caps, posed = set(map(int, rules.max_detections)), isinstance(rules, CocoKeypointRules)
+        if len(rules.max_detections) == 1 and not posed:
+            caps |= {cap for cap in (1, 10) if cap < max(caps)}
+        thresholds = sorted(set(map(float, rules.iou_thresholds or _THRESHOLDS)))
+        sigmas = (rules.sigmas or _SIGMAS) if isinstance(rules, CocoKeypointRules) else ()
+        return cls(rules.kind, tuple(thresholds), tuple(sorted(caps)), tuple(map(float, sigmas)))
+
+    def details(self) -> dict[str, object]:
+        return {name: list(value) for name, value in vars(self).items() if name != "kind" and value}
 
 
 class _Metric(NamedTuple):

@@ -8,10 +8,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gpueval.datasets.batches import TARGETS, Batch, inverted_targets, require_finite_targets
 from gpueval.datasets.coco.outputs import binary_masks
 from gpueval.datasets.coco.split import distinct_names
-from gpueval.datasets.predictions import BOXES, LABELS, SCORES, Field, require_finite, send
+from gpueval.datasets.predictions import (
+    BOXES,
+    LABELS,
+    SCORES,
+    TARGETS,
+    Batch,
+    Field,
+    inverted_targets,
+    require_finite,
+    require_finite_targets,
+    send,
+)
 from gpueval.errors import DataError, listing
 from gpueval.structures.coco import (
     KEYPOINTS,
@@ -26,10 +36,10 @@ from gpueval.structures.coco import (
     scored_boxes,
     scored_poses,
 )
-from gpueval.structures.notes import Noted
+from gpueval.structures.scores import Noted
 from gpueval.structures.tables import Table
 from gpueval.tasks.detection.protocols.coco.matching import ListedOverlaps
-from gpueval.tasks.detection.protocols.coco.settings import CocoSettings
+from gpueval.tasks.detection.protocols.coco.summary import CocoSettings
 from gpueval.tasks.labels import Classes, LabelMap, names_by_label
 
 _FLAGS = (LABELS, Field("iscrowd", default=0), Field("area", default=math.nan))

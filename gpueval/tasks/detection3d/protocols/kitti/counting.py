@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 
 from gpueval.ops.curves import threshold_ranks
 from gpueval.ops.groups import group_offsets
-from gpueval.ops.ranked_matching import NEVER
+from gpueval.ops.matching import NEVER
 from gpueval.structures.kitti import TYPES, KittiDetections, KittiLabels
 from gpueval.tasks.detection3d.protocols.kitti.matching import Matches
 from gpueval.tasks.detection3d.protocols.kitti.rules import DIFFICULTIES, SLOTS, TESTS

@@ -10,7 +10,7 @@ from gpueval.errors import DataError
 from gpueval.limits import require_frame_sizes
 from gpueval.ops.groups import by_falling_score, chunked_pairs, columns_at, joined, narrowed, rank_within
 from gpueval.ops.iou import image_overlaps
-from gpueval.ops.ranked_matching import NEVER, match_by_label
+from gpueval.ops.matching import NEVER, match_by_label
 from gpueval.ops.rotated import as_cuboids, paired_rotated_iou
 from gpueval.structures.cameras import upright
 from gpueval.structures.kitti import DONT_CARE, KittiDetections, KittiLabels

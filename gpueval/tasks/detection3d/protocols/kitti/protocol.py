@@ -1,15 +1,83 @@
-"""KITTI's protocol."""
+"""KITTI's metrics, named `<class>/<overlap>@<threshold>/<difficulty>/<R40 or R11>`."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import product
+
+import numpy as np
+from numpy.typing import NDArray
 
 from gpueval.structures.evidence import Evidence
 from gpueval.structures.kitti import KittiDetections, KittiLabels
-from gpueval.structures.scores import Scores
+from gpueval.structures.scores import Curve, Layout, Scores
 from gpueval.structures.tables import GroundTruth
 from gpueval.tasks.base import BaseProtocol
+from gpueval.tasks.detection3d.checks import Survey, slot_warnings, survey
 from gpueval.tasks.detection3d.options import KittiRules
-from gpueval.tasks.detection3d.protocols.kitti.rules import OVERLAPS
-from gpueval.tasks.detection3d.protocols.kitti.scoring import KittiScorer
+from gpueval.tasks.detection3d.protocols.kitti.counting import Slots, average_precision, count_slots
+from gpueval.tasks.detection3d.protocols.kitti.matching import match
+from gpueval.tasks.detection3d.protocols.kitti.rules import (
+    DIFFICULTIES,
+    MIN_OVERLAPS,
+    OVERLAPS,
+    SLOTS,
+    STRICT,
+    TESTS,
+    USUAL_CATEGORIES,
+)
+
+
+class KittiScorer:
+    """Tables in, scores out. Frames may lie in any order, and `ids[frame]` names them in messages."""
+
+    def __init__(self, categories: Sequence[str] = USUAL_CATEGORIES) -> None:
+        self.categories = list(categories)
+
+    def measure(
+        self, detections: KittiDetections, labels: KittiLabels, ids: Sequence[object], backend: str
+    ) -> tuple[Slots, Survey]:
+        matches = match(detections, labels, self.categories, ids, backend)
+        return count_slots(matches, detections, labels, backend), survey(detections, labels, matches.small)
+
+    def score(self, detections: KittiDetections, labels: KittiLabels, ids: Sequence[object], backend: str) -> Scores:
+        slots, found = self.measure(detections, labels, ids, backend)
+        metrics: dict[str, float] = {}
+        curves: dict[str, Curve] = {}
+        rows: list[tuple[str, list[str | None]]] = []
+        columns = list(product(("R40", "R11"), DIFFICULTIES))
+        for name, precision, scores in self._rows(slots, found.reported):
+            averages = average_precision(precision)
+            for level, difficulty in enumerate(DIFFICULTIES):
+                metrics |= {f"{name}/{difficulty}/{points}": float(ap[level]) for points, ap in averages.items()}
+                curves[f"PR/{name}/{difficulty}"] = {
+                    "recall": np.linspace(0, 1, SLOTS),
+                    "precision": precision[level].copy(),
+                    "score": scores[level].copy(),
+                }
+            rows.append((name.replace("/", " "), [f"{name}/{difficulty}/{points}" for points, difficulty in columns]))
+
+        headline = self.headline(next(overlap for overlap in ("3d", "bev", "bbox") if overlap in found.reported))
+        layout = Layout("AP", [f"{points} {difficulty}" for points, difficulty in columns], rows)
+        warnings = found.warnings(self.categories) + slot_warnings(slots, self.categories, found.reported)
+        return Scores({headline: metrics[headline]} | metrics, curves, [layout], warnings)
+
+    def headline(self, overlap: str) -> str:
+        """What KITTI ranks by, for the first class."""
+        return f"{row_name(self.categories[0], overlap, STRICT)}/moderate/R40"
+
+    def _rows(
+        self, slots: Slots, reported: Sequence[str]
+    ) -> Iterator[tuple[str, NDArray[np.float64], NDArray[np.float64]]]:
+        for index, category in enumerate(self.categories):
+            for test, (overlap, level) in enumerate(TESTS):
+                if overlap in reported:
+                    yield row_name(category, overlap, level), slots.precision[index, test], slots.score[index, test]
+            if "aos" in reported:
+                yield row_name(category, "aos", STRICT), slots.orientation[index, 0], slots.score[index, 0]
+
+
+def row_name(category: str, overlap: str, level: int) -> str:
+    return f"{category}/{overlap}@{MIN_OVERLAPS[category][level]:.2f}"
 
 
 class KittiProtocol(BaseProtocol[KittiRules]):

@@ -9,8 +9,7 @@ from torch import Tensor
 from gpueval.errors import DataError
 from gpueval.ops.arguments import constants
 from gpueval.ops.groups import group_offsets
-from gpueval.ops.polygons import inside_polygons
-from gpueval.ops.pose_matching import lengths, near_joints
+from gpueval.ops.pose_matching import inside_polygons, lengths, near_joints
 from gpueval.structures.joints import COUNT
 from gpueval.structures.poses import Poses, Truth
 from gpueval.structures.scores import Array

@@ -1,21 +1,40 @@
 """Pascal VOC's detection rules. Boxes here are in the devkit's 1-based, inclusive pixels."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from gpueval.datasets.predictions import (
+    BOXES,
+    LABELS,
+    SCORES,
+    TARGETS,
+    Batch,
+    Field,
+    inverted_targets,
+    require_finite,
+    require_finite_targets,
+)
+from gpueval.datasets.voc.annotations import CLASSES
 from gpueval.errors import listing
+from gpueval.limits import require_frame_sizes
 from gpueval.ops.curves import precision_at_recall, precision_scan
 from gpueval.ops.groups import find_groups, group_offsets, rank_within
 from gpueval.ops.iou import best_overlap
 from gpueval.ops.matching import match_first
-from gpueval.structures.scores import IGNORED, TRUE_POSITIVE, Array, Curve, Layout, Scores
-from gpueval.structures.tables import Detections, Objects
+from gpueval.structures.evidence import Evidence
+from gpueval.structures.scores import IGNORED, TRUE_POSITIVE, Array, Curve, Departure, Layout, Noted, Scores
+from gpueval.structures.tables import Detections, GroundTruth, Objects
+from gpueval.tasks.detection.checks import check_voc
+from gpueval.tasks.detection.options import VocRules
+from gpueval.tasks.detection.protocols import DetectionProtocol
+from gpueval.tasks.labels import Classes, LabelMap
 
 
 @dataclass(frozen=True)
@@ -139,3 +158,53 @@ class VocScorer:
 def _ratio(top: Array, bottom: NDArray[np.int64]) -> NDArray[np.float64]:
     with np.errstate(invalid="ignore"):
         return np.asarray(top / bottom, np.float64)
+
+
+class VocProtocol(DetectionProtocol[VocRules]):
+    headline = "mAP"
+
+    def needs(self) -> dict[str, object]:
+        return {"categories": self.options.categories}
+
+    def judge(self, truth: GroundTruth[Objects]) -> list[str]:
+        return [] if self.options.iou_threshold == VocRules.iou_threshold else [Departure()]
+
+    def from_model(
+        self, truth: GroundTruth[Objects], rows: Detections, classes: Classes | None, any_label: bool = False
+    ) -> Noted[Detections]:
+        require_finite(rows, truth.ids)
+        rows = replace(rows, box=CONVENTIONS[self.convention].from_continuous(rows.box))
+        return LabelMap(classes, truth.categories).relabel(rows, truth.ids)
+
+    def tabulate(self, batch: Batch) -> tuple[Detections, Objects]:
+        frame, box, score, label = batch.predicted(BOXES, SCORES, LABELS)
+        detections = Detections(frame, label, score, box)
+        frame, box, label, difficult = batch.annotated(BOXES, LABELS, Field("difficult", default=0))
+        return detections, Objects(frame, label, box, difficult != 0)
+
+    def assemble(
+        self, tables: Sequence[Any], ids: Sequence[object], classes: Classes | None
+    ) -> tuple[GroundTruth[Objects], Noted[Detections]]:
+        (detections, objects), categories = tables, self.options.categories or CLASSES
+        require_finite_targets(objects.frame, ids, boxes=objects.box)
+        truth = GroundTruth(objects, ids, categories, {"root": None})
+        found = self.from_model(truth, detections, classes).adding(
+            *inverted_targets(objects.box[:, 2:] - objects.box[:, :2])
+        )
+        # Annotations are in the devkit's pixels under every convention.
+        objects = replace(objects, box=CONVENTIONS["devkit"].from_continuous(objects.box))
+        return replace(truth, rows=LabelMap(classes, categories).apply(objects, ids, TARGETS)), found
+
+    def score(self, truth: GroundTruth[Objects], predictions: Detections, backend: str) -> Scores:
+        own, objects = self.options, truth.rows
+        require_frame_sizes(predictions.frame, objects.frame, truth.ids)
+        settings = {"categories": list(truth.categories), "eleven_point": own.eleven_point}
+        settings |= {"convention": own.convention, "iou_threshold": own.iou_threshold}
+        scorer = VocScorer(truth.categories, own.eleven_point, own.convention, own.iou_threshold)
+        scores, facts = scorer.score(predictions, objects, backend), truth.facts | {"ids": list(map(str, truth.ids))}
+        return replace(
+            scores,
+            warnings=check_voc(scorer, scores, predictions, objects, backend) + scores.warnings,
+            details={"categories": list(truth.categories), "detections": len(predictions)},
+            evidence=Evidence.of("voc", {"objects": objects}, {"detections": predictions}, settings, **facts),
+        )
