@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := -m pytest -q -n auto --maxprocesses 4
 
-.PHONY: demo test test-oldest compile-oldest lint bench
+.PHONY: demo test test-oldest compile-oldest lint bench gpu-report
 
 demo: .venv/base
 	$(BIN)/gpueval demo
@@ -12,12 +12,18 @@ test: .venv/dev
 
 # The oldest supported stack, installed as the Docker image installs it.
 test-oldest: .venv-oldest/ready
-	OMP_NUM_THREADS=1 .venv-oldest/bin/python $(PYTEST)
+	OMP_NUM_THREADS=1 .venv-oldest/bin/python $(PYTEST) --sm 61
 
-# Every kernel for the GTX 1080 Ti with that stack's Triton, without installing its torch.
+# The kernels as compiled for the GTX 1080 Ti by that stack's Triton, without installing its torch.
+OLDEST := PYTHONPATH=.venv/oldest-triton $(BIN)/python
 compile-oldest: .venv/dev .venv/oldest-triton
-	PYTHONPATH=.venv/oldest-triton $(BIN)/python -c 'import triton; assert triton.__version__ == "3.3.1"'
-	PYTHONPATH=.venv/oldest-triton $(BIN)/python -m pytest -q tests/kernels/test_proofs.py -k 'compiles and 61'
+	$(OLDEST) -c 'import triton; assert triton.__version__ == "3.3.1"'
+	OMP_NUM_THREADS=1 $(OLDEST) $(PYTEST) --sm 61 -m '(triton_on_cpu or full_size) and not gpu'
+	$(OLDEST) -m pytest -q tests/kernels/test_proofs.py -k 'compiles and 61'
+
+# Every GPU proof and benchmark on this machine's card, as one file.
+gpu-report: .venv/dev
+	$(BIN)/python -m benchmarks.gpu_report
 
 .venv/oldest-triton: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-deps --target $@ triton==3.3.1

@@ -9,6 +9,7 @@ import json
 import re
 import subprocess
 import tempfile
+from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -35,13 +36,15 @@ _CASES = {
 }
 
 
+def case_scoring(name: str, device: torch.device) -> Work:
+    folder = case_folder(_CASES[name]) / name
+    case = json.loads((folder / "case.json").read_text())
+    return scoring(case["benchmark"], folder / case["root"], folder / case["results"], device, **case["options"])[2]
+
+
 def _workloads(device: torch.device) -> Iterator[tuple[str, Work]]:
     yield from batches(device)
-    for name, area in _CASES.items():
-        folder = case_folder(area) / name
-        case = json.loads((folder / "case.json").read_text())
-        paths = folder / case["root"], folder / case["results"]
-        yield f"Scoring `{name}`", scoring(case["benchmark"], *paths, device, **case["options"])[2]
+    yield from ((f"Scoring `{name}`", case_scoring(name, device)) for name in _CASES)
 
 
 def _intercepted(work: Work, stand_in: Callable[..., Any]) -> None:
@@ -57,16 +60,23 @@ def _launching() -> Any:
     return launch
 
 
-def counts(bench: Bench) -> None:
+def counts_of(work: Work) -> tuple[Counter[str], list[Any]]:
+    """The counts of the Triton path, and its launches."""
+
     def record(operation: Operation[Any], arguments: tuple[Any, ...]) -> Any:
         operation.kernel(*arguments)
         with uncounted():
             return operation.twin(*arguments)
 
+    with _launching().recorded_launches() as launches, counted() as own:
+        _intercepted(work, record)
+    return own, launches
+
+
+def counts(bench: Bench) -> None:
     rows = []
     for name, work in _workloads(torch.device("cpu")):
-        with _launching().recorded_launches() as launches, counted() as own:
-            _intercepted(work, record)
+        own, launches = counts_of(work)
         variants = {
             (one.kernel, str(one.constants), *(getattr(argument, "dtype", None) for argument in one.arguments))
             for one in launches

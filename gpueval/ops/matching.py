@@ -104,7 +104,7 @@ def match_greedy(
 
 
 def _assign(candidates: Tensor, objects: Tensor, crowd: Tensor, turns: Tensor, choices: Tensor) -> Tensor:
-    """The settings in which each candidate is its detection's first for a free object. Turns and choices count from 0."""
+    """The settings in which each candidate is its detection's first with a free object. Turns count from 0."""
     if not len(candidates):
         return candidates
     # Each round serves one turn of every group, so the rounds are as many as one group's detections.

@@ -135,3 +135,8 @@ def test_a_full_disk_leaves_the_earlier_result_whole(scene, tmp_path):
     assert {path: path.read_bytes() for path in (tmp_path / "out").iterdir() if path.is_file()} == before
     bulky.register_forward_pre_hook(lambda *_: 1 / 0)
     assert scene.evaluate(bulky, save=tmp_path / "out", resume=True).details["detections"] == 1400
+
+
+def test_tables_travel_over_gloo_and_a_sharded_model_is_refused(scene):
+    output = torchrun(2, "-m", "tests.engine.ranks_job", scene.root).stdout
+    assert output.count(f"mAP {scene.score().metrics['mAP']}") == 2 and output.count("sharded with FSDP") == 4

@@ -131,3 +131,20 @@ def test_the_result_explains_itself_as_one_from_files_does(scene, dicts, evaluat
     loaded = gpueval.load_result(evaluator.compute().save(tmp_path))
     expected = scene.score().diagnose().tables
     np.testing.assert_equal(loaded.diagnose().tables | {"time": expected["time"]}, expected)
+
+
+@pytest.mark.parametrize(("benchmark", "expected"), [("voc07", 4 / 11), ("voc12", 1 / 3)])
+def test_each_edition_has_its_own_average(benchmark, expected):
+    """One of three objects is found: precision 1 up to a recall of a third, which 4 of the 11 points lie below."""
+    boxes, evaluator = [[0, 0, 9, 9], [20, 0, 29, 9], [40, 0, 49, 9]], gpueval.Evaluator(benchmark, categories=["cat"])
+    evaluator.update([{"boxes": boxes[:1], "scores": [1], "labels": [1]}], [{"boxes": boxes, "labels": [1] * 3}])
+    assert evaluator.compute().metrics["mAP"] == pytest.approx(expected)
+
+
+def test_cocos_categories_still_name_the_labels_and_point_to_classes():
+    one = {"boxes": [[0, 0, 9, 9]], "scores": [1], "labels": [2]}
+    for options, warns in (({"categories": ["cat", "dog"]}, True), ({"classes": {2: "dog"}}, False)):
+        evaluator = gpueval.Evaluator("coco", **options)
+        evaluator.update([one], [one])
+        result = evaluator.compute()
+        assert result.metrics["AP/dog"] == 1 and any("Pass classes=" in text for text in result.warnings) == warns

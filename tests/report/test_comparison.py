@@ -112,3 +112,14 @@ def test_the_command(tmp_path, capsys):
     assert {path.name for path in (tmp_path / "tables").iterdir()} == {
         f"{table}.{suffix}" for table in ("ranking", "class") for suffix in ("md", "csv", "tex")
     }
+
+
+def test_the_interval_is_as_wide_as_the_binomial_says(tmp_path):
+    """The worse model misses half of 200 single objects, so its AP is a share, whose spread is known."""
+    objects = [(frame, 0, False, [1, 1, 9, 9]) for frame in range(200)]
+    root = data.write_data_set(tmp_path, objects, 200)
+    found = [[(frame, 0, 0.5, box) for frame, _, _, box in objects[::step]] for step in (1, 2)]
+    results = [gpueval.score(data.as_dicts(own, 200), "voc12", root=root, categories=["cat"]) for own in found]
+    row = gpueval.compare(*results, replicates=4000).tables["ranking"][1]
+    reach = 1.96 * (0.25 / 200) ** 0.5  # 0.069; a 90 % interval would reach 0.058
+    assert (row["95 % low"], row["95 % high"]) == pytest.approx((-0.5 - reach, -0.5 + reach), abs=0.005)

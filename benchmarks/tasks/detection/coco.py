@@ -4,7 +4,7 @@ that form, for gpueval tables on the device, and ends with AP. The slow peers ru
 of pycocotools and faster-coco-eval is the sum of the two. A training loop gives the same boxes as dicts of tensors,
 in batches of 8; torchmetrics has the faster of its backends, faster-coco-eval. At ten times the size the table
 leaves the CPU's cache; the row for a single sort shows what that would cost. It is scored in runs of categories
-instead, at the usual cost for each row, but dealing the rows into those runs adds about a quarter.
+instead, at the usual cost for each row, but splitting the rows into those runs adds about a quarter.
 """
 
 import contextlib

@@ -5,7 +5,10 @@ the bare loop runs only the forward passes, on batches that are already on the d
 """
 
 import json
+import subprocess
+import sys
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -66,6 +69,18 @@ def files(bench: Bench) -> None:
     )
 
 
+def first_call(bench: Bench) -> None:
+    """What one `gpueval score` costs: a new process, which must not pay for starting CUDA or Triton."""
+    root, results = _case()
+    command = [sys.executable, "-m", "gpueval", "score", "voc07", f"--root={root}", f"--results={results}"]
+    works = {
+        own: partial(subprocess.run, command + flags, check=True, capture_output=True)
+        for own, flags in (("default", []), ("cpu", ["--device=cpu"]))
+    }
+    default, on_cpu = bench.time(works, each=12).values()
+    bench.cost("`gpueval score`, a new process", default, "with `--device cpu`", on_cpu, 1.2 if bench.on_gpu else None)
+
+
 def bootstrap(bench: Bench) -> None:
     root, results = _case("voc07-test-yolov2")
 
@@ -109,4 +124,4 @@ def overhead(bench: Bench) -> None:
     bench.cost(f"`evaluate`, SSD300, {frames} frames", ours, "the bare loop", theirs, 1.05 if bench.on_gpu else 1.1)
 
 
-MEASUREMENTS = (scoring, files, bootstrap, scaling, overhead)
+MEASUREMENTS = (scoring, first_call, files, bootstrap, scaling, overhead)

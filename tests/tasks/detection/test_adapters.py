@@ -1,6 +1,9 @@
 """Each family of detectors runs with no glue, and gives what its own glue would."""
 
 import json
+import os
+from functools import partial
+from types import SimpleNamespace
 
 import cv2
 import numpy as np
@@ -11,7 +14,10 @@ import torchvision
 import gpueval
 from gpueval.demo.drawings import SHAPES, write_data_set
 from gpueval.demo.network import CHECKPOINT
+from gpueval.tasks.detection.adapters import find_adapter
+from gpueval.tasks.detection.options import Detection
 from tests.proofs import work_done
+from tests.tasks.detection.voc import data
 
 FRAMES = 10
 
@@ -54,7 +60,7 @@ def test_raw_ssd_outputs_equal_the_usual_glue(root, ssd):
         outputs.append({"boxes": rows[real][:, 1:] * scale, "scores": rows[real][:, 0], "labels": real.nonzero()[:, 0]})
     result = evaluate(ssd, root)
     assert_same_detections(result, outputs, root)
-    assert result.metrics["mAP"] > 0.8
+    assert result.metrics["mAP"] > 0.8 and result.details["adapter"] == "ssd"
 
 
 class Ending(torch.nn.Module):
@@ -126,7 +132,9 @@ def test_a_torchvision_detector(root):
     settings = {"weights_backbone": None, "num_classes": 4, "min_size": 96, "rpn_post_nms_top_n_test": 20}
     model = torchvision.models.detection.fasterrcnn_mobilenet_v3_large_320_fpn(rpn_score_thresh=0, **settings).eval()
     outputs = [model([torch.from_numpy(picture).permute(2, 0, 1) / 255])[0] for picture in pictures(root)]
-    assert_same_detections(evaluate(model, root, batch_size=1), outputs, root)
+    result = evaluate(model, root, batch_size=1)
+    assert_same_detections(result, outputs, root)
+    assert result.details["adapter"] == "torchvision"
 
 
 @torch.no_grad()
@@ -150,6 +158,19 @@ def test_a_hugging_face_detector(root, tmp_path):
     assert_same_detections(result, outputs, root, classes=names)
     assert result.details["dropped_classes"] == ["zebra"] and any("zebra" in text for text in result.warnings)
 
+    adapter = find_adapter(model, Detection(processor=processor), "torch")
+    pixels, _ = adapter.prepare(picture := pictures(root)[0])
+    assert adapter.name == "huggingface" and pixels.dtype == torch.uint8  # until they are on the device
+    assert adapter.preprocess([pixels])[0].equal(processor(picture, return_tensors="pt")["pixel_values"][0])
+
+    buffers = {"logits": torch.empty(FRAMES, 100, 5), "pred_boxes": torch.empty(FRAMES, 100, 4)}
+
+    def as_a_cuda_graph_does(_, __, output):
+        return type(output)(**{key: buffer[: len(output[key])].copy_(output[key]) for key, buffer in buffers.items()})
+
+    model.register_forward_hook(as_a_cuda_graph_does)
+    assert evaluate(model, root, processor=processor, batch_size=FRAMES).metrics == result.metrics
+
 
 @pytest.mark.hub
 def test_detr_on_real_photographs(cases, tmp_path):
@@ -166,4 +187,53 @@ def test_detr_on_real_photographs(cases, tmp_path):
     whole = run()
     assert whole["metrics"]["mAP"] == pytest.approx(0.65, abs=0.05)
     assert whole["metrics"]["AP/aeroplane"] > 0.5 and "zebra" in whole["details"]["dropped_classes"]
-    assert run("--limit=4", "--backend=triton")["metrics"] == run("--limit=4", "--backend=torch")["metrics"]
+
+
+@pytest.fixture
+def detr():
+    return gpueval.load_model("hf:facebook/detr-resnet-50")
+
+
+def on_photographs(model, cases, **options):
+    return gpueval.evaluate(model, "voc07", root=cases("voc") / "voc07-images", progress=False, **options)
+
+
+@pytest.mark.hub
+def test_detrs_passes_are_nearly_full(detr, cases):
+    passes = []
+
+    def count(pixel_values):
+        passes.append(len(pixel_values))
+        return SimpleNamespace(logits=torch.zeros(passes[-1], 1, 92), pred_boxes=torch.ones(passes[-1], 1, 4))
+
+    detr.forward = count
+    on_photographs(detr, cases, device="cpu")
+    assert sum(passes) / len(passes) > 5.3
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("name", ["hf:facebook/detr-resnet-50", "ssd300"])
+@pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=pytest.mark.triton_on_cpu), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+def test_both_backends_give_the_same_detections_on_real_photographs(cases, tmp_path, name, device):
+    """SSD300 has seeded weights. `GPUEVAL_PHOTOGRAPHS=32` takes all."""
+    torch.manual_seed(0)
+    model, limit = gpueval.load_model(name), int(os.environ.get("GPUEVAL_PHOTOGRAPHS", "3"))
+    run = partial(on_photographs, model, cases, device=device, limit=limit)
+    results = [run(backend="torch", save=tmp_path / "torch")]
+    launches = work_done(lambda: results.append(run(backend="triton", save=tmp_path / "triton")))["launches"]
+    np.testing.assert_equal(results[1].metrics, results[0].metrics)
+    ours, theirs = (
+        [path.read_text() for path in sorted((tmp_path / own).glob("*.txt"))] for own in ("triton", "torch")
+    )
+    assert ours == theirs and any(ours) and launches >= (6 if name == "ssd300" else 3)
+
+
+def test_cocos_names_find_vocs_classes(tmp_path):
+    theirs = ["airplane", "motorcycle", "couch", "tv", "dining table", "potted plant"]
+    ours, box = ["aeroplane", "motorbike", "sofa", "tvmonitor", "diningtable", "pottedplant"], [1, 1, 9, 9]
+    root = data.write_data_set(tmp_path, [(0, label, False, box) for label in range(6)], 1, names=ours)
+    found = data.as_dicts([(0, label, 0.5, box) for label in range(6)], 1)
+    metrics = gpueval.score(found, "voc07", root=root, classes=[None, *theirs]).metrics
+    assert [metrics[f"AP/{name}"] for name in ours] == [1] * 6

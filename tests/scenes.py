@@ -1,0 +1,124 @@
+"""A small data set and a model for each file format. Every benchmark in that format gets them."""
+
+import runpy
+import shutil
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+import gpueval
+from gpueval.catalog import find_benchmark
+from gpueval.datasets import options as formats
+from tests.processes import CHECKOUT
+from tests.tasks.detection.coco import data as coco
+from tests.tasks.detection.voc import data as voc
+from tests.tasks.detection3d import data as kitti
+from tests.tasks.pose import data as pose
+from tests.tasks.tracking import data as tracking
+
+EXAMPLE = CHECKOUT / "examples" / "csv_boxes"
+read_csv = runpy.run_path(str(EXAMPLE / "csv_boxes.py"))["read"]
+gpueval.register("csv-voc", read_csv, protocol="voc12")
+
+
+@dataclass
+class Scene:
+    root: Any
+    model: Any
+    outputs: dict  # what the model gives, by id, in the split's order
+    nothing: dict  # of the same form
+    options: dict = field(default_factory=dict)
+    name: str = ""
+
+    def score(self, predictions, **options):
+        return gpueval.score(predictions, self.name, root=self.root, **self.options | options)
+
+    def evaluate(self, **options):
+        return gpueval.evaluate(self.model, self.name, root=self.root, progress=False, **self.options | options)
+
+
+def _emptied(outputs):
+    return {name: {key: value[:0] for key, value in one.items()} for name, one in outputs.items()}
+
+
+def _voc(benchmark, folder):
+    objects, detections = voc.random_scene(3, 7)
+    outputs = dict(zip(map(voc.frame_id, range(7)), voc.as_dicts(detections, 7), strict=True))
+    root, model = voc.write_data_set(folder, objects, 7), voc.FrameDetector(detections, 7)
+    return Scene(root, model, outputs, _emptied(outputs), {"categories": voc.NAMES})
+
+
+def _csv(benchmark, folder):
+    """The VOC scene, without its difficult flags."""
+    scene, names = _voc(benchmark, folder), [f"JPEGImages/{voc.frame_id(frame)}.jpg" for frame in range(7)]
+    objects = voc.random_scene(3, 7)[0]
+    rows = [f"{name},,,,," for name in names]
+    rows += [f"{names[f]},{voc.NAMES[label]},{x1 - 1},{y1 - 1},{x2},{y2}" for f, label, _, (x1, y1, x2, y2) in objects]
+    (folder / "val.csv").write_text("\n".join(["image,label,x1,y1,x2,y2", *rows]))
+    outputs = dict(zip(names, scene.outputs.values(), strict=True))
+    return Scene(folder, scene.model, outputs, _emptied(outputs))
+
+
+def _coco(benchmark, folder):
+    truth, results = coco.random_scene(benchmark.name, 1, frames=6, each=3)
+    outputs = coco.as_dicts(truth, results)
+    return Scene(coco.write_data_set(folder, benchmark.name, truth), coco.Model(outputs), outputs, _emptied(outputs))
+
+
+def _kitti(benchmark, folder):
+    scene = kitti.street_scene(frames=6)
+    model = kitti.LidarDetector(scene)
+    outputs = {f"{frame:06}": model([torch.full((1, 4), frame)])[0] for frame in range(6)}
+    return Scene(kitti.write_data_set(folder, scene), model, outputs, _emptied(outputs))
+
+
+def _posetrack(benchmark, folder):
+    sequences = pose.walkers()
+    model, root = (
+        pose.Replay(sequences, with_ids=True),
+        pose.write_data_set(folder, sequences, int(benchmark.dataset.year), True),
+    )
+    outputs = {
+        pose.image_name(number, time): model.answer(frame["poses"])
+        for number, frames in enumerate(sequences)
+        for time, frame in enumerate(frames)
+    }
+    return Scene(root, model, outputs, _emptied(outputs), {"joints": "posetrack18"})
+
+
+def _videos(benchmark, folder):
+    """The tracker stays where it starts. Targets drift too slowly for that to fail."""
+    is_vot, outputs, nothing = benchmark.name.startswith("vot"), {}, {}
+    for number, name in enumerate(["Bolt", "Deer", "Girl", "Shaking", "Soccer", "Sylvester"]):  # in all of OTB's lists
+        boxes = [[20 + time * number // 4, 20, 30, 30] for time in range(12 + number)]
+        tracking.write_rows(folder / name / ("groundtruth.txt" if is_vot else "groundtruth_rect.txt"), boxes)
+        images = folder / name / ("color" if is_vot else "img")
+        images.mkdir()
+        voc.cv2.imwrite(str(images / "0001.png"), np.zeros((80, 100, 3), np.uint8))
+        for time in range(2, len(boxes) + 1):
+            shutil.copy(images / "0001.png", images / f"{time:04}.png")
+        first = [[1]] if is_vot else boxes[:1]
+        outputs[name], nothing[name] = first + boxes[:1] * (len(boxes) - 1), first + [[np.nan] * 4] * (len(boxes) - 1)
+    return Scene(folder, tracking.Static(), outputs, nothing, {"eao_interval": (3, 9)} if is_vot else {})
+
+
+_BY_FORMAT = {
+    formats.VocFormat: _voc,
+    formats.CustomFormat: _csv,
+    formats.CocoFormat: _coco,
+    formats.KittiFormat: _kitti,
+    formats.PoseTrackFormat: _posetrack,
+    formats.OtbFormat: _videos,
+    formats.VotFormat: _videos,
+}
+
+
+def make_scene(name, folder):
+    benchmark = find_benchmark(name)
+    assert type(benchmark.dataset) in _BY_FORMAT, "a new file format needs a scene here"
+    folder.mkdir(parents=True, exist_ok=True)
+    scene = _BY_FORMAT[type(benchmark.dataset)](benchmark, folder)
+    scene.name = name
+    return scene

@@ -1,0 +1,144 @@
+"""What every benchmark promises. A new one is held to this by being registered."""
+
+import functools
+import json
+import math
+import random
+import shutil
+
+import numpy as np
+import pytest
+import torch
+
+import gpueval
+from gpueval import GpuevalError
+from gpueval.catalog import known_benchmarks
+from tests.processes import torchrun
+from tests.scenes import make_scene
+
+
+@pytest.fixture(scope="module", params=[benchmark.name for benchmark in known_benchmarks()])
+def scene(request, tmp_path_factory):
+    scene = make_scene(request.param, tmp_path_factory.mktemp("data"))
+    scene.saved = tmp_path_factory.mktemp("saved")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("gpueval.report.figures.draw_all", lambda plots: {})
+        scene.result = scene.evaluate(batch_size=5, save=scene.saved)
+    assert headline(scene.result) > 0
+    return scene
+
+
+def headline(result):
+    return next(iter(result.metrics.values()))
+
+
+def assert_same(first, second):
+    np.testing.assert_equal(first.metrics, second.metrics)
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_shuffled_predictions_pair_by_their_ids(scene):
+    pairs = random.Random(1).sample(list(scene.outputs.items()), len(scene.outputs))
+    assert [name for name, _ in pairs] != list(scene.outputs)
+    assert_same(scene.score(dict(pairs)), scene.result)
+    if isinstance(pairs[0][1], dict):
+        assert_same(scene.score([one | {"image_id": name} for name, one in pairs]), scene.result)
+
+
+def test_a_missing_frame_is_named(scene):
+    gone = list(scene.outputs)[1]
+    try:
+        said = " ".join(scene.score({name: one for name, one in scene.outputs.items() if name != gone}).warnings)
+    except GpuevalError as error:
+        said = str(error)
+    assert f"No predictions for {gone}" in said
+
+
+def test_empty_predictions_score_next_to_nothing_with_a_warning(scene):
+    result = scene.score(scene.nothing)
+    assert not headline(result) > 0.1  # a tracker is given its first box
+    assert any(words in " ".join(result.warnings) for words in ("at all", "are NaN"))
+
+
+def test_a_limit_means_the_same_at_both_doors(scene):
+    short = scene.evaluate(limit=3)
+    assert short.frames < scene.result.frames and not short.comparable and "subset" in " ".join(short.warnings)
+    assert_same(scene.score(scene.outputs, limit=3), short)
+    assert_same(scene.score(scene.saved, limit=3), short)
+
+
+def test_saving_replaces_only_what_gpueval_wrote(scene, tmp_path):
+    ours = shutil.copytree(scene.saved, tmp_path / "ours")
+    assert_same(scene.evaluate(save=ours), scene.result)
+    theirs = shutil.copytree(ours, tmp_path / "theirs", ignore=shutil.ignore_patterns(".*", "result.json"))
+    edited = next(
+        path for path in sorted(contents(ours)) if path.stem not in ("result", "report", "evidence") and path.suffix
+    )
+    edited.write_text("my own notes")
+    for folder, cause in ((theirs, "which gpueval did not write"), (ours, "changed after gpueval wrote it")):
+        before = contents(folder)
+        with pytest.raises(GpuevalError, match=cause):
+            scene.evaluate(save=folder)
+        assert contents(folder) == before
+
+
+def test_a_folder_of_the_first_release_can_be_saved_over(scene, tmp_path):
+    """That release kept no record of its files."""
+    old = shutil.copytree(scene.saved, tmp_path / "old", ignore=shutil.ignore_patterns(".gpueval-files"))
+    (old / "result.json").write_text((old / "result.json").read_text().replace(gpueval.__version__, "0.1.0"))
+    assert_same(scene.evaluate(save=old), scene.result)
+
+
+def test_saved_files_score_and_load_the_same(scene):
+    assert_same(scene.score(scene.saved), scene.result)
+    loaded = gpueval.load_result(scene.saved)
+    assert_same(loaded, scene.result)
+    assert loaded.details == scene.result.details and repr(loaded) == repr(scene.result)
+    assert loaded.details["adapter"] and loaded.details["tf32"].keys() == {"matmul", "cudnn"}
+
+
+def test_the_batch_size_changes_nothing(scene, device):
+    assert_same(scene.evaluate(batch_size=1, device=device), scene.result)
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    torchrun(2, "-m", "tests.contract_job", folder)
+    return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
+
+
+def test_two_ranks_change_nothing(scene, ranks):
+    np.testing.assert_equal([own[scene.name] for own in ranks], [scene.result.metrics] * 2)
+
+
+def test_report_and_comparison(scene):
+    assert f"{headline(scene.result):.4f}" in (scene.saved / "report.html").read_text()
+    assert isinstance(diagnosis := scene.result.diagnose(), gpueval.Diagnosis) and diagnosis.findings
+    worse = scene.score(scene.nothing, name="worse")
+    comparison = gpueval.compare(worse, scene.saved, replicates=20)
+    assert isinstance(comparison, gpueval.Comparison) and comparison.tables["ranking"][1]["result"] == "worse"
+    assert math.isnan(headline(worse)) or comparison.tables["ranking"][1]["95 % high"] < 0
+
+
+def test_the_default_device_is_the_models_alone(scene, tmp_path, monkeypatch):
+    """ssd.pytorch makes it CUDA. A tensor of gpueval's on "meta" would fail in the same way."""
+    seen, method = [], next(name for name in ("track", "forward", "__call__") if hasattr(scene.model, name))
+    real = getattr(type(scene.model), method)
+
+    @functools.wraps(real)
+    def spy(*arguments):
+        seen.append(torch.empty(0).device.type)
+        with torch.device("cpu"):
+            return real(*arguments)
+
+    monkeypatch.setattr(type(scene.model), method, spy)
+    with torch.device("meta"):
+        result = scene.evaluate(num_workers=1, save=tmp_path)
+        again = scene.score(tmp_path)
+        assert gpueval.compare(again, tmp_path, replicates=2).findings and result.diagnose().findings
+    assert_same(result, scene.result)
+    assert set(seen) == {"meta"}
