@@ -71,7 +71,7 @@ def files(bench: Bench) -> None:
 
 def first_call(bench: Bench) -> None:
     """What one `gpueval score` costs: a new process, which must not pay for starting CUDA or Triton."""
-    root, results = _case()
+    root, results = _case("voc07-test-yolov2")
     command = [sys.executable, "-m", "gpueval", "score", "voc07", f"--root={root}", f"--results={results}"]
     works = {
         own: partial(subprocess.run, command + flags, check=True, capture_output=True)
