@@ -44,7 +44,7 @@ def test_two_classes_swapped(tmp_path):
         ("wrong class and place", lambda label, box: ((label + 1) % 3, moved(box, 30, 0))),
     ],
 )
-def test_extra_detections_are_priced_at_what_they_cost(tmp_path, kind, extra):
+def test_extra_detections_gain_what_they_cost(tmp_path, kind, extra):
     extras = [
         (frame, extra(label, box)[0], s - 0.001, extra(label, box)[1]) for frame, label, s, box in perfect_detections()
     ]

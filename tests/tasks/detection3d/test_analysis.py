@@ -52,7 +52,7 @@ def swapped(one):
         ("missed", 90, lambda one: [one] * (one["type"] != "Cyclist")),
     ],
 )
-def test_a_planted_error_is_named_counted_and_priced(kind, count, fault):
+def test_a_planted_error_is_named_counted_and_has_its_gain(kind, count, fault):
     result = planted(fault)
     diagnosis = result.diagnose()
     worst, *others = diagnosis.tables["errors"]

@@ -45,7 +45,7 @@ FAULTS = {  # the change, and how many joints it spoils in the 12 frames
 
 
 @pytest.mark.parametrize("kind", FAULTS)
-def test_a_planted_fault_is_named_counted_and_priced(make, kind):
+def test_a_planted_fault_is_named_counted_and_has_its_gain(make, kind):
     change, spoiled = FAULTS[kind]
     result = make(planted(change)).score()
     diagnosis = result.diagnose()
