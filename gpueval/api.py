@@ -79,9 +79,8 @@ def evaluate(
     """
     pipeline = _pipeline(evaluate, benchmark, options, with_model=True)
     of_run = {"batch_size": batch_size, "num_workers": num_workers, "autocast": autocast, "resume": resume}
-    settings = Settings().given(
-        of_run | {"root": root, "split": split, "limit": limit, "save": save, "backend": backend}
-    )
+    common = {"root": root, "split": split, "limit": limit, "save": save, "backend": backend}
+    settings = Settings().given(of_run | common)
     loaded = unwrap(load_model(model) if isinstance(model, str) else model)
     name, model = name or (model if isinstance(model, str) else _name_of(loaded)), loaded
     require_unsharded(modules_in(model))
@@ -104,7 +103,7 @@ def evaluate(
                 found = opened.then(lambda own: pipeline.task.run(own, model, classes, session))
             if folder is not None:  # first, so that nothing after the long part can lose it
                 found = found.adding(*ranks.on_first(lambda: _write(opened.value, found.value, folder)) or ())
-            result = _finish(pipeline, opened.value, found, session, folder, name, with_model=True)
+            result = _finish(pipeline, opened.value, found, session, name, folder, with_model=True)
     if session.journal is not None:
         session.journal.discard()
     return announce(result, ranks)
@@ -143,7 +142,7 @@ def score(
     session.device, notes = scoring_device(device, max(least_rows, len(found.value)))
     session.stopwatch.device = session.device
     default = _name_of_files(Path(predictions)) if isinstance(predictions, str | os.PathLike) else "predictions"
-    result = _finish(pipeline, opened.value, found.adding(*notes), session, folder, name or default, with_model=False)
+    result = _finish(pipeline, opened.value, found.adding(*notes), session, name or default, folder, with_model=False)
     return announce(result, session.ranks)
 
 
@@ -186,11 +185,8 @@ def _identity(
 ) -> dict[str, str]:
     """All that a run's predictions depend on. The batch size, the device and the rank count are not among it."""
     place = Path(settings.root).expanduser().resolve() if isinstance(settings.root, str | os.PathLike) else ""
-    values = pipeline.benchmark.values(with_model=True) | {
-        "classes": classes,
-        "autocast": str(autocast),
-        "limit": settings.limit,
-    }
+    values = pipeline.benchmark.values(with_model=True)
+    values |= {"classes": classes, "autocast": str(autocast), "limit": settings.limit}
     return {
         "version of gpueval": __version__,
         "model": fingerprint(model),
@@ -199,9 +195,7 @@ def _identity(
 
 
 def _write(split: Split[Movable], predictions: Movable, folder: Path) -> list[str]:
-    notes = save_files(
-        folder, lambda scratch: split.write(scratch, predictions), split.result_files(folder), split.name
-    )
+    notes = save_files(folder, lambda new: split.write(new, predictions), split.result_files(folder), split.name)
     others = split.other_results(folder)
     return notes + [f"{folder} also holds another run's results for {listing(others, 3)}."] * bool(others)
 
@@ -211,8 +205,8 @@ def _finish(
     split: Split[Movable],
     found: Noted[Any],
     session: Session,
-    folder: Path | None,
     name: str,
+    folder: Path | None,
     with_model: bool,
 ) -> Result:
     scores = pipeline.score(split.truth if split.labelled else None, found.value, session)

@@ -70,12 +70,8 @@ def _built_in() -> Iterator[Benchmark]:
     for name, title in {"otb100": "OTB-100", "otb50": "OTB-50 (TB-50)", "otb2013": "OTB-2013"}.items():
         summary = f"{title} single-object tracking, success and precision"
         yield Benchmark(name, summary, Tracking(), OtbFormat(edition=name), OtbRules())
-    for name, ends in {
-        "vot2016": (108, 371),
-        "vot2017": (100, 356),
-        "vot2018": (100, 356),
-        "vot2019": (46, 291),
-    }.items():
+    intervals = {"vot2016": (108, 371), "vot2017": (100, 356), "vot2018": (100, 356), "vot2019": (46, 291)}
+    for name, ends in intervals.items():
         summary = f"{name.upper()} tracking with restarts, EAO"
         yield Benchmark(name, summary, Tracking(), VotFormat(edition=name), VotRules(official_interval=ends))
     for year, summary in {"2007": "2007 detection, 11-point mAP", "2012": "2010-2012 detection, area mAP"}.items():
@@ -114,10 +110,8 @@ def register(
     FUNCTION.check("read", read)
     if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]*", name) or name.lower() in BUILT_IN:
         raise OptionError(f"Cannot register {name!r}. Choose a name of letters, digits and -, unlike any built-in one.")
-    summary = summary or f"Detection under the rules of {protocol}"
-    _BENCHMARKS[name.lower()] = replace(
-        _BENCHMARKS[protocol], name=name.lower(), summary=summary, dataset=CustomFormat(read=read)
-    )
+    name, summary = name.lower(), summary or f"Detection under the rules of {protocol}"
+    _BENCHMARKS[name] = replace(_BENCHMARKS[protocol], name=name, summary=summary, dataset=CustomFormat(read=read))
 
 
 def benchmark_names() -> list[str]:

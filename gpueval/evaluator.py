@@ -64,12 +64,9 @@ class Evaluator:
         valid = [name for name in entry.options(with_model=False) if name not in entry.dataset.declared()]
         self._pipeline = Pipeline.of(entry, options, [*valid, "device", "backend", "classes", "distributed", "name"])
         if not isinstance(task := self._pipeline.task, BatchTask):
-            offered = (
-                own.name for own in known_benchmarks() if issubclass(pkgutil.resolve_name(own.task.code), BatchTask)
-            )
-            raise OptionError(
-                f"Evaluator has no rules for {entry.name}; use evaluate or score. It has: {listing(offered)}."
-            )
+            tasks = {own.name: pkgutil.resolve_name(own.task.code) for own in known_benchmarks()}
+            offered = listing(name for name, kind in tasks.items() if issubclass(kind, BatchTask))
+            raise OptionError(f"Evaluator has no rules for {entry.name}; use evaluate or score. It has: {offered}.")
         self._task, self._classes, self._name, self._distributed = task, classes, name, distributed
         self._backend = Settings(backend=backend).backend
         self._requested = None if device is None else choose_device(device)
@@ -131,8 +128,7 @@ class Evaluator:
         for parts in zip(self._task.tabulate(Batch([], [], range(0), frames.device)), *self._batches, strict=True):
             own = parts[0].cat(parts)
             own = replace(own, frame=frames[own.frame])
-            rows = ranks.gather(own.where(own.frame >= 0))
-            tables.append(rows.take(rows.frame.argsort(stable=True)))
+            tables.append(ranks.gather(own.where(own.frame >= 0)).by_frame())
         return tables
 
 
@@ -161,9 +157,7 @@ def _on_host(ids: Sequence[_ImageId | Tensor]) -> list[_ImageId]:
 def _require_pairs(ids: Iterable[_ImageId], claimed: Iterable[_ImageId]) -> None:
     for own, other in zip(ids, claimed, strict=True):
         if None not in (own, other) and own != other:
-            raise DataError(
-                f"The prediction for image {other!r} came with the target of {own!r}. Give both in one order."
-            )
+            raise DataError(f"The prediction for image {other!r} came with the target of {own!r}. Keep one order.")
 
 
 def _number_images(ids: Sequence[Sequence[_ImageId]]) -> tuple[list[Any], list[list[int]], list[str]]:

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 FILE_BYTES = 4 << 30
 ROWS_PER_FRAME = 1_000_000
 PAIRS_PER_FRAME = 1_000_000_000
+_ADVICE = "Apply NMS or a score threshold first."
 
 
 def require_frame_sizes(predicted: "Tensor", labelled: "Tensor", names: Sequence[object]) -> None:
@@ -26,5 +27,12 @@ def require_frame_sizes(predicted: "Tensor", labelled: "Tensor", names: Sequence
         frame = int(crowded[0])
         raise DataError(
             f"Frame {names[frame]} has {int(rows[frame]):,} predictions and {int(labels[frame]):,} labels. The limits "
-            f"are {ROWS_PER_FRAME:,} predictions and {PAIRS_PER_FRAME:,} pairs. Apply NMS or a score threshold first."
+            f"are {ROWS_PER_FRAME:,} predictions and {PAIRS_PER_FRAME:,} pairs. {_ADVICE}"
         )
+
+
+def require_at_most(most: int, frames: "Tensor", names: Sequence[object], what: str, advice: str = _ADVICE) -> None:
+    """`frames` rises, and has an entry for each of `what`."""
+    later = frames[most:]
+    if len(later) and len(crowded := later[later == frames[: len(later)]]):
+        raise DataError(f"Frame {names[int(crowded[0])]} has over {most:,} {what}, which is the limit. {advice}")

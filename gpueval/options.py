@@ -8,6 +8,7 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
+from functools import partial
 from numbers import Real
 from typing import Any, ClassVar, SupportsIndex, TypeVar
 
@@ -63,6 +64,9 @@ def option(default: object, kind: Kind, help: str, *, with_model: bool = False, 
     return field(default=default, metadata={"option": Option(kind, help, with_model, recorded)})
 
 
+of_run = partial(option, with_model=True)
+
+
 @dataclass_transform(frozen_default=True, kw_only_default=True)
 @dataclass(frozen=True, kw_only=True)
 class Options:
@@ -112,9 +116,8 @@ def numbers(wanted: str, fits: Callable[[tuple[float, ...]], bool], separators: 
     def clean(given: Any) -> tuple[float, ...] | None:
         # By way of the shortest decimals, so that a float32 0.55 means 0.55.
         items: list[Any] = list(given) if isinstance(given, Iterable) and getattr(given, "ndim", None) != 0 else [given]
-        items = [
-            own.numpy()[()] if hasattr(own, "numpy") else own[()] if hasattr(own, "shape") else own for own in items
-        ]
+        items = [own.numpy() if hasattr(own, "numpy") else own for own in items]
+        items = [own[()] if hasattr(own, "shape") else own for own in items]
         if not items or not all(_is_number(own) and math.isfinite(own) for own in items):
             return None
         values = tuple(_number(str(own)) for own in items)
@@ -183,16 +186,14 @@ class Settings(Options):
     root: Any = option(None, anything(), "the data set (default: $GPUEVAL_DATA, ./data or ~/data)")
     split: str | None = option(None, anything(), "default: the one that papers report")
     limit: int | None = option(None, count(1), "score only the first N")
-    save: PathLike | None = option(
-        None, replace(PATH, wanted="a folder"), "a folder for the result, its report and files"
-    )
+    save: PathLike | None = option(None, replace(PATH, wanted="a folder"), "a folder for the result and its files")
     name: str | None = option(None, anything(), "what reports and comparisons call the result")
     device: Any = option(None, anything(), "cpu, cuda or cuda:N")
     backend: str = option("auto", choice(*BACKENDS), "whether kernels or their torch twins run")
-    batch_size: int = option(8, count(1), "frames in a forward pass", with_model=True)
-    num_workers: int | None = option(None, count(0), "loader processes", with_model=True)
-    autocast: bool | str = option(False, Kind("", _precision), "mixed precision: float16 or bfloat16", with_model=True)
-    resume: bool = option(False, FLAG, "continue a killed run from its --save folder", with_model=True)
+    batch_size: int = of_run(8, count(1), "frames in a forward pass")
+    num_workers: int | None = of_run(None, count(0), "loader processes")
+    autocast: bool | str = of_run(False, Kind("", _precision), "mixed precision: float16 or bfloat16")
+    resume: bool = of_run(False, FLAG, "continue a killed run from its --save folder")
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -47,10 +47,10 @@ class Pipeline:
 
     def score(self, truth: GroundTruth[Movable] | None, predictions: Movable, session: Session) -> Scores:
         if truth is None:
-            note = "This split has no labels in public, so nothing was scored. save= writes the files to submit."
-            return Scores(
-                {self.protocol.headline: math.nan}, {}, [], [Departure(note)], {"detections": len(predictions)}
+            note = Departure(
+                "This split has no public labels, so nothing was scored. save= writes the files to submit."
             )
+            return Scores({self.protocol.headline: math.nan}, {}, [], [note], {"detections": len(predictions)})
         session.backend = scoring_backend(session.backend, session.device, len(predictions))
         with session.stopwatch.on_device("scoring"):
             on_device = replace(truth, rows=truth.rows.to(session.device)), predictions.to(session.device)
@@ -84,7 +84,7 @@ class Pipeline:
             convention=self.protocol.convention,
             frames=frames,
             comparable=not any(isinstance(text, Departure) for text in texts),
-            details=details | notes.details | scores.details,
+            details={**details, **notes.details, **scores.details},
             name=str(name),
             _layouts=scores.layouts,
             _steps=steps[0],

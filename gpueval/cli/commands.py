@@ -28,26 +28,21 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _parser(words: Sequence[str] = ()) -> argparse.ArgumentParser:
     """If `words` ask for help on a benchmark, only its own flags are shown."""
-    named = (
-        [word.lower() for word in words if word.lower() in benchmark_names()] if {"-h", "--help"} & set(words) else []
-    )
-    shown = [find_benchmark(named[0])] if named else known_benchmarks()
+    named = (word.lower() for word in words if {"-h", "--help"} & set(words) and word.lower() in benchmark_names())
+    shown = [find_benchmark(name) for name in named][:1] or known_benchmarks()
     parser = argparse.ArgumentParser(prog="gpueval", description="Official benchmark numbers for PyTorch models.")
     parser.add_argument("--version", action="version", version=f"gpueval {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(name: str, function: Callable[..., int | None], summary: str) -> argparse.ArgumentParser:
         # No abbreviations: a later flag could make one ambiguous and break a script.
-        own = commands.add_parser(
-            name, help=summary, description=summary, argument_default=argparse.SUPPRESS, allow_abbrev=False
-        )
+        own = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        own.argument_default = argparse.SUPPRESS
         own.set_defaults(command=function)
         return own
 
     run = command("run", _run, "run a model over a benchmark and score it")
-    run.add_argument(
-        "--model", required=True, help="ssd300, siamrpn, torchvision:NAME, hf:NAME or package.module:factory"
-    )
+    run.add_argument("--model", required=True, help="ssd300, siamrpn, torchvision:NAME, hf:NAME or module:factory")
     run.add_argument("--checkpoint", metavar="FILE", help="the model's weights")
     run.add_argument("--config", metavar="FILE", help="settings for building the model")
     run.add_argument("--classes", type=split_names, help="the model's class names from label 0 on, separated by commas")
@@ -98,18 +93,15 @@ def _flag(name: str) -> str:
 
 
 def _add_benchmark_flags(parser: argparse.ArgumentParser, shown: Sequence[Benchmark], with_model: bool) -> None:
-    parser.add_argument(
-        "benchmark", metavar="BENCHMARK", help=f"{listing(own.name for own in shown)}; see `gpueval list`"
-    )
+    parser.add_argument("benchmark", metavar="BENCHMARK", help=listing(own.name for own in shown))
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the result as JSON")
     _add_flags(parser, {name: own for name, own in Settings.declared().items() if with_model or not own.with_model})
     alone = len(shown) == 1
     group = parser.add_argument_group(f"options of {shown[0].name}" if alone else "options of some benchmarks")
     options = {name: own for benchmark in shown for name, own in benchmark.options(with_model).items()}
-    _add_flags(
-        group,
-        options if alone else {name: replace(own, kind=replace(own.kind, choices=())) for name, own in options.items()},
-    )
+    if not alone:  # an option's choices differ from one benchmark to the next
+        options = {name: replace(own, kind=replace(own.kind, choices=())) for name, own in options.items()}
+    _add_flags(group, options)
 
 
 def _parsed(arguments: dict[str, Any], with_model: bool) -> dict[str, Any]:
@@ -188,9 +180,7 @@ def _present(compute: Any, *inputs: Any, json: Path | None = None, **arguments: 
 def _doctor(**arguments: Any) -> int:
     from gpueval.cli.doctor import check_data_set, check_machine
 
-    for_machine = {
-        name: arguments.pop(name) for name in ("device", "target", "strict", "require_gpu") if name in arguments
-    }
+    for_machine = {k: arguments.pop(k) for k in ("device", "target", "strict", "require_gpu") if k in arguments}
     if arguments and "benchmark" not in arguments:
         raise OptionError("Name the benchmark whose data set to check, as in: gpueval doctor voc07 --root DIR")
     status = check_machine(**for_machine) if not arguments or "require_gpu" in for_machine else 0

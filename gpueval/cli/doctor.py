@@ -39,9 +39,7 @@ def check_data_set(benchmark: str, root: str | None = None, split: str | None = 
     entry = find_benchmark(benchmark)
     opened = Pipeline.of(entry, options, entry.options(with_model=False)).open(Settings(root=root, split=split))
     own = opened.value
-    state = (
-        "is sound, so results can be scored" if own.labelled else "is not published, so results can only be submitted"
-    )
+    state = "is sound, so results can be scored" if own.labelled else "is not public, so results can only be submitted"
     print(f"{entry.name} {own.name}: the ground truth of {own.frames:,} frames {state}.")
     for text in filter(None, opened.warnings):
         print(f"a result would warn: {text}")
@@ -75,7 +73,8 @@ def check_machine(
     interpret = target is None and chosen.type == "cpu"
     if has_triton and not _set_triton_mode(interpret):
         flags = ["--device", str(chosen), *(["--target", target] if target else []), *["--strict"] * strict]
-        return _in_new_process(flags, interpret)
+        environment = os.environ | {"TRITON_INTERPRET": str(int(interpret))}
+        return subprocess.call([sys.executable, "-m", "gpueval", "doctor", *flags], env=environment)
 
     triton = importlib.import_module("triton").__version__ if has_triton else "not installed"
     print(f"gpueval {__version__}, torch {torch.__version__}, Triton {triton}")
@@ -98,9 +97,7 @@ def check_machine(
 def _require_gpu(device: torch.device) -> None:
     if device.type != "cuda":
         cause = "--device names the CPU" if torch.cuda.is_available() else f"torch {torch.__version__} sees none"
-        raise BackendError(
-            f"A GPU is required, but {cause}. Check nvidia-smi, docker's --gpus and CUDA_VISIBLE_DEVICES."
-        )
+        raise BackendError(f"A GPU is required, but {cause}. Check nvidia-smi, --gpus and CUDA_VISIBLE_DEVICES.")
     try:
         torch.ones(1, device=device).add_(1).item()
     except RuntimeError as error:
@@ -129,11 +126,6 @@ def _set_triton_mode(interpret: bool) -> bool:
     from gpueval.kernels.launch import INTERPRETED
 
     return interpret == INTERPRETED
-
-
-def _in_new_process(flags: list[str], interpret: bool) -> int:
-    environment = os.environ | {"TRITON_INTERPRET": str(int(interpret))}
-    return subprocess.run([sys.executable, "-m", "gpueval", "doctor", *flags], env=environment, check=False).returncode
 
 
 def _check_each(check: Callable[[Operation[Any]], object]) -> bool:

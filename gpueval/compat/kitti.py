@@ -24,7 +24,7 @@ from gpueval.structures.scores import Array
 from gpueval.tasks.detection3d.checks import slot_warnings
 from gpueval.tasks.detection3d.options import KittiRules
 from gpueval.tasks.detection3d.protocols.kitti.counting import Slots, average_precision
-from gpueval.tasks.detection3d.protocols.kitti.protocol import KittiScorer
+from gpueval.tasks.detection3d.protocols.kitti.protocol import KittiProtocol
 from gpueval.tasks.detection3d.protocols.kitti.rules import DIFFICULTIES, LOOSE, MIN_OVERLAPS, STRICT, TESTS
 
 _Curves = dict[str, NDArray[np.float64]]  # [class, difficulty, strict or loose, slot]
@@ -56,7 +56,7 @@ def get_official_eval_result(
     given: Any = current_classes if isinstance(current_classes, list | tuple | np.ndarray) else [current_classes]
     by_index = dict(enumerate(MIN_OVERLAPS))
     names = [by_index.get(int(c), str(c)) if isinstance(c, int | np.integer) else c for c in given]
-    protocol = KittiScorer(KittiRules(categories=names).categories)
+    protocol = KittiProtocol(KittiRules(categories=names))
 
     truth, found = from_annos(gt_annos, "gt_annos", LABEL_KEYS), from_annos(dt_annos, "dt_annos", ())
     if len(truth.counts) != len(found.counts):

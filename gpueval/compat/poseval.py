@@ -5,6 +5,7 @@ import json
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import cast
 
@@ -16,7 +17,7 @@ from gpueval.options import Settings
 from gpueval.pipeline import Pipeline
 from gpueval.structures.joints import GROUPS, JOINTS
 from gpueval.structures.scores import Departure
-from gpueval.tasks.pose.protocols.posetrack.protocol import PoseTrackScorer
+from gpueval.tasks.pose.protocols.posetrack.protocol import PoseTrackProtocol
 
 
 @dataclass(frozen=True)
@@ -68,11 +69,12 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _evaluate(root: str, predictions: str, tasks: list[_Task], folder: Path, per_sequence: bool) -> None:
     pipeline, tracking = Pipeline.of(find_benchmark("posetrack18"), {}, ()), _TRACKING in tasks
-    split, scorer = cast(PoseTrackSplit, pipeline.open(Settings(root=root)).value), PoseTrackScorer(kit=False)
+    split = cast(PoseTrackSplit, pipeline.open(Settings(root=root)).value)
+    measure = partial(cast(PoseTrackProtocol, pipeline.protocol).measure, backend="auto", tracking=tracking)
     found, truth = split.read(predictions), split.truth.rows
     require_writable(folder := folder.expanduser())
     print(f"# gt frames  : {split.frames}\n# pred frames: {split.frames}")
-    scores = scorer.score(poses := found.value, truth, "auto", tracking)
+    scores = measure(poses := found.value, truth)
     for text in split.warnings + found.warnings + scores.warnings:
         if not isinstance(text, Departure):  # the year is not known
             print(f"Warning: {text}", file=sys.stderr)
@@ -80,7 +82,7 @@ def _evaluate(root: str, predictions: str, tasks: list[_Task], folder: Path, per
     by_name = {"total": scores.metrics}
     for sequence, name in enumerate(split.data.sequences if per_sequence else ()):
         own = truth.frames.sequence == sequence
-        by_name[name] = scorer.score(poses.where(own[poses.frame]), truth.only(own), "auto", tracking).metrics
+        by_name[name] = measure(poses.where(own[poses.frame]), truth.only(own)).metrics
     for task in tasks:
         if task.columns[0] not in scores.metrics:
             raise DataError("--evalPoseTracking needs a track_id for every person.")

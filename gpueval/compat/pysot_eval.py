@@ -5,7 +5,6 @@ import math
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from gpueval.catalog import find_benchmark, known_benchmarks
 from gpueval.datasets.tracking.videos import entries
@@ -70,9 +69,7 @@ def _trackers(path: Path, dataset: str, prefix: str) -> list[Path]:
     inner = (entry for entry in entries(folder) if entry.is_dir() and entry.name.lower() not in _DATASETS)
     trackers = [entry for entry in inner if entry.name.startswith(prefix)]
     if not trackers:
-        raise DataError(
-            f"There is no tracker's folder {path / dataset / prefix}*. Check --tracker_path and the prefix."
-        )
+        raise DataError(f"There is no tracker's folder {path / dataset / prefix}*. Check --tracker_path and -t.")
     return trackers
 
 
@@ -85,7 +82,7 @@ def _page(
 
     ranking = sorted(results, key=rank)
     metrics = {f"{tracker}/{name}": value for tracker in ranking for name, value in results[tracker].items()}
-    rows: Any = [(tracker, [f"{tracker}/{name}" for name in columns.values()]) for tracker in ranking]
+    rows = [(tracker, [f"{tracker}/{name}" for name in columns.values()]) for tracker in ranking]
     layouts = [Layout("Tracker name", list(columns), rows, 3, percent=False)]
     by_video = {heading: name for heading, name in columns.items() if name != "eao"}
     for tracker in ranking if videos else []:

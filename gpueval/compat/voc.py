@@ -29,9 +29,8 @@ def voc_eval(
     `detpath` has a {} for the class name and `annopath` one for the image id. `cachedir` is unused:
     a cache of annotations goes stale.
     """
-    protocol = VocScorer(
-        [classname], use_07_metric, "py-faster-rcnn", cast(float, FRACTION.check("ovthresh", ovthresh))
-    )
+    threshold = cast(float, FRACTION.check("ovthresh", ovthresh))
+    protocol = VocScorer([classname], use_07_metric, "py-faster-rcnn", threshold)
     ids = read_image_list(Path(imagesetfile))
     objects, _ = read_objects([str(annopath).format(name) for name in ids], [classname])
     detections = read_class_files([Path(str(detpath).format(classname))], ids)

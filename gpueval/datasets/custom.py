@@ -34,7 +34,7 @@ def open_custom(options: CustomFormat, settings: Settings, **needs: Any) -> VocS
     files = [str(root / record["image"]) if record.get("image") else None for record in records]
     if "categories" in needs:
         objects = Objects(frame, label, box + box.new_tensor([1, 1, 0, 0]), difficult != 0)
-        return _CustomVocSplit(name, list(map(str, ids)), files, objects, names, needs["categories"], settings.limit)
+        return _CustomVocSplit(name, GroundTruth(objects, ids, names), files[: settings.limit], needs["categories"])
     columns = zip(*(column.tolist() for column in (frame, label, from_corners(box), crowd, area)), strict=True)
     content = {
         "images": [{"id": own, "file_name": file} for own, file in zip(ids, files, strict=True)],
@@ -71,24 +71,15 @@ def _tabulate(records: Sequence[Mapping[str, Any]], source: str) -> tuple[Any, .
 class _CustomVocSplit(VocSplit):
     year = ""
 
-    def __init__(
-        self,
-        name: str,
-        ids: list[str],
-        files: list[str | None],
-        objects: Objects,
-        names: list[str],
-        categories: Sequence[str] | None,
-        limit: int | None,
-    ) -> None:
-        self.name, self.ids, self.files = name, ids, files[:limit]
-        self.scored = self.frames = len(self.files)
-        categories = categories or names
+    def __init__(self, name: str, whole: GroundTruth[Objects], files: list[str | None], wanted: Sequence[str]) -> None:
+        self.name, self.ids, self.files = name, list(map(str, whole.ids)), files
+        self.scored = self.frames = len(files)
+        objects, names, categories = whole.rows, whole.categories, wanted or whole.categories
         chosen = {own.casefold(): label for label, own in enumerate(categories)}
         label = objects.label.new_tensor([chosen.get(own.casefold(), -1) for own in names])[objects.label]
         objects = replace(objects, label=label).where((label >= 0) & (objects.frame < self.scored))
-        self.truth = GroundTruth(objects, ids[:limit], categories, {"root": None, "files": self.files})
-        self.warnings = judge_size(self.scored, len(ids), None, name)
+        self.truth = GroundTruth(objects, self.ids[: self.scored], categories, {"root": None, "files": self.files})
+        self.warnings = judge_size(self.scored, len(self.ids), None, name)
 
     def key(self, name: Hashable) -> Hashable:
         return str(name)

@@ -47,8 +47,5 @@ class ImageFiles(Dataset[Any]):
     def __init__(self, paths: Sequence[Path], prepare: Callable[[Image], Any]) -> None:
         self.paths, self.prepare = paths, prepare
 
-    def __len__(self) -> int:
-        return len(self.paths)
-
     def __getitem__(self, index: int) -> Any:
         return self.prepare(read_rgb(self.paths[index]))

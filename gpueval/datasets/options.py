@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from gpueval.files import PathLike
-from gpueval.options import FLAG, NAMES, PATH, Options, anything, option, split_names
+from gpueval.options import FLAG, NAMES, PATH, Options, anything, of_run, option, split_names
 
 _SEQUENCES = "the sequences to score, separated by commas"
 
@@ -20,7 +20,7 @@ class VocFormat(Options):
 class CocoFormat(Options):
     code = "gpueval.datasets.coco.split:CocoSplit"
 
-    images: PathLike | None = option(None, PATH, "the images' folder, if not beside the annotations", with_model=True)
+    images: PathLike | None = of_run(None, PATH, "the images' folder, if not beside the annotations")
 
 
 class CustomFormat(Options):

@@ -84,7 +84,10 @@ def from_all_boxes(all_boxes: Sequence[Any], classes: int, names: Sequence[str],
         for frame, cell in enumerate(all_boxes[label]):
             counts.append(0 if cell is None else len(cell))
             if counts[-1]:
-                cells.append(_five_columns(cell, f"all_boxes[{label}][{frame}] (frame {names[frame]})"))
+                what = f"all_boxes[{label}][{frame}] (frame {names[frame]})"
+                cells.append(as_tensor(cell, what).double().cpu().numpy())
+                if (shape := list(cells[-1].shape))[1:] != [5]:
+                    raise DataError(f"{what} must have rows of x1, y1, x2, y2, score, but has the shape {shape}.")
     cell_of_row = torch.from_numpy(np.repeat(np.arange(len(counts)), counts)).to(device)
     rows = torch.from_numpy(np.concatenate(cells)).to(device)
     return Detections(cell_of_row % len(names), cell_of_row // len(names), rows[:, 4], rows[:, :4])
@@ -142,13 +145,6 @@ def _joined(parts: Sequence[Tensor], device: torch.device) -> Tensor:
 
 def _and(words: Sequence[str]) -> str:
     return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
-
-
-def _five_columns(cell: Any, what: str) -> Any:
-    rows = as_tensor(cell, what).double().cpu().numpy()
-    if rows.shape[1:] != (5,):
-        raise DataError(f"{what} must have rows of x1, y1, x2, y2, score, but has the shape {list(rows.shape)}.")
-    return rows
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,6 @@ from torch import Tensor
 
 from gpueval.errors import DataError, OptionError, counted, listing
 from gpueval.files import PathLike
-from gpueval.options import Options, Settings
 from gpueval.structures.scores import Departure, Noted
 from gpueval.structures.tables import AnyMovable, GroundTruth
 
@@ -21,7 +20,8 @@ from gpueval.structures.tables import AnyMovable, GroundTruth
 class Split(ABC, Generic[AnyMovable]):
     """A format's `code` is called as `(options, settings, **needs)`, with what its protocol `needs` of it.
 
-    It reads the ground truth then, so that a broken data set fails before a model runs.
+    It reads the ground truth then, so that a broken data set fails before a model runs. One rank of each node first
+    calls its `fetch(options, settings)`, if it has one.
     """
 
     name: str
@@ -37,11 +37,6 @@ class Split(ABC, Generic[AnyMovable]):
     named = True  # False where `ids` are only positions
     missing_is_empty = False
     shares_ids = False  # with the other splits, whose result files then have the same names
-
-    @staticmethod
-    def fetch(options: Options, settings: Settings) -> None:
-        """Download the data set, if that was asked for."""
-        return
 
     def is_own_form(self, given: Any) -> bool:
         """Whether `read` takes these predictions. Others are a model's outputs, one for each frame."""
@@ -86,9 +81,8 @@ class Split(ABC, Generic[AnyMovable]):
                 f"The predictions have unknown ids, such as {listing(unknown[:5])}. The split has ids such as "
                 f"{listing(map(repr, self.ids[:3]))}. Both must be of the same split and type."
             )
-        return Noted(
-            found, [f"Left out {counted(len(unknown), self.unit)} that the split lacks: {listing(unknown, 3)}."]
-        )
+        note = f"Left out {counted(len(unknown), self.unit)} that the split lacks: {listing(unknown, 3)}."
+        return Noted(found, [note])
 
     def needed(self) -> Sequence[int]:
         return range(self.scored)

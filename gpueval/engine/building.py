@@ -153,6 +153,4 @@ def load_processor(name: str, **settings: Any) -> Any:
     try:
         return AutoImageProcessor.from_pretrained(name, **settings)
     except (OSError, ValueError) as error:
-        raise ModelError(
-            f"Cannot load the image processor of {name!r}: {error} Pass processor= to evaluate."
-        ) from error
+        raise ModelError(f"Cannot load the image processor of {name!r}: {error} Pass processor=.") from error

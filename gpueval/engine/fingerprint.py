@@ -35,9 +35,8 @@ def describe_setting(value: Any) -> str:
     if isinstance(value, str | os.PathLike):
         with contextlib.suppress(DataError):
             return hashlib.sha256(read_bytes(Path(value).expanduser())).hexdigest()
-    return (
-        str(value) if isinstance(value, str | int | float | list | tuple | dict | os.PathLike) else fingerprint(value)
-    )
+    plain = isinstance(value, str | int | float | list | tuple | dict | os.PathLike)
+    return str(value) if plain else fingerprint(value)
 
 
 def modules_in(value: Any, depth: int = 2) -> Iterator[nn.Module]:

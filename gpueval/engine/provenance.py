@@ -41,10 +41,8 @@ def plain_options(options: Mapping[str, object]) -> dict[str, object]:
     """Those that JSON can hold, as it would give them back."""
 
     def is_plain(value: object) -> bool:
-        return (
-            all(map(is_plain, value))
-            if isinstance(value, list | tuple)
-            else type(value) in (str, int, float, bool, type(None))
-        )
+        if isinstance(value, list | tuple):
+            return all(map(is_plain, value))
+        return type(value) in (str, int, float, bool, type(None))
 
     return {name: list(own) if isinstance(own, tuple) else own for name, own in options.items() if is_plain(own)}

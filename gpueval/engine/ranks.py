@@ -182,10 +182,8 @@ class Watch:
                 if own and all(post and not post.failure for post in posts):
                     posts = self._gather(own)
             except RuntimeError as error:
-                lost = (
-                    f"Another rank died or cannot be reached; its own log may say why. Rank {self._rank} saw: {error}"
-                )
-                posts = [_Post(failure=RankError(lost))]
+                lost = "Another rank died or cannot be reached; its own log may say why."
+                posts = [_Post(failure=RankError(f"{lost} Rank {self._rank} saw: {error}"))]
             self._failure = next((post.failure for post in posts if post and post.failure), None)
             if self._failure or all(posts):
                 self._inbox.put([post and post.value for post in posts])

@@ -4,6 +4,7 @@ import contextlib
 import time
 from collections import defaultdict
 from collections.abc import Iterator
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -41,12 +42,7 @@ class Stopwatch:
     def steps(self) -> dict[str, dict[str, float]]:
         """How long a single step of each stage took, in seconds."""
         return {
-            stage: {
-                "count": len(own),
-                "mean": sum(own) / len(own),
-                "p95": float(np.quantile(own, 0.95)),
-                "max": max(own),
-            }
+            stage: {"count": len(own), "mean": fmean(own), "p95": float(np.quantile(own, 0.95)), "max": max(own)}
             for stage, own in self._read().items()
         }
 

@@ -38,22 +38,25 @@ def share_work(
     """
     journal, ranks = session.journal, session.ranks
     done, tables = journal.recover(empty) if journal else (set(), [])
-    recent = _Collector(empty)
-    left = [unit for unit in range(len(costs)) if unit not in done]
+    left, recent = [unit for unit in range(len(costs)) if unit not in done], list[Piece[AnyTable]]()
+
+    def settle() -> None:
+        piece = _joined(empty, recent)
+        tables.append(piece.rows)
+        recent.clear()
+        if journal and piece.units:
+            journal.write(piece.units, piece.rows)
+
     with contextlib.closing(work(_split(left, costs, ranks.count)[ranks.rank])) as pieces:
         for piece in pieces:
-            recent.add(piece)
-            if journal and journal.is_due():
-                tables.append(recent.table())
-                journal.write(recent.units, tables[-1])
-                recent = _Collector(empty)
+            recent.append(piece)
+            piled_up = piece.real is not None and len(recent) * len(piece.rows) > _PADDED_ROWS
+            if piled_up or (journal and journal.is_due()):
+                settle()
             ranks.check()
-    tables.append(recent.table())
-    if journal and recent.units:
-        journal.write(recent.units, tables[-1])
+    settle()
     with session.stopwatch.on_host("gathering"):
-        rows = ranks.gather(empty.cat(tables))
-        return rows.take(rows.frame.argsort(stable=True))
+        return ranks.gather(empty.cat(tables)).by_frame()
 
 
 def _split(units: Sequence[int], costs: Sequence[int], ranks: int) -> list[list[int]]:
@@ -67,29 +70,10 @@ def _split(units: Sequence[int], costs: Sequence[int], ranks: int) -> list[list[
     return shares
 
 
-class _Collector(Generic[AnyTable]):
-    """Pieces, kept on the device."""
-
-    def __init__(self, empty: AnyTable) -> None:
-        self.units: list[int] = []
-        self._parts = [empty]
-        self._padded: list[tuple[AnyTable, Tensor]] = []
-
-    def add(self, piece: Piece[AnyTable]) -> None:
-        self.units += piece.units
-        if piece.real is None:
-            self._parts.append(piece.rows)
-            return
-        self._padded.append((piece.rows, piece.real))
-        if len(self._padded) * len(piece.rows) > _PADDED_ROWS:
-            self._drop_padding()
-
-    def table(self) -> AnyTable:
-        self._drop_padding()
-        return self._parts[0].cat(self._parts)
-
-    def _drop_padding(self) -> None:
-        if self._padded:
-            tables, masks = zip(*self._padded, strict=True)
-            self._parts.append(tables[0].cat(tables).where(torch.cat(masks)))
-            self._padded.clear()
+def _joined(empty: AnyTable, pieces: Sequence[Piece[AnyTable]]) -> Piece[AnyTable]:
+    """As one piece without padding, for at most one host read."""
+    rows = empty.cat([empty, *(piece.rows for piece in pieces)])
+    if any(piece.real is not None for piece in pieces):
+        real = (torch.ones_like(p.rows.frame, dtype=torch.bool) if p.real is None else p.real for p in pieces)
+        rows = rows.where(torch.cat(list(real)))
+    return Piece([unit for piece in pieces for unit in piece.units], rows)

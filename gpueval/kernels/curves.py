@@ -80,10 +80,8 @@ def _threshold_ranks(
     before = tl.load(running + start - 1, start > 0, 0)
     last = tl.load(running + end - 1, end > 0, 0) - before - 1
 
-    target, total = (
-        tl.load(targets + slots, slots < slot_count, 1.0),
-        tl.maximum(tl.load(totals + own), 1).to(tl.float64),
-    )
+    target = tl.load(targets + slots, slots < slot_count, 1.0)
+    total = tl.maximum(tl.load(totals + own), 1).to(tl.float64)
     nearby = tl.maximum(tl.floor(target * total - 3), 0.0)
     first = nearby.to(tl.int32)
     for step in tl.static_range(5):
@@ -204,10 +202,8 @@ def sampled_precision(
 ) -> tuple[Tensor, Tensor]:
     (sizes, lists), ranks = positives.shape, matched.nonzero().squeeze(1)
     precision = levels.new_empty(sizes, thresholds, lists, len(levels))
-    found, envelopes = (
-        hits.new_empty(sizes + len(caps), thresholds, lists),
-        levels.new_empty(sizes * thresholds * len(ranks)),
-    )
+    found = hits.new_empty(sizes + len(caps), thresholds, lists)
+    envelopes = levels.new_empty(sizes * thresholds * len(ranks))
     by_rank = (matched, hits, judged.view(torch.int8), judged.flatten().cumsum(0, dtype=torch.int32), places)
     tensors = (ranks, torch.searchsorted(ranks, offsets), *by_rank, offsets, positives, levels, caps, envelopes)
     counts = (len(hits), lists, thresholds, len(levels), len(caps))

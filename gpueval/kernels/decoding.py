@@ -100,7 +100,6 @@ def _decode_offsets(
 def decode_offsets(offsets: Tensor, priors: Tensor, variances: Tensor) -> Tensor:
     boxes = torch.empty_like(offsets, memory_format=torch.contiguous_format)
     count, block = offsets.numel() // 4, 128
-    launch(
-        _decode_offsets, triton.cdiv(count, block), offsets, priors, variances, boxes, count, len(priors), BLOCK=block
-    )
+    arguments = (offsets, priors, variances, boxes, count, len(priors))
+    launch(_decode_offsets, triton.cdiv(count, block), *arguments, BLOCK=block)
     return boxes

@@ -13,31 +13,13 @@ _BLOCK = 256
 @triton.jit
 def load_boxes(boxes: tl.tensor, rows: tl.tensor, mask: tl.tensor) -> tuple[tl.tensor, ...]:
     first = boxes + rows * 4
-    return (
-        tl.load(first, mask, 0.0),
-        tl.load(first + 1, mask, 0.0),
-        tl.load(first + 2, mask, 0.0),
-        tl.load(first + 3, mask, 0.0),
-    )
+    x1, y1 = tl.load(first, mask, 0.0), tl.load(first + 1, mask, 0.0)
+    return x1, y1, tl.load(first + 2, mask, 0.0), tl.load(first + 3, mask, 0.0)
 
 
 @triton.jit
-def areas(
-    boxes_a: tl.tensor,
-    rows_a: tl.tensor,
-    mask_a: tl.tensor,
-    boxes_b: tl.tensor,
-    rows_b: tl.tensor,
-    mask_b: tl.tensor,
-    PAD: tl.constexpr,
-) -> tuple[tl.tensor, ...]:
-    """The areas of a, of b and of their intersection. The rows broadcast; `PAD` is added to every side."""
-    area_a, area_b, shared = corner_areas(load_boxes(boxes_a, rows_a, mask_a), load_boxes(boxes_b, rows_b, mask_b), PAD)
-    return area_a, area_b, shared
-
-
-@triton.jit
-def corner_areas(a: tl.tuple, b: tl.tuple, PAD: tl.constexpr) -> tuple[tl.tensor, ...]:
+def areas(a: tl.tuple, b: tl.tuple, PAD: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """The areas of a, of b and of their intersection. The corners broadcast; `PAD` is added to every side."""
     ax1, ay1, ax2, ay2 = a
     bx1, by1, bx2, by2 = b
     width = tl.maximum(tl.minimum(ax2, bx2) - tl.maximum(ax1, bx1) + PAD, 0.0)
@@ -57,7 +39,7 @@ def _aligned_iou(
 ) -> None:
     rows = program_rows(BLOCK)
     inside = rows < count
-    area_a, area_b, shared = areas(a, rows, inside, b, rows, inside, PAD)
+    area_a, area_b, shared = areas(load_boxes(a, rows, inside), load_boxes(b, rows, inside), PAD)
     tl.store(out + rows, iou(area_a, area_b, shared), inside)
 
 
@@ -80,7 +62,7 @@ def _pairwise_iou(
     tiles_across = tl.cdiv(count_b, TILE)
     rows = ((tl.program_id(0) // tiles_across).to(tl.int64) * TILE + tl.arange(0, TILE))[:, None]
     columns = ((tl.program_id(0) % tiles_across).to(tl.int64) * TILE + tl.arange(0, TILE))[None, :]
-    area_a, area_b, shared = areas(a, rows, rows < count_a, b, columns, columns < count_b, PAD)
+    area_a, area_b, shared = areas(load_boxes(a, rows, rows < count_a), load_boxes(b, columns, columns < count_b), PAD)
     tl.store(out + rows * count_b + columns, iou(area_a, area_b, shared), (rows < count_a) & (columns < count_b))
 
 
@@ -111,7 +93,7 @@ def _best_overlap(
     choice = tl.full([BLOCK], -1, tl.int64)
     for step in range(tl.max(candidates)):
         active = step < candidates
-        area_a, area_b, shared = areas(boxes, rows, active, targets, start + step, active, PAD)
+        area_a, area_b, shared = areas(load_boxes(boxes, rows, active), load_boxes(targets, start + step, active), PAD)
         overlap = iou(area_a, area_b, shared)
         better = active & (overlap > best)
         best = tl.where(better, overlap, best)
@@ -207,7 +189,7 @@ def _image_overlaps(
     pairs = program_rows(BLOCK)
     inside = pairs < count
     label, detection = tl.load(label_rows + pairs, inside, 0), tl.load(detection_rows + pairs, inside, 0)
-    label_area, area, shared = areas(labels, label, inside, detections, detection, inside, 0)
+    label_area, area, shared = areas(load_boxes(labels, label, inside), load_boxes(detections, detection, inside), 0)
     whole = tl.where(tl.load(is_region + label, inside, 0) != 0, area, label_area + area - shared)
     tl.store(out + pairs, shared / tl.where(shared > 0, whole, 1.0), inside)
 

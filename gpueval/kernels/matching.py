@@ -47,7 +47,7 @@ def _match_greedy(
     counted: tl.tensor,
     crowd: tl.tensor,
     used: tl.tensor,
-    granted_out: tl.tensor,
+    taken_up_out: tl.tensor,
     matched_out: tl.tensor,
     hits_out: tl.tensor,
     group_count: tl.tensor,
@@ -69,7 +69,7 @@ def _match_greedy(
         taken = tl.load(used + wanted, active, 0)
         taken_up = candidate ^ (candidate & (taken | served))
         served |= taken_up
-        tl.store(granted_out + pair, taken_up | tl.load(granted_out + pair, active & again, 0), active)
+        tl.store(taken_up_out + pair, taken_up | tl.load(taken_up_out + pair, active & again, 0), active)
         tl.store(used + wanted, taken | taken_up, tl.load(crowd + wanted, active, 1) == 0)
 
         ends = active & (tl.load(ranks + pair + 1, active & (pair + 1 < pair_count), -1) != rank)

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from gpueval.kernels.iou import corner_areas, iou, load_boxes
+from gpueval.kernels.iou import areas, iou, load_boxes
 from gpueval.kernels.launch import divide, kernel, launch
 
 ROWS = 128  # of a program that tests pairs: one for each thread
@@ -128,13 +128,13 @@ def suppress(
 
 @triton.jit
 def _boxes_clash(leader: tl.tuple, box: tl.tuple, limit: tl.tensor) -> tl.tensor:
-    leader_area, area, shared = corner_areas(leader, box, 0)
+    leader_area, area, shared = areas(leader, box, 0)
     return iou(leader_area, area, shared) > limit
 
 
 @triton.jit
 def _boxes_clash_ssd(leader: tl.tuple, box: tl.tuple, limit: tl.tensor) -> tl.tensor:
-    leader_area, area, shared = corner_areas(leader, box, 0)
+    leader_area, area, shared = areas(leader, box, 0)
     union = area - shared + leader_area
     return (union == 0) | (divide(shared, tl.where(union == 0, 1.0, union)) > limit)
 

@@ -97,7 +97,7 @@ class Operation(Generic[Output]):
         if (fault := _fault(lambda: self.verify(device, arguments))) is None:
             _verified.add(key)
             return True
-        if _fault(lambda: _probe(device)) is None:
+        if _fault(lambda: importlib.import_module("gpueval.kernels.launch").probe(device)) is None:
             _fallen_back.add((self.name, device))
             message = f"The kernel {self.name} failed its check on {device}, so its torch twin runs instead ({fault})"
         else:
@@ -110,12 +110,6 @@ class Operation(Generic[Output]):
 
 def _variant(arguments: Arguments) -> tuple[object, ...]:
     return tuple(a.dtype if isinstance(a, Tensor) else a for a in arguments if type(a) is not int)
-
-
-def _probe(device: torch.device) -> None:
-    from gpueval.kernels.launch import probe
-
-    probe(device)
 
 
 def _fault(check: Callable[[], None]) -> str | None:
@@ -154,9 +148,7 @@ def missing_build_tools() -> str | None:
     if not any(map(shutil.which, [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"])):
         return "Triton needs a C compiler at run time. Install one (apt install gcc), set CC, or use backend='torch'."
     if not Path(sysconfig.get_path("include"), "Python.h").exists():
-        return (
-            "Triton needs Python's headers at run time. Install them (apt install python3-dev), or use backend='torch'."
-        )
+        return "Triton needs Python's headers at run time. Install them (python3-dev), or use backend='torch'."
     return None
 
 

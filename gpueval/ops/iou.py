@@ -149,8 +149,7 @@ def box_errors(a: Tensor, b: Tensor, inclusive: bool) -> tuple[Tensor, Tensor]:
 
 def _overlap_examples(generator: torch.Generator) -> Examples:
     labels, detections = (example_boxes(count, torch.float64, generator) for count in (20, 30))
-    rows = (torch.randint(0, end, (261,), generator=generator) for end in (20, 30))
-    yield labels, detections, *rows, torch.rand(20, generator=generator) < 0.3
+    yield labels, detections, *example_pairs(generator)[::-1], torch.rand(20, generator=generator) < 0.3
 
 
 @twin(_overlap_examples)

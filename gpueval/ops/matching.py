@@ -52,10 +52,8 @@ def example_settings(count: int, generator: torch.Generator) -> Tensor:
 
 def _pair_examples(generator: torch.Generator) -> Examples:
     groups, turns, options = (torch.rand(140, 3, 3, generator=generator) < 0.6).nonzero().T.contiguous()
-    overlaps, counted = (
-        torch.rand(len(groups), generator=generator).double(),
-        torch.rand(420, SIZES, generator=generator),
-    )
+    overlaps = torch.rand(len(groups), generator=generator).double()
+    counted = torch.rand(420, SIZES, generator=generator)
     pairs = groups, groups * 3 + turns, groups * 3 + (options + turns) % 3, overlaps
     thresholds = torch.tensor([0.1, 0.2, 0.5], dtype=torch.float64)
     yield *pairs, counted < 0.7, torch.rand(420, generator=generator) < 0.2, thresholds, 425
@@ -98,7 +96,7 @@ def match_greedy(
     taken_up = _assign(candidates, wanted, crowd, both(turn, turn), both(choice, choice + options))
     found = taken_up.index_select(0, first)
     taken_up = taken_up.index_select(0, second).bitwise_or_(found)
-    # A detection is taken_up each setting once at most, so a sum is a union.
+    # A detection is matched in each setting once at most, so a sum is a union.
     matched, hits = (ranks.new_zeros(detections).index_add_(0, ranks, bits) for bits in (taken_up, found))
     return taken_up, matched, hits
 

@@ -25,10 +25,8 @@ def batched_nms(
     """
     require_shape("boxes", boxes, "N", 4)
     (boxes,) = as_floats(boxes)
-    threshold = constants(boxes, iou_threshold)
-    return keep_by_group(
-        boxes, scores, groups, lambda *ranked: suppress_boxes(*ranked, threshold, False, backend=backend)
-    )
+    limit = constants(boxes, iou_threshold)
+    return keep_by_group(boxes, scores, groups, lambda *ranked: suppress_boxes(*ranked, limit, False, backend=backend))
 
 
 def keep_by_group(

@@ -125,14 +125,8 @@ def _pose_examples(generator: torch.Generator) -> Examples:
     targets = example_grid(generator, 20, 3, 3)
     targets[:, :, 2] = torch.randint(0, 2, (20, 3), generator=generator)
     areas, variances = example_grid(generator, 20) + AREA_EPSILON, example_grid(generator, 3) + 0.5
-    yield (
-        example_grid(generator, 30, 3, 3),
-        targets,
-        example_grid(generator, 20, 4) / 4,
-        areas,
-        variances,
-        *example_pairs(generator),
-    )
+    points, boxes = example_grid(generator, 30, 3, 3), example_grid(generator, 20, 4) / 4
+    yield points, targets, boxes, areas, variances, *example_pairs(generator)
 
 
 @twin(_pose_examples, tolerance=1e-15, library_instructions=("fma.rn.f64",))

@@ -30,10 +30,8 @@ def pixel_overlap(a: Tensor, b: Tensor, bounds: Tensor, backend: str) -> Tensor:
     """
     vertices = torch.cat([a.float().T, b.float().T]).view(2, 4, 2, -1)  # polygon, vertex, axis, pair
     least, most = vertices.amin(1), vertices.amax(1)
-    low, high = (
-        least.floor().clamp_(min=0).double(),
-        torch.minimum(most.ceil().double(), bounds.T.double().contiguous()),
-    )
+    low = least.floor().clamp_(min=0).double()
+    high = torch.minimum(most.ceil().double(), bounds.T.double().contiguous())
     origin = low.amin(0)
     window = high.amax(0) - origin + 1
 

@@ -125,12 +125,8 @@ def inside_polygons(points: Tensor, starts: Tensor, counts: Tensor, offsets: Ten
     owner = torch.repeat_interleave(sides, output_size=len(corners))
     following = torch.arange(1, len(corners) + 1, device=points.device)
     edges = torch.cat([corners, corners[torch.where(following == offsets[owner + 1], offsets[owner], following)]], 1)
-    low, high = (
-        corners.new_zeros(len(sides), 1, 2).scatter_reduce_(
-            0, owner[:, None, None].expand(-1, 1, 2), corners[:, None], how, include_self=False
-        )
-        for how in ("amin", "amax")
-    )
+    places, blank = owner[:, None, None].expand(-1, 1, 2), corners.new_zeros(len(sides), 1, 2)
+    low, high = (blank.scatter_reduce(0, places, corners[:, None], how, include_self=False) for how in ("amin", "amax"))
 
     joints = points.shape[1]
     found = starts.new_zeros(len(points) * joints)

@@ -13,7 +13,7 @@ from torch import Tensor
 from gpueval.ops.arguments import as_floats, constants, require_shape
 from gpueval.ops.backend import Examples, twin
 from gpueval.ops.groups import PAIRS_PER_CHUNK, cached_parts, columns_at
-from gpueval.ops.iou import FLOATS, iou
+from gpueval.ops.iou import FLOATS, example_pairs, iou
 from gpueval.ops.nms import keep_by_group, suppress
 
 
@@ -153,7 +153,7 @@ def _example_cuboids(count: int, generator: torch.Generator) -> Tensor:
 
 def _paired_examples(generator: torch.Generator) -> Examples:
     cuboids = _example_cuboids(30, generator)
-    yield cuboids, cuboids[:20], *(torch.randint(0, end, (261,), generator=generator) for end in (30, 20))
+    yield cuboids, cuboids[:20], *example_pairs(generator)
 
 
 @twin(_paired_examples)

@@ -1,15 +1,13 @@
 """What reports and comparisons ask of a family."""
 
-import pkgutil
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from gpueval.report import ANALYSES
-from gpueval.report.content import Cell, Plot, Section, Series, Sheet
+from gpueval.report.content import Cell, Chart, Plot, Section, Series, Sheet
 from gpueval.structures.evidence import Evidence
 from gpueval.structures.scores import Curve
 from gpueval.structures.tables import AnyTable
@@ -32,9 +30,20 @@ class Analysis(ABC):
         self, evidence: Evidence, metrics: Mapping[str, float], curves: Mapping[str, Curve], device: torch.device
     ) -> None:
         self.evidence, self.metrics, self.curves, self.device = evidence, metrics, curves, device
+        self.categories: list[str] = evidence.settings.get("categories", [])
+        self.sequences: list[str] = evidence.facts.get("sequences", [])
+        self.unit_count = len(self.sequences if self.unit == "sequences" else evidence.facts["ids"])
 
     def table(self, name: str, kind: type[AnyTable]) -> AnyTable:
         return kind(**(self.evidence.truth | self.evidence.predicted)[name]).to(self.device)
+
+    def metric_sheet(self, title: str, names: Sequence[str], metrics: Sequence[str], **more: Sequence[Cell]) -> Sheet:
+        columns = {metric: [self.metrics[f"{metric}/{name}"] for name in names] for metric in metrics}
+        return Sheet.of(title, {title: names, **columns, **more})
+
+    def pr_curves(self, names: Sequence[str]) -> Plot:
+        charts = [Chart(name, [_pr_series(self.curves[f"PR/{name}"], self.metrics[f"AP/{name}"])]) for name in names]
+        return Plot("PR curves", "recall", "precision", charts, (0, 1), (0, 1))
 
     @abstractmethod
     def plots(self) -> list[Plot]:
@@ -50,30 +59,19 @@ class Analysis(ABC):
     @abstractmethod
     def diagnose(self) -> list[Section]: ...
 
-    @property
-    def unit_count(self) -> int:
-        return len(self.evidence.facts["sequences" if self.unit == "sequences" else "ids"])
-
     @abstractmethod
     def resample(self, copies: Tensor) -> Tensor:
         """The float64 headline metric [R] of R data sets that hold unit u `copies[r, u]` times."""
 
 
-def analyse(
-    evidence: Evidence, metrics: Mapping[str, float], curves: Mapping[str, Curve], device: torch.device
-) -> Analysis:
-    analysis: Analysis = pkgutil.resolve_name(ANALYSES[evidence.family])(evidence, metrics, curves, device)
-    return analysis
-
-
-def pr_series(curve: Curve, value: float, label: str = "") -> Series:
+def _pr_series(curve: Curve, value: float) -> Series:
     """A curve with a point for every detection, as its envelope at 201 recalls."""
     recall, precision = np.nan_to_num(curve["recall"]), np.nan_to_num(curve["precision"])
     if not len(recall):
-        return Series(label, [], [], value)
+        return Series("", [], [], value)
     levels = np.append(np.arange(0, recall[-1], 0.005), recall[-1])
     envelope = np.maximum.accumulate(precision[::-1])[::-1][np.searchsorted(recall, levels)]
-    return Series(label, np.append(levels, recall[-1]), np.append(envelope, 0), value)
+    return Series("", np.append(levels, recall[-1]), np.append(envelope, 0), value)
 
 
 def time_section(timings: Mapping[str, float], steps: Mapping[str, Mapping[str, float]]) -> Section:

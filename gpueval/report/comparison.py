@@ -93,20 +93,18 @@ def compare(
     best, unit, units = order[0], analyses[order[0]].unit, analyses[order[0]].unit_count
     samples = bootstrap(list(analyses.values()), replicates, seed)
 
-    rows: list[list[Cell]] = [[best, values[best], 0.0, 0.0, 0.0]]
-    findings = []
+    rows, findings = [(best, values[best], 0.0, 0.0, 0.0)], []
     for name, gaps in zip(order[1:], samples[1:] - samples[0], strict=True):
         defined = gaps[~np.isnan(gaps)]
         tails = [(1 - _CONFIDENCE) / 2, (1 + _CONFIDENCE) / 2]
         low, high = np.quantile(defined, tails).tolist() if len(defined) else (np.nan, np.nan)
-        rows.append([name, values[name], values[name] - values[best], low, high])
+        rows.append((name, values[name], values[name] - values[best], low, high))
         verdict = f"{best} is better than {name}" if high < 0 else f"{best} and {name} cannot be told apart"
         if units < _LEAST_UNITS:
             verdict = f"There are too few {unit} to tell {best} and {name} apart"
         gap = abs(values[name] - values[best])
-        findings.append(
-            f"{name} has no {metric}." if np.isnan(gap) else f"{verdict}: the gap in {metric} is {gap:.4f}."
-        )
+        by = f"the gap in {metric} is {gap:.4f}"
+        findings.append(f"{name} has no {metric}." if np.isnan(gap) else f"{verdict}: {by}.")
         if len(defined) < replicates:
             findings.append(f"{metric} is undefined in {replicates - len(defined):,} draws, which were left out.")
     findings.append(f"The 95 % intervals come from {replicates:,} paired draws of {counted(units, unit)}.")

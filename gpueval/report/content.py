@@ -1,6 +1,6 @@
 """What an analysis says, as data. `gpueval.report` turns it into text, figures, HTML and JSON."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -18,7 +18,11 @@ class Sheet:
 
     title: str
     columns: list[str]
-    rows: list[list[Cell]]
+    rows: Sequence[Sequence[Cell]]
+
+    @classmethod
+    def of(cls, title: str, columns: Mapping[str, Sequence[Cell]]) -> "Sheet":
+        return cls(title, list(columns), list(zip(*columns.values(), strict=True)))
 
 
 @dataclass(frozen=True)
@@ -93,3 +97,7 @@ class Section:
 
 def rectangle(x1: float, y1: float, x2: float, y2: float) -> Strokes:
     return [[(x1, y1), (x2, y1), (x2, y2), (x1, y2), (x1, y1)]]
+
+
+def diamond(centre: Sequence[float], radius: float) -> list[tuple[float, float]]:
+    return [(centre[0] + x * radius, centre[1] + y * radius) for x, y in ((-1, 0), (0, -1), (1, 0), (0, 1), (-1, 0))]

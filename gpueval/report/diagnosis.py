@@ -44,8 +44,7 @@ class Diagnosis:
 def _as_text(section: Section) -> str:
     parts = ["\n".join([section.title, *section.findings])]
     for sheet in (sheet for sheet in section.sheets if sheet.rows):
-        more = f"\n... and {len(sheet.rows) - LONG_TABLE:,} more in .tables[{sheet.title!r}]" * (
-            len(sheet.rows) > LONG_TABLE
-        )
+        hidden = len(sheet.rows) - LONG_TABLE
+        more = f"\n... and {hidden:,} more in .tables[{sheet.title!r}]" if hidden > 0 else ""
         parts.append(sheets.as_text(sheets.spelled(sheet)[: LONG_TABLE + 1]) + more)
     return "\n\n".join(parts)

@@ -92,9 +92,8 @@ def _chart(axes: Axes, chart: Chart, styles: list[str]) -> None:
     lines, labels, title = [], [], chart.title
     for series in sorted(chart.series, key=rank):
         style = styles.index(series.label)  # a result keeps its colour from chart to chart
-        look: dict[str, Any] = (
-            {"marker": "osD^v"[style % 5], "ls": ""} if chart.points else {"ls": _DASHES[style // 10 % 4]}
-        )
+        dashes = _DASHES[style // 10 % 4]
+        look: dict[str, Any] = {"marker": "osD^v"[style % 5], "ls": ""} if chart.points else {"ls": dashes}
         lines += axes.plot(series.x, series.y, color=f"C{style % 10}", linewidth=1.4, **look)
         labels.append(_plain(series.label + ("" if series.value is None else f" [{series.value:.3f}]")).strip())
     for mark in chart.marks:
@@ -118,9 +117,8 @@ def _heat_map(plot: HeatMap) -> Figure:
     scale = PowerNorm(0.5, 0, max(float(plot.values.max(initial=0)), 1))
     image = axes.imshow(plot.values, "Blues", scale, extent=extent, interpolation="none")
     if plot.x_names is not None and plot.y_names is not None:
-        axes.set_xticks(
-            range(len(plot.x_names)), map(_plain, plot.x_names), rotation=60, ha="right", rotation_mode="anchor"
-        )
+        labels = map(_plain, plot.x_names)
+        axes.set_xticks(range(len(plot.x_names)), labels, rotation=60, ha="right", rotation_mode="anchor")
         axes.set_yticks(range(len(plot.y_names)), map(_plain, plot.y_names))
         for row, column in zip(*np.nonzero(plot.values), strict=True):
             value = plot.values[row, column]

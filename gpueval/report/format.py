@@ -5,6 +5,7 @@ Neither file is ever unpickled. `structures.evidence.SAVED_COLUMNS` names the ar
 
 import hashlib
 import io
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, cast
 
@@ -26,7 +27,7 @@ class _Version(msgspec.Struct):
 class SavedLayout(msgspec.Struct):
     corner: str
     columns: list[str]
-    rows: list[tuple[str, list[str | None]]]
+    rows: Sequence[tuple[str, Sequence[str | None]]]
     decimals: int = 2
     percent: bool = True
 
@@ -67,11 +68,8 @@ def read_result(path: Path) -> SavedResult:
         raise DataError(f"{path} is not a whole gpueval result: {error}.") from None
     rows = [(layout, names) for layout in saved.layouts for _, names in layout.rows]
     fits = all(0 <= own.decimals <= 17 and len(names) == len(own.columns) for own, names in rows)
-    if (
-        "total" not in saved.timings
-        or not fits
-        or {name for _, names in rows for name in names} - {None, *saved.metrics}
-    ):
+    named = {name for _, names in rows for name in names}
+    if "total" not in saved.timings or not fits or named - {None, *saved.metrics}:
         raise DataError(f"{path} is not a whole gpueval result: its tables name numbers that it lacks.")
     return saved
 

@@ -18,8 +18,7 @@ def render(macro: str, **values: object) -> str:
 def _macros() -> object:
     environment = jinja2.Environment(loader=jinja2.PackageLoader("gpueval.report"), autoescape=True, trim_blocks=True)
     figures = partial(import_module, "gpueval.report.figures")  # matplotlib is slow to import, and tables need none
-    environment.globals.update(looks=LOOKS, long_table=LONG_TABLE, spelled=spelled, view_of=View.of)
     environment.globals.update(
-        draw=lambda plots: figures().draw_all(plots), svg_address=lambda figure: figures().svg_address(figure)
+        looks=LOOKS, long_table=LONG_TABLE, spelled=spelled, view_of=View.of, figures_module=figures
     )
     return environment.get_template("parts.html").module

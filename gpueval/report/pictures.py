@@ -51,9 +51,8 @@ class View(NamedTuple):
                 scale = min(1, _WIDTH / width)
                 small = cv2.resize(pixels, None, fx=scale, fy=scale, interpolation=cv2.INTER_AREA)
                 data = base64.b64encode(cv2.imencode(".jpg", small, [cv2.IMWRITE_JPEG_QUALITY, 80])[1].tobytes())
-                return cls(
-                    picture.caption, picture.outlines, 0, 0, width, height, f"data:image/jpeg;base64,{data.decode()}"
-                )
+                address = f"data:image/jpeg;base64,{data.decode()}"
+                return cls(picture.caption, picture.outlines, 0, 0, width, height, address)
         if picture.size is not None:
             return cls(picture.caption, picture.outlines, 0, 0, *picture.size)
         points = np.array([point for own in picture.outlines for stroke in own.strokes for point in stroke] or [(0, 0)])

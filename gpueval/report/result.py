@@ -1,6 +1,7 @@
 """What `evaluate` and `score` return, and its files."""
 
 import hashlib
+import pkgutil
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,11 +14,11 @@ from gpueval.default_device import shielded
 from gpueval.engine.saving import EVIDENCE, REPORT, REPORT_FACTS, RESULT, forget_saved, require_own
 from gpueval.errors import DataError, OptionError, counted, require_choice
 from gpueval.files import PathLike, staged, write_file
-from gpueval.report import format as saved_format
-from gpueval.report import sheets
-from gpueval.report.analysis import Analysis, analyse, time_section
+from gpueval.report import ANALYSES, sheets
+from gpueval.report.analysis import Analysis, time_section
 from gpueval.report.content import Section
 from gpueval.report.diagnosis import Diagnosis
+from gpueval.report.format import VERSION, SavedLayout, SavedResult, pack, read_evidence, read_result, to_json
 from gpueval.report.html import render
 from gpueval.report.tables import Page
 from gpueval.structures.evidence import Evidence
@@ -81,7 +82,7 @@ class Result:
         """Write `result.json`, `evidence.npz`, `report.html` and `report.json`, and return the first one's path."""
         folder = Path(folder).expanduser()
         require_own(folder)
-        archive = None if self._evidence is None else saved_format.pack(self._evidence)
+        archive = None if self._evidence is None else pack(self._evidence)
         with staged(folder) as scratch:
             write_file(scratch / RESULT, self._encode(hashlib.sha256(archive).hexdigest() if archive else None))
             if archive:
@@ -92,15 +93,9 @@ class Result:
         return folder / RESULT
 
     def _encode(self, evidence_digest: str | None = None) -> bytes:
-        layouts = [
-            saved_format.SavedLayout(own.corner, own.columns, own.rows, own.decimals, own.percent)
-            for own in self._layouts
-        ]
+        layouts = [SavedLayout(own.corner, own.columns, own.rows, own.decimals, own.percent) for own in self._layouts]
         content = {name: getattr(self, name) for name in (*_PLAIN_FIELDS.split(), "metrics", "curves")}
-        saved = saved_format.SavedResult(
-            saved_format.VERSION, **content, layouts=layouts, steps=self._steps, evidence=evidence_digest
-        )
-        return saved_format.to_json(saved)
+        return to_json(SavedResult(VERSION, **content, layouts=layouts, steps=self._steps, evidence=evidence_digest))
 
     def _write_report(self, folder: Path) -> None:
         """One HTML file that needs nothing else, and the same facts as JSON."""
@@ -109,20 +104,18 @@ class Result:
         overview = Section("Plots", plots=[first, *(plot for plot in others if len(plot.charts) == 1)])
         detail = Section("In detail", [], analysis.breakdowns(), [plot for plot in others if len(plot.charts) > 1])
         sections, (metric, value) = [overview, *self._diagnosis(analysis), detail], next(iter(self.metrics.items()))
-        write_file(
-            folder / REPORT, render("report", title=f"{self.name}: {metric} {value:.4f}", page=page, sections=sections)
-        )
-        facts = [
-            vars(own) | {"sheets": {sheet.title: sheets.records(sheet) for sheet in own.sheets}} for own in sections
-        ]
+        title = f"{self.name}: {metric} {value:.4f}"
+        write_file(folder / REPORT, render("report", title=title, page=page, sections=sections))
+        facts = [vars(own) | {"sheets": {one.title: sheets.records(one) for one in own.sheets}} for own in sections]
         summary = {"name": self.name, "title": page.title, "metrics": page.metrics, "notes": page.footer}
-        write_file(folder / REPORT_FACTS, saved_format.to_json(summary | {"sections": facts}))
+        write_file(folder / REPORT_FACTS, to_json(summary | {"sections": facts}))
 
     def _diagnosis(self, analysis: Analysis) -> list[Section]:
         return analysis.diagnose() + ([time_section(self.timings, self._steps)] if self._steps else [])
 
-    def _analysis(self, device: torch.device | None = None) -> Analysis:
-        return analyse(self._require_evidence(), self.metrics, self.curves, device or torch.device("cpu"))
+    def _analysis(self, device: torch.device | str = "cpu") -> Analysis:
+        kind: type[Analysis] = pkgutil.resolve_name(ANALYSES[(evidence := self._require_evidence()).family])
+        return kind(evidence, self.metrics, self.curves, torch.device(device))
 
     def _require_evidence(self) -> Evidence:
         if self._evidence is None:
@@ -167,12 +160,12 @@ def by_name(results: Sequence[Result], names: Sequence[str] | None) -> dict[str,
 def load_result(path: PathLike) -> Result:
     """Read a saved result, from its file or from the folder that holds `result.json`."""
     path = Path(path).expanduser()
-    saved = saved_format.read_result(path := path / RESULT if path.is_dir() else path)
+    saved = read_result(path := path / RESULT if path.is_dir() else path)
     return Result(
         **{name: getattr(saved, name) for name in _PLAIN_FIELDS.split()},
         metrics={name: np.nan if value is None else value for name, value in saved.metrics.items()},
         curves={name: {axis: np.array(own[axis], np.float64) for axis in own} for name, own in saved.curves.items()},
         _layouts=[Layout(own.corner, own.columns, own.rows, own.decimals, own.percent) for own in saved.layouts],
         _steps=saved.steps,
-        _evidence=saved_format.read_evidence(path.with_name(EVIDENCE), saved.evidence),
+        _evidence=read_evidence(path.with_name(EVIDENCE), saved.evidence),
     )

@@ -24,17 +24,13 @@ _LATEX = {char: f"\\{char}" for char in "#$%&_{}"} | {
 }
 
 
-def _all_rows(sheet: Sheet) -> list[Sequence[Cell]]:
-    return [sheet.columns, *sheet.rows]
-
-
 def spelled(sheet: Sheet, name: Callable[[str], str] = str) -> list[list[str]]:
     def spell(cell: Cell) -> str:
         if isinstance(cell, str):
             return name(cell)
         return f"{cell:,}" if isinstance(cell, int) else f"{cell:,.{4 if abs(cell) < 10 else 1}f}".replace("nan", "NaN")
 
-    return [[spell(cell) for cell in row] for row in _all_rows(sheet)]
+    return [[spell(cell) for cell in row] for row in (sheet.columns, *sheet.rows)]
 
 
 def as_text(rows: Rows) -> str:
@@ -63,7 +59,7 @@ def as_latex(sheet: Sheet) -> str:
 def as_csv(sheet: Sheet) -> str:
     """With every digit. A name that a spreadsheet would run as a formula gets a leading apostrophe."""
     text = io.StringIO()
-    for row in _all_rows(sheet):
+    for row in (sheet.columns, *sheet.rows):
         csv.writer(text).writerow(re.sub(r"^(?=\s*[=+@-])", "'", c) if isinstance(c, str) else c for c in row)
     return text.getvalue()
 

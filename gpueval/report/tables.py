@@ -18,15 +18,11 @@ class Page:
         """Each layout's heading and rows, as text."""
         for layout in self.layouts:
             scale, unit = (100, " %") if layout.percent else (1, "")
-            cells = {
-                name: f"{value * scale:.{layout.decimals}f}".replace("nan", "NaN")
-                for name, value in self.metrics.items()
-            }
-            heading = [layout.corner, *(column + unit for column in layout.columns)]
-            yield [
-                heading,
-                *([title, *(cells[name] if name else "" for name in names)] for title, names in layout.rows),
-            ]
+            rows = [[layout.corner, *(column + unit for column in layout.columns)]]
+            for title, names in layout.rows:
+                cells = (f"{self.metrics[name] * scale:.{layout.decimals}f}" if name else "" for name in names)
+                rows.append([title, *(cell.replace("nan", "NaN") for cell in cells)])
+            yield rows
 
     def __str__(self) -> str:
         return "\n\n".join([self.title, *map(sheets.as_text, self.tables()), "\n".join(self.footer)])

@@ -10,6 +10,7 @@ from torch import Tensor
 from gpueval.structures.tables import Table
 
 Columns = dict[str, Tensor]
+Tables = Mapping[str, Table | Columns]
 
 
 # What is saved of each family's tables, and what tells equal ground truth. No other field of a table gets there.
@@ -41,26 +42,17 @@ class Evidence:
 
     @classmethod
     def of(
-        cls,
-        family: str,
-        truth: Mapping[str, Table | Columns],
-        predicted: Mapping[str, Table | Columns],
-        settings: dict[str, Any],
-        **facts: Any,
+        cls, family: str, truth: Tables, predicted: Tables, settings: Mapping[str, object], **facts: object
     ) -> "Evidence":
         """Moves the tables to the host, so that kept results do not fill a GPU."""
 
-        def named(name: str, table: Table | Columns) -> Columns:
-            return (
-                table
-                if isinstance(table, dict)
-                else {k: getattr(table, k) for k in SAVED_COLUMNS[family][name].split()}
-            )
+        def on_host(name: str, table: Table | Columns) -> Columns:
+            if isinstance(table, Table):
+                table = {key: getattr(table, key) for key in SAVED_COLUMNS[family][name].split()}
+            return {key: column.to("cpu") for key, column in table.items()}
 
-        def on_host(tables: Mapping[str, Table | Columns]) -> dict[str, Columns]:
-            return {name: {k: v.to("cpu") for k, v in named(name, own).items()} for name, own in tables.items()}
-
-        return cls(family, on_host(truth), on_host(predicted), settings, facts)
+        labels, found = ({name: on_host(name, own) for name, own in side.items()} for side in (truth, predicted))
+        return cls(family, labels, found, dict(settings), facts)
 
     def truth_digest(self) -> str:
         digest = hashlib.sha256()

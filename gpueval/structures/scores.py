@@ -1,9 +1,10 @@
 """What a protocol hands back, and values with what the user should be told about them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
+import numpy as np
 from numpy.typing import NDArray
 
 from gpueval.structures.evidence import Evidence
@@ -14,6 +15,7 @@ Other = TypeVar("Other")
 TRUE_POSITIVE, FALSE_POSITIVE, IGNORED = 1, 0, -1
 
 Array = NDArray[Any]
+Floats = NDArray[np.float64]
 
 # Named columns of equal length. The first is the x axis and the second the y axis.
 Curve = dict[str, Array]
@@ -25,7 +27,7 @@ class Layout:
 
     corner: str  # the heading above the row names
     columns: list[str]
-    rows: list[tuple[str, list[str | None]]]  # a row's name, and the metric in each column
+    rows: Sequence[tuple[str, Sequence[str | None]]]  # a row's name, and the metric in each column
     decimals: int = 2
     percent: bool = True
 
@@ -36,7 +38,7 @@ class Scores:
     curves: dict[str, Curve]
     layouts: list[Layout]
     warnings: list[str] = field(default_factory=list)
-    details: dict[str, object] = field(default_factory=dict)  # JSON values for `Result.details`
+    details: Mapping[str, object] = field(default_factory=dict)  # JSON values for `Result.details`
     evidence: Evidence | None = None
 
 
@@ -63,3 +65,8 @@ class Noted(Generic[Value]):
 
     def adding(self, *warnings: str, **details: object) -> "Noted[Value]":
         return Noted(self.value, [*self.warnings, *warnings], self.details | details)
+
+
+def ratio(top: Array, bottom: Array) -> Array:
+    """NaN where the denominator is 0."""
+    return np.asarray(top / np.where(bottom == 0, np.nan, bottom))

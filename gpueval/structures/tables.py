@@ -37,6 +37,9 @@ class Table:
         """The rows where `mask` holds, for one host read however many columns there are."""
         return self.take(mask.nonzero().squeeze(1))
 
+    def by_frame(self: AnyTable) -> AnyTable:
+        return self.take(self.frame.argsort(stable=True))
+
     def before(self: AnyTable, frame: int, frames: int) -> AnyTable:
         """The rows of the first so many of all `frames`."""
         return self.where(self.frame < frame) if frame < frames else self

@@ -21,7 +21,8 @@ from benchmarks.peers.kitti_tools import pasted_evaluator, shapely_iou
 from gpueval import ops
 from gpueval.compat import get_label_annos
 from gpueval.datasets.kitti.annos import from_annos
-from gpueval.tasks.detection3d.protocols.kitti.protocol import KittiScorer
+from gpueval.tasks.detection3d.options import KittiRules
+from gpueval.tasks.detection3d.protocols.kitti.protocol import KittiProtocol
 from gpueval.tasks.detection3d.protocols.kitti.rules import DIFFICULTIES, MIN_OVERLAPS, USUAL_CATEGORIES
 
 _FRAMES = 3769
@@ -69,7 +70,8 @@ def scaling(bench: Bench) -> None:
     usual = found.as_detections().to(bench.device), truth.as_labels().to(bench.device)
     large = [own.cat([replace(own, frame=own.frame + _FRAMES * copy) for copy in range(10)]) for own in usual]
     bench.memory("KITTI val in memory", partial(_from_lists, bench), aim_gb=1)
-    works = (partial(KittiScorer().score, *tables, range(10 * _FRAMES), "auto") for tables in (usual, large))
+    measure = KittiProtocol(KittiRules()).measure
+    works = (partial(measure, *tables, range(10 * _FRAMES), "auto") for tables in (usual, large))
     bench.scaling("KITTI val from tables", *works)
 
 

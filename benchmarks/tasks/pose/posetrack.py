@@ -18,7 +18,8 @@ from gpueval.datasets.posetrack.pairing import Pairing
 from gpueval.datasets.posetrack.results import read_results
 from gpueval.structures.poses import Poses, Truth
 from gpueval.structures.tables import AnyTable
-from gpueval.tasks.pose.protocols.posetrack.protocol import PoseTrackScorer
+from gpueval.tasks.pose.options import PoseTrackRules
+from gpueval.tasks.pose.protocols.posetrack.protocol import PoseTrackProtocol
 
 _POSEVAL_SECONDS = 21.8
 
@@ -40,7 +41,7 @@ def scoring(bench: Bench) -> None:
     tables, expected = _tables(bench.device), _case()[2]
 
     def ours() -> list[float]:
-        metrics = PoseTrackScorer(kit=False).score(*tables, "auto").metrics
+        metrics = PoseTrackProtocol(PoseTrackRules(kit=False)).measure(*tables, "auto").metrics
         return [metrics[name] for name in expected]
 
     timing = bench.time({"gpueval": ours, "poseval's numbers": lambda: list(expected.values())}, agree=1e-12)["gpueval"]
@@ -76,9 +77,11 @@ def scaling(bench: Bench) -> None:
     many = tenfold(truth.frames)
     many = replace(many, sequence=many.sequence + many.frame // frames * sequences)
     large = tenfold(poses), replace(truth, names=list(truth.names) * 10, frames=many, people=tenfold(truth.people))
-    protocol = PoseTrackScorer(kit=False)
+    protocol = PoseTrackProtocol(PoseTrackRules(kit=False))
     bench.scaling(
-        "PoseTrack17 in memory", lambda: protocol.score(poses, truth, "auto"), lambda: protocol.score(*large, "auto")
+        "PoseTrack17 in memory",
+        lambda: protocol.measure(poses, truth, "auto"),
+        lambda: protocol.measure(*large, "auto"),
     )
 
 

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -22,6 +22,7 @@ from gpueval.files import PathLike
 from gpueval.structures.coco import BOXES, KEYPOINTS, MASKS, CocoObjects, Id, Mask, box_area, numbered
 
 USUAL_SPLIT = "val2017"
+_SHORT_NAMES = {"val": USUAL_SPLIT, "train": "train2017", "test-dev": "test-dev2017", "test": "test2017"}
 _MOST_OVERHANGING = 0.25
 _WANTED = "COCO annotations: an object with images, categories and annotations"
 
@@ -97,10 +98,10 @@ class Index:
 class Truth:
     index: Index
     objects: CocoObjects
-    masks: list[Mask] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
-    areas_guessed: bool = False
-    labelled: bool = True
+    masks: list[Mask]
+    warnings: list[str]
+    areas_guessed: bool
+    labelled: bool
 
 
 def find_annotations(root: PathLike | None, split: str | None, kind: str) -> tuple[Path, str]:
@@ -110,9 +111,7 @@ def find_annotations(root: PathLike | None, split: str | None, kind: str) -> tup
     if root is not None and places and places[0].is_file():
         return places[0], split or _split_of(places[0], stem)
     folders = [place / step for place in places for step in ("annotations", "coco/annotations", "coco", "")]
-    wanted = {"val": USUAL_SPLIT, "train": "train2017", "test-dev": "test-dev2017", "test": "test2017"}.get(
-        split or "val", split
-    )
+    wanted = _SHORT_NAMES.get(split or "val", split)
     # The last is how Roboflow exports a split.
     names = [f"{stem}_{split or wanted}.json", f"{stem}_{wanted}.json", f"{split or 'valid'}/_annotations.coco.json"]
     names.append(f"image_info_{wanted}.json")
@@ -130,9 +129,8 @@ def find_annotations(root: PathLike | None, split: str | None, kind: str) -> tup
 
 
 def _split_of(path: Path, stem: str) -> str:
-    return (
-        path.parent.name if path.name == "_annotations.coco.json" else re.sub(f"^({stem}|image_info)_", "", path.stem)
-    )
+    by_folder = path.name == "_annotations.coco.json"
+    return path.parent.name if by_folder else re.sub(f"^({stem}|image_info)_", "", path.stem)
 
 
 def image_folders(annotations: Path | None, split: str) -> list[Path]:
@@ -177,19 +175,19 @@ def in_memory(root: Any) -> Mapping[str, Any] | None:
 
 
 def read_truth(source: Path | Mapping[str, Any], kind: str, joints: int) -> Truth:
-    shape = _SHAPES[kind]
+    schema = _SHAPES[kind]
     wanted = _WANTED + ", as in person_keypoints_val2017.json" * (kind == KEYPOINTS)
     if isinstance(source, Path):
-        name, content = str(source), typed_json.decode(typed_json.read_json(source), shape, source, wanted)
+        name, content = str(source), typed_json.decode(typed_json.read_json(source), schema, source, wanted)
     else:
-        name, content = "The annotations", typed_json.convert(source, shape, "The annotations", wanted)
+        name, content = "The annotations", typed_json.convert(source, schema, "The annotations", wanted)
     images, categories = _by_id(content.images), _by_id(content.categories)
     if not images or not categories:
         raise DataError(f"{name}: no {'categories' if images else 'images'} are listed. Expected {_WANTED}.")
     names = [show(category.id) if category.name is None else str(category.name) for category in categories]
     index = Index(name, images, [category.id for category in categories], names)
 
-    records = content.annotations or []
+    records, labelled = content.annotations or [], content.annotations is not None
     frame = Numbering(index.image_ids).of_records(records, "image_id")
     label = Numbering(index.category_ids).of_records(records, "category_id")
     listed = (frame < len(images)) & (label < len(categories))
@@ -203,25 +201,7 @@ def read_truth(source: Path | Mapping[str, Any], kind: str, joints: int) -> Trut
         )
         rows = listed.nonzero().squeeze(1).tolist()
         records, frame, label = [records[row] for row in rows], frame[listed], label[listed]
-    truth = _tabulate(index, kind, joints, records, rows, frame, label, notes)
-    return replace(truth, labelled=content.annotations is not None)
 
-
-def _by_id(records: Sequence[Any]) -> list[Any]:
-    distinct = {record.id: record for record in records}
-    return [distinct[name] for name in sorted(distinct, key=lambda name: (isinstance(name, str), name))]
-
-
-def _tabulate(
-    index: Index,
-    kind: str,
-    joints: int,
-    records: Sequence[Any],
-    rows: Sequence[int],
-    frame: Tensor,
-    label: Tensor,
-    notes: list[str],
-) -> Truth:
     def place(row: int) -> str:
         return f"{index.source}: annotations[{rows[row]}] (image {show(records[row].image_id)})"
 
@@ -248,7 +228,12 @@ def _tabulate(
     if len(area) and not area.any():
         notes.append("Every annotation has the area 0, so sizes and OKS mean nothing. Correct the field, or remove it.")
     objects = CocoObjects(frame, label, box, torch.where(area.isnan(), own_area, area), shape, crowd, ignored)
-    return Truth(index, objects, masks, notes + _overhanging(index, objects), bool(area.isnan().any()))
+    return Truth(index, objects, masks, notes + _overhanging(index, objects), bool(area.isnan().any()), labelled)
+
+
+def _by_id(records: Sequence[Any]) -> list[Any]:
+    distinct = {record.id: record for record in records}
+    return [distinct[name] for name in sorted(distinct, key=lambda name: (isinstance(name, str), name))]
 
 
 def _overhanging(index: Index, objects: CocoObjects) -> list[str]:

@@ -11,17 +11,14 @@ from torch import Tensor
 
 from gpueval.datasets.coco import masks as coco_masks
 from gpueval.datasets.coco.records import show
-from gpueval.datasets.predictions import BOXES, LABELS, SCORES, Field, as_tensor, dict_columns, send
+from gpueval.datasets.predictions import LABELS, SCORES, Field, as_tensor, dict_columns, send
 from gpueval.errors import DataError
 from gpueval.structures.coco import (
-    KEYPOINTS,
     MASKS,
     CocoDetections,
     CocoTruth,
     Mask,
-    from_corners,
     numbered,
-    scored_boxes,
     scored_poses,
 )
 from gpueval.structures.tables import Table
@@ -65,14 +62,9 @@ class Outputs:
         places = [f"Frame {show(self.truth.ids[frame])}" for frame in frames]
         if self.kind == MASKS:
             return self._mask_lines(dicts, frames, places)
-        posed = self.kind == KEYPOINTS
-        fields = (Field("keypoints", (self.joints, 3)) if posed else BOXES, SCORES, LABELS)
-        frame, shape, score, label = dict_columns(dicts, fields, frames, places, self.device)
-        return (
-            scored_poses(frame, label, score, shape)
-            if posed
-            else scored_boxes(frame, label, score, from_corners(shape))
-        )
+        fields = Field("keypoints", (self.joints, 3)), SCORES, LABELS
+        frame, points, score, label = dict_columns(dicts, fields, frames, places, self.device)
+        return scored_poses(frame, label, score, points)
 
     def _size(self, frame: int) -> tuple[int, int]:
         assert self.truth.mask_size is not None

@@ -124,9 +124,7 @@ class ResultReader:
     def _from_objects(self, given: Any) -> CocoDetections:
         content = getattr(given, "dataset", given)
         if not isinstance(content, list | tuple | Mapping):
-            raise DataError(
-                f"Cannot score the type {type(given).__name__}. Expected a file, an array, or {self.wanted}."
-            )
+            raise DataError(f"Cannot score the type {type(given).__name__}. Pass a file, an array, or {self.wanted}.")
         if self.kind == BOXES and isinstance(content, list):
             with contextlib.suppress(msgspec.ValidationError):
                 return self._from_pieces(msgspec.convert, _in_pieces(content), len(content))
@@ -190,14 +188,11 @@ class ResultReader:
 
     def _require_known_images(self) -> None:
         if len(self.frames) > len(self.index.images):
-            raise unknown_images(self.source, list(self.frames)[len(self.index.images) :], self.index)
-
-
-def unknown_images(source: str, unknown: Sequence[Any], index: Index) -> DataError:
-    return DataError(
-        f"{source}: unknown image ids, such as {listing(map(show, unknown[:5]))}. The annotations have ids such as "
-        f"{listing(map(show, index.image_ids[:3]))}. Both must be of the same split and type."
-    )
+            unknown, known = list(self.frames)[len(self.index.images) :], self.index.image_ids
+            raise DataError(
+                f"{self.source}: unknown image ids, such as {listing(map(show, unknown[:5]))}. The annotations have "
+                f"ids such as {listing(map(show, known[:3]))}. Both must be of the same split and type."
+            )
 
 
 def _cut(path: Path) -> Iterator[bytes]:
@@ -222,18 +217,10 @@ def write_results(folder: Path, results: CocoResults, index: Index, kind: str) -
     rows, pieces = results.rows.to("cpu"), []
     for first in range(0, len(rows), _PIECE_RECORDS):
         part = rows.take(torch.arange(first, min(first + _PIECE_RECORDS, len(rows))))
-        columns = zip(
-            part.frame.tolist(), part.label.tolist(), _shapes(part, results, kind), part.score.tolist(), strict=True
-        )
-        records = [
-            {
-                "image_id": index.image_ids[frame],
-                "category_id": results.category_ids[label],
-                _KEYS[kind]: shape,
-                "score": score,
-            }
-            for frame, label, shape, score in columns
-        ]
+        images = [index.image_ids[frame] for frame in part.frame.tolist()]
+        categories = [results.category_ids[label] for label in part.label.tolist()]
+        columns = zip(images, categories, _shapes(part, results, kind), part.score.tolist(), strict=True)
+        records = [{"image_id": i, "category_id": c, _KEYS[kind]: shape, "score": s} for i, c, shape, s in columns]
         pieces.append(msgspec.json.encode(records)[1:-1])
     write_file(folder / file_name(kind), b"[%b]" % b",".join(pieces))
 

@@ -32,35 +32,26 @@ class CocoSplit(Split[CocoResults]):
             source = path
         self.folders = data_folders(options.images) if options.images else annotations.image_folders(path, self.name)
         read = annotations.read_truth(source, kind, joints)
-        self.index, self.ids, self.labelled = read.index, read.index.image_ids, read.labelled
-        self.scored = self.frames = len(images := self.index.images[: settings.limit])
-        facts: dict[str, object] = {
-            "files": [image.file_name for image in images],
-            "folders": list(map(str, self.folders)),
-        }
-        names, objects = (
-            distinct_names(self.index.names, self.index.category_ids),
-            read.objects.before(self.scored, len(self.ids)),
-        )
-        self.truth = CocoTruth(
-            objects, self.ids[: self.scored], names, facts, self.index.category_ids, read.masks, self.index.size
-        )
+        self.index = index = read.index
+        self.ids, self.labelled = index.image_ids, read.labelled
+        self.scored = self.frames = len(files := [image.file_name for image in index.images[: settings.limit]])
+        facts: dict[str, object] = {"files": files, "folders": list(map(str, self.folders))}
+        names, objects = distinct_names(index.names, index.category_ids), read.objects.before(len(files), len(self.ids))
+        ids = self.ids[: self.scored]
+        self.truth = CocoTruth(objects, ids, names, facts, index.category_ids, read.masks, index.size)
 
         official = self.index.category_ids == OFFICIAL_IDS or (kind == KEYPOINTS and self.index.names == ["person"])
         usual = self.name if self.name in _OFFICIAL_FRAMES else annotations.USUAL_SPLIT
         sizes = [self.scored if self.scored in _OFFICIAL_FRAMES.values() else _OFFICIAL_FRAMES[usual]]
         self.warnings = read.warnings + judge_size(self.scored, len(self.ids), sizes if official else None, usual)
         if official and read.areas_guessed:
-            self.warnings.append(
-                Departure.because("Some annotations have no area, by which COCO sorts objects into sizes")
-            )
+            self.warnings.append(Departure.because("Some annotations have no area, which decides their size range"))
 
     def is_own_form(self, given: Any) -> bool:
         if isinstance(given, Mapping):
             return not given or not all(isinstance(one, Mapping) for one in given.values())
-        return not (
-            isinstance(given, list | tuple) and given and isinstance(given[0], Mapping) and "scores" in given[0]
-        )
+        first = given[0] if isinstance(given, list | tuple) and given else None
+        return not (isinstance(first, Mapping) and "scores" in first)
 
     def read(self, given: Any) -> Noted[CocoResults]:
         found = results.ResultReader(self.index, self.kind, self.joints).read(given)

@@ -101,9 +101,9 @@ class KittiFrames(Dataset[Any]):
                 item |= _voxels(self.voxelize(points))
         return item
 
-    def cameras(self) -> Cameras:
-        items = [self[index] for index in range(len(self))]
-        return as_cameras([item["calib"] for item in items], torch.stack([item["image_shape"] for item in items]))
+
+def cameras_of(items: Sequence[Mapping[str, Any]]) -> Cameras:
+    return as_cameras([item["calib"] for item in items], torch.stack([item["image_shape"] for item in items]))
 
 
 def cloud_folder(part: Path) -> Path:

@@ -27,18 +27,15 @@ class KittiSplit(Split[KittiDetections]):
         self.named = given is None or settings.root is not None
         self.part = layout.find_part(settings.root, self.name) if self.named else None
         lines = None if given is None else from_annos(given, "ground_truth", LABEL_KEYS)
-        self.ids = (
-            layout.read_split(self.part, self.name) if self.part else list(map(layout.frame_id, range(len(given))))
-        )
+        numbers = map(layout.frame_id, range(len(lines.counts) if lines else 0))
+        self.ids = layout.read_split(self.part, self.name) if self.part else list(numbers)
         if lines is not None and not 0 < len(lines.counts) == len(self.ids):
             raise DataError(f"ground_truth has {len(lines.counts)} frames. It needs one for each frame of the split.")
         self.scored = self.frames = len(scored := self.ids[: settings.limit])
         self.labelled = lines is not None or not layout.is_test(self.name)
         if lines is None:
-            folder = self.folder("Reading labels") / "label_2"
-            lines = text.read_objects(
-                layout.frame_files(folder, scored * self.labelled, ".txt", "Check root and split.")
-            )
+            folder, needed = self.folder("Reading labels") / "label_2", scored * self.labelled
+            lines = text.read_objects(layout.frame_files(folder, needed, ".txt", "Check root and split."))
         labels, root = lines.as_labels().before(self.scored, len(self.ids)), self.part and str(self.part)
         self.truth = GroundTruth(labels, scored, facts={"root": root})
         stem = Path(self.name).stem if Path(self.name).stem in layout.OFFICIAL_FRAMES else None

@@ -119,9 +119,7 @@ def _fault(paths: Sequence[PathLike], files: Sequence[list[str]]) -> DataError |
                 )
             for field, word in zip(fields[1:], words[1:], strict=False):
                 if not math.isfinite(to_number(word)):
-                    return DataError(
-                        f"{place}: {field} must be a finite number with a decimal point, not {word!r:.40}."
-                    )
+                    return DataError(f"{place}: {field} must be a finite number with a decimal point: {word!r:.40}.")
     return None
 
 

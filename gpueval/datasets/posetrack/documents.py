@@ -77,7 +77,7 @@ def join(parts: Sequence[AnyTable]) -> AnyTable:
     slots = max(spare.shape[1] for spare in spares)
     padded = (torch.nn.functional.pad(s, (0, 0, 0, slots - s.shape[1]), value=torch.nan) for s in spares)
     rows = parts[0].cat([type(p)(**p.columns() | {"spare": s}) for p, s in zip(parts, padded, strict=True)])
-    return rows.take(rows.frame.argsort(stable=True))
+    return rows.by_frame()
 
 
 def repeated_track(frame: Array, track: Array) -> tuple[int, int] | None:

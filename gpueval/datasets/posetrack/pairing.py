@@ -12,6 +12,14 @@ from gpueval.datasets.posetrack.annotations import Sequences
 from gpueval.datasets.posetrack.documents import Listing
 from gpueval.errors import DataError, counted, listing
 
+_WARNINGS = {
+    "positional": "Frames were paired by position, as their names and ids are not the ground truth's, in {names}.",
+    "contradicting": "Image names and ids point to different frames in {names}. Whichever match more frames were "
+    "followed, and names on a tie. Check the numbering and the file's name.",
+    "unknown": "Left out {frames} that the ground truth lacks: {names}.",
+    "missing": "{count:,} labelled frames are not listed, and count as empty: {names}.",
+}
+
 
 def _name_key(name: str) -> str | None:
     """The file and its folder: what lies above differs from machine to machine."""
@@ -28,10 +36,7 @@ class Pairing:
         self.split, self.end, self.sequence_of = split, end, frames.sequence.numpy()
         self.scored = ((frames.peopled | (frames.labelled & by_flag)) & (frames.frame < end)).numpy()
         self.needed = range(self.sequence_of[end - 1] + 1)
-        self._positional: list[str] = []
-        self._contradicting: list[str] = []
-        self._unknown: list[str] = []
-        self._missing: list[int] = []
+        self._noted: dict[str, list[str]] = {kind: [] for kind in _WARNINGS}
 
     def frames(self, given: Listing, sequence: int | None = None) -> NDArray[np.int64]:
         """The split's frame for each one given, or -1. Without `sequence` the file is of the whole split."""
@@ -40,7 +45,7 @@ class Pairing:
         same_count = given.complete and len(found) == len(scope)
         if given.complete and not (found >= 0).any():
             self._require_position_to_serve(given, scope)
-            self._positional.append(given.source)
+            self._noted["positional"].append(given.source)
             return np.arange(scope.start, scope.stop)
         if len(found) and (found < 0).all():
             raise self._no_match(given, scope)
@@ -51,17 +56,15 @@ class Pairing:
                 f"{given.source} has as many frames as the ground truth, but no ground-truth frame matches "
                 f"{listing(unknown, 5)}. Its numbering looks shifted: use the ground truth's names and ids."
             )
-        self._unknown += unknown
-        covered = np.bincount(found[found >= 0], minlength=len(self.scored))
+        self._noted["unknown"] += unknown
+        covered, names = np.bincount(found[found >= 0], minlength=len(self.scored)), self.split.truth.names
         if covered.max() > 1:
-            raise DataError(
-                f"{given.source} lists frame {self.split.truth.names[int(covered.argmax())]} twice. Merge them."
-            )
+            raise DataError(f"{given.source} lists frame {names[int(covered.argmax())]} twice. Merge them.")
         if sequence is None:
             absent = np.setdiff1d(self.sequence_of[self.scored], self.sequence_of[covered > 0])
             self.require_sequences(given.source, absent.tolist())
         if given.complete:
-            self._missing += [frame for frame in scope if self.scored[frame] and not covered[frame]]
+            self._noted["missing"] += [names[frame] for frame in scope if self.scored[frame] and not covered[frame]]
         return found
 
     def require_sequences(self, source: str, missing: Sequence[int]) -> None:
@@ -73,26 +76,11 @@ class Pairing:
             )
 
     def warnings(self) -> list[str]:
-        notes = []
-        if self._positional:
-            notes.append(
-                "Frames were paired by position, as their names and ids are not the ground truth's, in "
-                f"{listing(self._positional, 3)}."
-            )
-        if self._contradicting:
-            notes.append(
-                f"Image names and ids point to different frames in {listing(self._contradicting, 3)}. Whichever "
-                "match more frames were followed, and names on a tie. Check the numbering and the file's name."
-            )
-        if self._unknown:
-            notes.append(
-                f"Left out {counted(len(self._unknown), 'frames')} that the ground truth lacks: "
-                f"{listing(self._unknown, 3)}."
-            )
-        if self._missing:
-            names = listing((self.split.truth.names[frame] for frame in self._missing), 3)
-            notes.append(f"{len(self._missing):,} labelled frames are not listed, and count as empty: {names}.")
-        return notes
+        return [
+            _WARNINGS[kind].format(names=listing(names, 3), count=len(names), frames=counted(len(names), "frames"))
+            for kind, names in self._noted.items()
+            if names
+        ]
 
     @cached_property
     def _name_keys(self) -> list[str | None]:
@@ -107,13 +95,11 @@ class Pairing:
         keys, own = [_name_key(name) for name in given.names], self._name_keys[scope.start : scope.stop]
         if one_sequence and not any(key and "/" in key for key in keys):
             own = [key and key.rpartition("/")[2] for key in own]
-        by_name, by_id = (
-            _look_up(keys, own, scope),
-            _look_up(given.ids, self.split.ids[scope.start : scope.stop], scope),
-        )
+        by_name = _look_up(keys, own, scope)
+        by_id = _look_up(given.ids, self.split.ids[scope.start : scope.stop], scope)
         anywhere = np.array([self._frames_by_id.get(key, -1) for key in given.ids], np.int64)
         if ((by_name >= 0) & (anywhere >= 0) & (by_name != anywhere)).any():
-            self._contradicting.append(given.source)
+            self._noted["contradicting"].append(given.source)
         if (by_name >= 0).sum() >= (by_id >= 0).sum() and (by_name >= 0).any():
             return by_name
         # Ids that are renumbered, such as from 0 in place of 1, match in part by chance.

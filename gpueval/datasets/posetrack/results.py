@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import msgspec
 import numpy as np
@@ -15,9 +14,13 @@ from gpueval.datasets.posetrack.documents import Listing, PoseFile, join, read_p
 from gpueval.datasets.posetrack.pairing import Pairing
 from gpueval.errors import DataError
 from gpueval.files import write_file
+from gpueval.structures.coco import to_corners
 from gpueval.structures.joints import JOINTS, ORDERS, Skeleton
 from gpueval.structures.poses import NO_TRACK, Poses
+from gpueval.structures.scores import Array
 from gpueval.structures.tables import Detections
+
+Json = dict[str, object]
 
 _MARK = {"generator": "gpueval"}
 
@@ -62,11 +65,11 @@ def read_boxes(path: Path, pairing: Pairing) -> Detections:
     values = torch.from_numpy(np.array([(*row.bbox, row.score, row.category_id == 1) for row in rows]).reshape(-1, 6))
     if len(broken := (~values.isfinite().all(1) | (values[:, 2:4] < 0).any(1)).nonzero()):
         raise DataError(f"{path}, entry {int(broken[0]) + 1}: bbox must be a finite x, y, width, height.")
-    corners = torch.cat([values[:, :2], values[:, :2] + values[:, 2:4]], 1)
+    corners = to_corners(values[:, :4])
     boxes = Detections(frame, torch.zeros_like(frame), values[:, 4], corners).where((frame >= 0) & (values[:, 5] == 1))
     if not len(boxes):
         raise DataError(f"{path} has no box of category_id 1, which is COCO's person.")
-    return boxes.take(boxes.frame.argsort(stable=True))
+    return boxes.by_frame()
 
 
 def without_weak_joints(poses: Poses, least_score: float) -> Poses:
@@ -81,25 +84,20 @@ def write_results(folder: Path, poses: Poses, split: Sequences, sequences: Itera
         frames = split.frames_of(sequence)
         rows = slice(*np.searchsorted(frame, [frames.start, frames.stop]))
         tracks = [None if own == NO_TRACK else own for own in track[rows].tolist()]
-        content = (_annolist if as_annolist else _annotations)(
-            split, frames, frame[rows].tolist(), tracks, points[rows]
-        )
+        people = frame[rows].tolist(), tracks, points[rows]
+        content = (_annolist if as_annolist else _annotations)(split, frames, *people)
         write_file(folder / f"{split.sequences[sequence]}.json", msgspec.json.encode(_MARK | content))
 
 
-def _annolist(
-    split: Sequences, frames: range, frame: list[int], tracks: list[int | None], points: Any
-) -> dict[str, Any]:
-    rects: dict[int, list[dict[str, Any]]] = {own: [] for own in frames}
+def _annolist(split: Sequences, frames: range, frame: list[int], tracks: list[int | None], points: Array) -> Json:
+    rects: dict[int, list[object]] = {own: [] for own in frames}
     for own, track, pose in zip(frame, tracks, points.tolist(), strict=True):
         joints = [{"id": [j], "x": [x], "y": [y], "score": [score]} for j, (x, y, score) in enumerate(pose) if x == x]
         rects[own].append({"annopoints": [{"point": joints}]} | ({} if track is None else {"track_id": [track]}))
     return {"annolist": [{"image": [{"name": split.names[own]}], "annorect": rects[own]} for own in frames]}
 
 
-def _annotations(
-    split: Sequences, frames: range, frame: list[int], tracks: list[int | None], points: Any
-) -> dict[str, Any]:
+def _annotations(split: Sequences, frames: range, frame: list[int], tracks: list[int | None], points: Array) -> Json:
     ids = {own: own if split.ids[own] is None else split.ids[own] for own in frames}
     slots = np.zeros((len(points), 17, 4))  # x, y, flag, score
     for slot, name in enumerate(Skeleton.named("posetrack18").names):

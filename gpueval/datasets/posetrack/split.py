@@ -103,9 +103,8 @@ class PoseTrackSplit(Split[Poses]):
         settings = self.data, self.pairing().needed, self.year == "17"
         results.write_results(folder, predictions, *settings)
         if self.least_score is not None:
-            results.write_results(
-                folder / "tracking", results.without_weak_joints(predictions, self.least_score), *settings
-            )
+            strong = results.without_weak_joints(predictions, self.least_score)
+            results.write_results(folder / "tracking", strong, *settings)
         large = bool((predictions.track >= _POSEVAL_TRACKS).any())
         return [f"poseval will refuse the saved files: it takes track ids below {_POSEVAL_TRACKS:,}."] * large
 

@@ -38,9 +38,8 @@ def read_otb(root: PathLike | None, benchmark: str, sequences: Sequence[str] | N
     source = find_data(root, (*_TITLES[benchmark], "OTB100", "OTB2015", "OTB"), "groundtruth_rect*.txt")
     readers = _described(source) if source.is_file() else _in_folders(source)
     # otb100 also takes other videos in its layout; the subsets are lists of names.
-    names = [
-        name for name in readers if benchmark == "otb100" or (name in TARGETS and benchmark in TARGETS[name].benchmarks)
-    ]
+    members = {name for name, target in TARGETS.items() if benchmark in target.benchmarks}
+    names = [name for name in readers if benchmark == "otb100" or name in members]
     if not names:
         raise DataError(f"{source} holds no sequence of {benchmark}. Check root, or use otb100 for other videos.")
     return [readers[name]() for name in choose_sequences(names, sequences)[:limit]]
@@ -62,9 +61,7 @@ def _described(path: Path) -> dict[str, Callable[[], Video]]:
     def video(name: str, entry: _Entry) -> Video:
         rows = require_rows(rows_from(entry.gt_rect, BOXES, f"{path}, {name}"), f"{path}, {name}")
         truth = without_unscored(name, rows)
-        folders = [
-            path.parent / folder / "img" for folder in (entry.video_dir, name, name.rpartition("-")[0]) if folder
-        ]
+        folders = [path.parent / own / "img" for own in (entry.video_dir, name, name.rpartition("-")[0]) if own]
 
         def find_frames() -> list[Path]:
             listed = listed_images(path.parent, entry.img_names[len(rows) - len(truth) :], folders)

@@ -1,10 +1,9 @@
 """Where the runs of OTB's temporal and spatial robustness tests begin, as in the MATLAB toolkit."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
 from gpueval.datasets.tracking.otb_catalogue import TARGETS, hidden_rows
 from gpueval.datasets.tracking.rows import Rows
@@ -20,10 +19,10 @@ _SCALES = {"scale_8": 0.8, "scale_9": 0.9, "scale_11": 1.1, "scale_12": 1.2}
 SHIFTS = (*_MOVES, *_CORNERS, *_SCALES)
 
 
-def start_candidates(boxes: NDArray[np.float64], hidden: Iterable[range]) -> list[int]:
+def candidates(video: Video) -> list[int]:
     """The rows at which a run may start."""
-    allowed = np.asarray((boxes > 0).all(1))
-    for rows in hidden:
+    allowed = np.asarray((video.truth.region[:, :4] > 0).all(1))
+    for rows in hidden_rows(video.name):
         allowed[rows.start : rows.stop] = False
     return [int(row) for row in np.flatnonzero(allowed)]
 
@@ -58,10 +57,6 @@ def _pushed(near: float, size: float, near_side: int) -> tuple[float, float]:
 def _rounded(value: float) -> float:
     """Half away from zero."""
     return math.copysign(math.floor(abs(value) + 0.5), value)
-
-
-def candidates(video: Video) -> list[int]:
-    return start_candidates(video.truth.region[:, :4], hidden_rows(video.name))
 
 
 def check_starts(videos: Sequence[Video], runs: Sequence[Sequence[Rows]], protocol: str) -> list[str]:

@@ -79,14 +79,13 @@ def rows_from(values: Any, widths: Sequence[int], owner: str) -> Rows:
     """An array, or a list whose rows may differ in length. A marker may be a bare number."""
     try:
         values = values.tolist() if isinstance(values, np.ndarray | torch.Tensor) else values
-        rows = [row if type(row) is list else np.ravel(_on_host(row)).tolist() for row in values]
+        rows = [
+            row if type(row) is list else np.ravel(row.tolist() if torch.is_tensor(row) else row).tolist()
+            for row in values
+        ]
     except (TypeError, ValueError):
         raise DataError(f"{owner} must be rows of numbers, not {values!r:.80}.") from None
     return _tabulate(rows, widths, lambda row: f"{owner}, row {row + 1}")
-
-
-def _on_host(row: Any) -> Any:
-    return row.tolist() if isinstance(row, torch.Tensor) else row
 
 
 def _tabulate(rows: list[list[Any]], widths: Sequence[int], place: Callable[[int], str]) -> Rows:

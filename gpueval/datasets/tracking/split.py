@@ -2,7 +2,7 @@
 
 import os
 from abc import abstractmethod
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
@@ -19,6 +19,7 @@ from gpueval.datasets.tracking.otb_catalogue import TARGETS
 from gpueval.datasets.tracking.otb_starts import SHIFTS, TRE_RUNS, check_starts
 from gpueval.datasets.tracking.rows import BOXES, SHAPES_OR_MARKERS, Rows, rows_from
 from gpueval.datasets.tracking.videos import Video, as_targets, as_tracks, entries, split_tracks
+from gpueval.datasets.tracking.vot_results import checked_run, follows_restarts
 from gpueval.errors import DataError, listing, require_choice
 from gpueval.options import Settings
 from gpueval.structures.scores import Departure, Noted
@@ -32,9 +33,9 @@ class VideoSplit(Split[Tracks]):
     truth: VideoTruth
     unit = "sequences"
 
-    def __init__(self, videos: list[Video], split: str | None, only_split: str) -> None:
-        self.name = split or only_split
-        require_choice("split", self.name, [only_split])
+    def __init__(self, read: Callable[..., list[Video]], options: VideoFormat, settings: Settings) -> None:
+        require_choice("split", settings.split or self.name, [self.name])
+        videos = read(settings.root, options.edition, options.sequences, settings.limit)
         self.videos, self.ids, self.scored = videos, [video.name for video in videos], len(videos)
         *self.first_frames, self.frames = accumulate(map(len, videos), initial=0)
         self.truth = VideoTruth(as_targets(videos), self.ids, facts={"root": str(videos[0].source.absolute())})
@@ -63,24 +64,20 @@ class VideoSplit(Split[Tracks]):
 
 
 class OtbSplit(VideoSplit):
+    name = "test"
+
     def __init__(self, options: VideoFormat, settings: Settings, experiment: str) -> None:
-        super().__init__(
-            read_otb(settings.root, options.edition, options.sequences, settings.limit), settings.split, "test"
-        )
+        super().__init__(read_otb, options, settings)
         self.experiment = experiment
-        for attribute in sorted({attribute for video in self.videos for attribute in video.attributes}):
-            self.truth.attributes[attribute] = [
-                n for n, video in enumerate(self.videos) if attribute in video.attributes
-            ]
+        for name in sorted({attribute for video in self.videos for attribute in video.attributes}):
+            self.truth.attributes[name] = [n for n, video in enumerate(self.videos) if name in video.attributes]
         official = {name: target.frames for name, target in TARGETS.items() if options.edition in target.benchmarks}
         self.warnings = []
         if set(self.ids) != official.keys():
             reason = f"Scored a subset or another list than the {len(official)} targets of {options.edition}"
             self.warnings.append(Departure.because(reason))
         elif odd := [video.name for video in self.videos if len(video) != official[video.name]]:
-            self.warnings.append(
-                Departure.because(f"The ground truth of {listing(odd)} does not have the official length")
-            )
+            self.warnings.append(Departure.because(f"The ground truth of {listing(odd)} is not of the official length"))
 
     def read_runs(self, given: Path | Sequence[object]) -> Noted[list[list[Rows]]]:
         if isinstance(given, Path):
@@ -117,39 +114,28 @@ class OtbSplit(VideoSplit):
 
 
 class VotSplit(VideoSplit):
+    name = "baseline"
+
     def __init__(self, options: VideoFormat, settings: Settings) -> None:
-        edition = options.edition
-        super().__init__(
-            vot.read_vot(settings.root, edition, options.sequences, settings.limit), settings.split, "baseline"
-        )
+        super().__init__(vot.read_vot, options, settings)
         tags = np.zeros((len(TAGS), self.frames), bool)
         for video, first in zip(self.videos, self.first_frames, strict=True):
             for row, tag in zip(tags, TAGS, strict=True):
                 values = video.tags.get(tag, [])[: len(video)]  # a short list leaves the rest untagged
                 row[first : first + len(values)] = np.array(values, bool)
-        self.truth.columns.update(
-            sizes=torch.tensor(list(map(vot.image_size, self.videos))), tags=torch.from_numpy(tags)
-        )
+        sizes, edition = torch.tensor(list(map(vot.image_size, self.videos))), options.edition
+        self.truth.columns.update(sizes=sizes, tags=torch.from_numpy(tags))
         self.truth.facts["benchmark"] = edition
-        self.warnings = judge_size(self.frames, self.frames, [vot.OFFICIAL_FRAMES[edition]], edition)
-        self.warnings = self.warnings or judge_size(
-            self.scored, self.scored, [vot.OFFICIAL_SEQUENCES], edition, "sequences"
-        )
+        by_count = judge_size(self.scored, self.scored, [vot.OFFICIAL_SEQUENCES], edition, "sequences")
+        self.warnings = judge_size(self.frames, self.frames, [vot.OFFICIAL_FRAMES[edition]], edition) or by_count
 
     def read_runs(self, given: Path | Sequence[object]) -> Noted[list[list[Rows]]]:
         if isinstance(given, Path):
             runs = vot_results.read_results(given, self.videos)
         else:
-            runs = [
-                [
-                    vot_results.checked_run(video, f"The prediction for {video.name}", run)
-                    for run in _runs_in_memory(video, own, SHAPES_OR_MARKERS)
-                ]
-                for video, own in zip(self.videos, given, strict=True)
-            ]
-        odd = [
-            name for name, own in zip(self.ids, runs, strict=True) if not all(map(vot_results.follows_restarts, own))
-        ]
+            own = ((v, _runs_in_memory(v, rows, SHAPES_OR_MARKERS)) for v, rows in zip(self.videos, given, strict=True))
+            runs = [[checked_run(v, f"The prediction for {v.name}", run) for run in several] for v, several in own]
+        odd = [name for name, own in zip(self.ids, runs, strict=True) if not all(map(follows_restarts, own))]
         reason = f"In {listing(odd, 5)}, markers depart from VOT's 2, 0, 0, 0, 0, 1 after a failure"
         return Noted(runs, [Departure.because(reason)] if odd else [])
 

@@ -67,10 +67,8 @@ def follows_restarts(run: Rows) -> bool:
 
 
 def _run_files(folder: Path) -> list[tuple[int, Path]]:
-    found = ((_RUN_FILE.fullmatch(path.name), path) for path in entries(folder))
-    return sorted(
-        (int(match[2]), path) for match, path in found if match and name_key(match[1]) == name_key(folder.name)
-    )
+    key, found = name_key(folder.name), ((_RUN_FILE.fullmatch(path.name), path) for path in entries(folder))
+    return sorted((int(match[2]), path) for match, path in found if match and name_key(match[1]) == key)
 
 
 def _all_repetitions(folder: Path) -> list[Path]:

@@ -1,5 +1,6 @@
 """The VOC folder layout: image lists, annotations and images."""
 
+import contextlib
 import math
 import re
 from collections import Counter
@@ -43,11 +44,9 @@ def find_voc(root: PathLike | None, year: str) -> Path:
 
 def download_voc(root: PathLike | None, year: str, split: str) -> None:
     """Fetch the split through torchvision, unless it is already there."""
-    try:
+    with contextlib.suppress(DataError):
         if _split_file(find_voc(root, year), split).is_file():
             return
-    except DataError:
-        pass
     from torchvision.datasets import VOCDetection
 
     folder = data_folders(root)[0]
@@ -70,9 +69,8 @@ def read_split(root: Path, split: str) -> list[str]:
     path = _split_file(root, split)
     if not path.is_file():
         others = sorted((other.stem for other in path.parent.glob("*.txt")), key=lambda name: ("_" in name, name))
-        raise DataError(
-            f"There is no split {split!r}: {path} is missing. Splits there: {listing(others, 8) or 'none'}."
-        )
+        there = listing(others, 8) or "none"
+        raise DataError(f"There is no split {split!r}: {path} is missing. Splits there: {there}.")
     return read_image_list(path)
 
 
@@ -84,8 +82,7 @@ def read_image_list(path: Path) -> list[str]:
 
 
 def annotation_paths(root: Path, ids: Sequence[str]) -> list[str]:
-    folder = root / "Annotations"
-    return [f"{folder}/{name}.xml" for name in ids]
+    return [f"{root}/Annotations/{name}.xml" for name in ids]
 
 
 def image_path(root: Path, name: str) -> Path:

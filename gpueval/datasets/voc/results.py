@@ -111,21 +111,16 @@ def _read_image_files(
     by_image: Mapping[str, Path], ids: Sequence[str], categories: Sequence[str], needed: int, folder: Path
 ) -> Detections:
     if missing := [f"{name}.txt" for name in ids[:needed] if name not in by_image]:
-        raise DataError(
-            f"{folder} lacks {listing(missing, 5)}. Each image needs a file; an empty one means no detections."
-        )
+        raise DataError(f"{folder} lacks {listing(missing, 5)}. Each image needs a file, if only an empty one.")
     if unknown := sorted(by_image.keys() - set(ids)):
-        raise DataError(
-            f"{folder} has files for ids that are not in the image list: {listing(unknown, 5)}. Check the split."
-        )
+        raise DataError(f"{folder} has ids that are not in the image list: {listing(unknown, 5)}. Check the split.")
     labels = {category.casefold(): label for label, category in enumerate(categories)}
     advice = f"is none of {listing(categories)}."
     parts = []
     for frame, name in enumerate(ids[:needed]):
         names, numbers = read_named_rows(by_image[name], _IMAGE_LINE)
-        parts.append(
-            _table(frame, _look_up([n.casefold() for n in names], labels, by_image[name], "class", advice), numbers)
-        )
+        label = _look_up([own.casefold() for own in names], labels, by_image[name], "class", advice)
+        parts.append(_table(frame, label, numbers))
     return Detections.cat(parts)
 
 

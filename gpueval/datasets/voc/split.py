@@ -14,7 +14,7 @@ from gpueval.datasets.predictions import from_all_boxes, require_finite
 from gpueval.datasets.split import Split, judge_size
 from gpueval.datasets.voc import annotations, results
 from gpueval.errors import DataError, listing
-from gpueval.options import Options, Settings
+from gpueval.options import Settings
 from gpueval.structures.scores import Noted
 from gpueval.structures.tables import Detections, GroundTruth, Objects
 
@@ -43,13 +43,12 @@ class VocSplit(Split[Detections]):
             self.warnings.append(f"Objects outside the categories were left out: {counts}. categories= adds them.")
         sizes = [size for name, size in annotations.OFFICIAL_FRAMES[self.year].items() if name == self.name]
         standard = sorted(name.casefold() for name in names) == list(annotations.CLASSES)
-        self.warnings += judge_size(
-            self.scored, len(self.ids), sizes if standard else None, f"VOC{self.year} {self.name}"
-        )
+        title = f"VOC{self.year} {self.name}"
+        self.warnings += judge_size(self.scored, len(self.ids), sizes if standard else None, title)
 
     @staticmethod
-    def fetch(options: Options, settings: Settings) -> None:
-        if isinstance(options, VocFormat) and options.download:
+    def fetch(options: VocFormat, settings: Settings) -> None:
+        if options.download:
             annotations.download_voc(settings.root, options.year, settings.split or _USUAL_SPLITS[options.year])
 
     def is_own_form(self, given: Any) -> bool:

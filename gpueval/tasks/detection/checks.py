@@ -9,7 +9,16 @@ import torch
 from torch import Tensor
 
 from gpueval.datasets.coco.results import CLASS_INDICES
-from gpueval.structures.coco import BOXES, MASKS, CocoDetections, CocoObjects, box_area, from_corners, to_corners
+from gpueval.structures.coco import (
+    BOXES,
+    MASKS,
+    CocoDetections,
+    CocoObjects,
+    CocoResults,
+    box_area,
+    from_corners,
+    to_corners,
+)
 from gpueval.structures.scores import Scores
 from gpueval.structures.tables import AnyTable, Detections, Objects
 from gpueval.tasks.detection.protocols.coco.scoring import CocoScorer
@@ -31,16 +40,8 @@ _CENTRED = "The boxes look like cxcywh (centre and size), but must start at thei
 _AS_SIZES = "The boxes look like xywh (x, y, width, height), but must be corners (x1, y1, x2, y2)"
 
 
-def check_coco(
-    scorer: CocoScorer,
-    ap: float,
-    detections: CocoDetections,
-    objects: CocoObjects,
-    ids: Sequence[Any],
-    gave_corners: bool,
-    backend: str,
-) -> list[str]:
-    """`ids` are the category ids by label. They go on past the scorer's categories, as the detections' labels may."""
+def check_coco(scorer: CocoScorer, ap: float, results: CocoResults, objects: CocoObjects, backend: str) -> list[str]:
+    detections, ids, gave_corners = results.rows, results.category_ids, results.gave_corners
     if not len(detections):
         return ["There are no detections at all."]
     known, boxed = len(scorer.categories), scorer.settings.kind == BOXES
@@ -66,21 +67,16 @@ def check_coco(
         point, size = (to_corners(detections.box) if gave_corners else detections.box).split(2, 1)
         centred = torch.cat([point - size / 2, size], 1)
         repairs[_CENTRED] = replace(detections, box=centred, area=box_area(centred))
-    if not repairs:
-        return []
-    return _best_repair(sample_ap, detections, repairs, least_gain=0.03, least_factor=1.3)
+    return _best_repair(sample_ap, detections, repairs, gain=0.03, factor=1.3) if repairs else []
 
 
 def _best_repair(
-    score: Callable[[AnyTable], float],
-    given: AnyTable,
-    repairs: dict[str, AnyTable],
-    least_gain: float,
-    least_factor: float,
+    score: Callable[[AnyTable], float], given: AnyTable, repairs: dict[str, AnyTable], gain: float, factor: float
 ) -> list[str]:
+    """The warning about the best repair, if that raises the score by `gain` and by `factor`."""
     before = score(given)
     after, cause = max(((score(trial), cause) for cause, trial in repairs.items()), key=lambda pair: pair[0])
-    if after >= max(least_factor * before, before + least_gain):
+    if after >= max(factor * before, before + gain):
         return [f"{cause}. Repaired, a sample of the frames has an AP of {after:.2f} instead of {before:.2f}."]
     return []
 
@@ -133,4 +129,4 @@ def check_voc(scorer: "VocScorer", scores: Scores, detections: Detections, objec
         _VOC_SHIFTED.format("low"): relabelled(1),
     }
     inversion = [f"{_XYWH}: {inverted_share:.0%} of them end before they start."] * (inverted_share > 0.2)
-    return _best_repair(mean_ap, detections, repairs, least_gain=0.1, least_factor=2) or inversion
+    return _best_repair(mean_ap, detections, repairs, gain=0.1, factor=2) or inversion

@@ -14,6 +14,7 @@ from gpueval.options import (
     clean_names,
     imported,
     numbers,
+    of_run,
     option,
     split_names,
 )
@@ -45,14 +46,14 @@ _MOST = "the most detections that count for each image and category"
 class Hooks(Options):
     """The user's own steps around a model."""
 
-    preprocess: Any = option(None, _PREPROCESS, "package.module:function that makes the model's input", with_model=True)
-    decode: Any = option(None, FUNCTION, "package.module:function that converts the model's output", with_model=True)
+    preprocess: Any = of_run(None, _PREPROCESS, "package.module:function that makes the model's input")
+    decode: Any = of_run(None, FUNCTION, "package.module:function that converts the model's output")
 
 
 class Detection(Hooks):
     code = "gpueval.tasks.detection.task:DetectionTask"
 
-    processor: Any = option(None, anything(None), "a Hugging Face image processor", with_model=True)
+    processor: Any = of_run(None, anything(None), "a Hugging Face image processor")
 
 
 class VocRules(Options):
@@ -68,9 +69,7 @@ class CocoRules(Options):
     code = "gpueval.tasks.detection.protocols.coco.protocol:CocoProtocol"
 
     kind: str
-    iou_thresholds: tuple[float, ...] | None = option(
-        None, _THRESHOLDS, "the overlaps to average over, such as 0.5,0.75"
-    )
+    iou_thresholds: tuple[float, ...] | None = option(None, _THRESHOLDS, "overlaps to average over, as 0.5,0.75")
     max_detections: tuple[int, ...] = option(100, _CAPS, _MOST)
     categories: list[str] | None = option(None, _CLASS_NAMES, CATEGORIES)
 

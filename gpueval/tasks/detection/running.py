@@ -40,19 +40,16 @@ class DetectionRun:
         empty = self.tabulate([], []) if self.tabulate else replace(boxes, label=boxes.score)
         finish(empty, classes)  # refuses class names that fit nothing
 
-        def check(rows: Table) -> None:
-            finish(rows, classes)
-
         def work(share: list[int]) -> Generator[Piece[Table], None, None]:
             nonlocal detector
             try:
-                yield from self._run(detector, share, check)
+                yield from self._run(detector, share, lambda rows: finish(rows, classes))
                 return
             except RefusedList as refusal:
                 if self.tabulate:
                     raise refusal.args[0] from None
                 detector = GuessedSsd(model, self.options, session.backend, refusal.args[0])
-            yield from self._run(detector, share, check)
+            yield from self._run(detector, share, lambda rows: finish(rows, classes))
 
         rows = share_work(session, [1] * len(self.paths), empty, work)
         return finish(rows, classes).adding(adapter=detector.name)

@@ -106,10 +106,9 @@ def survey(detections: KittiDetections, labels: KittiLabels, small: Tensor) -> S
         (box == box[:1]).all(1),
     ]
     of_labels = [torch.ones_like(labels.label), has_ground(labels.box_3d), labels.alpha != tables.NO_ANGLE]
+    sides = (flags, detections.label), (of_labels, labels.label)
     counts = detections.label.new_zeros(len(flags) + len(of_labels), len(tables.TYPES))
-    for part, own, label in zip(
-        counts.split(len(flags)), (flags, of_labels), (detections.label, labels.label), strict=True
-    ):
+    for part, (own, label) in zip(counts.split(len(flags)), sides, strict=True):
         part.scatter_add_(1, label.expand(len(own), -1), torch.stack(own).long())
     by_type = counts.cpu().numpy()
     people = int(by_type[5, tables.PEDESTRIAN])

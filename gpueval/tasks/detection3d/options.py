@@ -4,7 +4,19 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from gpueval.errors import OptionError, listing
-from gpueval.options import FLAG, FUNCTION, Kind, Options, anything, choice, clean_names, imported, option, split_names
+from gpueval.options import (
+    FLAG,
+    FUNCTION,
+    Kind,
+    Options,
+    anything,
+    choice,
+    clean_names,
+    imported,
+    of_run,
+    option,
+    split_names,
+)
 from gpueval.tasks.detection.options import CATEGORIES, Detection
 
 TOOLKITS = ("openpcdet", "mmdet3d", "second", "sa-ssd")
@@ -17,6 +29,7 @@ def _types(given: Iterable[str]) -> list[str] | None:
     return list(dict.fromkeys(known)) if all(known) and not isinstance(given, set) else None
 
 
+_CATEGORIES, _INPUTS = Kind(f"a list from {listing(_SCORED)}", _types, split_names), anything(split_names)
 _HEAD = Kind("", lambda value: value if isinstance(value, Mapping) else choice(*TOOLKITS).check("head", value))
 
 
@@ -24,15 +37,11 @@ class Detection3d(Detection):
     code = "gpueval.tasks.detection3d.task:Detection3dTask"
 
     projection: str | None = option(None, choice("exact", *TOOLKITS), "how 3D boxes become 2D ones")
-    inputs: Sequence[str] | None = option(
-        None, anything(split_names), "what the model takes, such as points,calib", with_model=True
-    )
-    voxelize: Any = option(None, FUNCTION, "package.module:function from a point cloud to its voxels", with_model=True)
-    full_cloud: bool = option(False, FLAG, "keep the points outside the camera's view", with_model=True)
-    head: str | Mapping[str, Any] | None = option(
-        None, _HEAD, f"decode raw anchor outputs as one of {listing(TOOLKITS)}", with_model=True
-    )
-    anchors: Any = option(None, anything(imported), "package.module:tensor with that head's anchors", with_model=True)
+    inputs: Sequence[str] | None = of_run(None, _INPUTS, "what the model takes, such as points,calib")
+    voxelize: Any = of_run(None, FUNCTION, "package.module:function from a point cloud to its voxels")
+    full_cloud: bool = of_run(False, FLAG, "keep the points outside the camera's view")
+    head: str | Mapping[str, Any] | None = of_run(None, _HEAD, f"decode anchor outputs as {listing(TOOLKITS)} does")
+    anchors: Any = of_run(None, anything(imported), "package.module:tensor with that head's anchors")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -43,6 +52,4 @@ class Detection3d(Detection):
 class KittiRules(Options):
     code = "gpueval.tasks.detection3d.protocols.kitti.protocol:KittiProtocol"
 
-    categories: list[str] = option(
-        _SCORED[:3], Kind(f"a list from {listing(_SCORED)}", _types, split_names), CATEGORIES
-    )
+    categories: list[str] = option(_SCORED[:3], _CATEGORIES, CATEGORIES)

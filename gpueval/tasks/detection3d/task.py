@@ -1,8 +1,9 @@
 """3D detection: point clouds or images go in, and camera, lidar or image boxes come out."""
 
-from collections.abc import Callable, Generator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from gpueval.datasets.kitti import sensors
 from gpueval.datasets.kitti.annos import is_anno
-from gpueval.datasets.kitti.sensors import KittiFrames, as_cameras
+from gpueval.datasets.kitti.sensors import KittiFrames, cameras_of
 from gpueval.datasets.kitti.split import KittiSplit
 from gpueval.datasets.predictions import Batch
 from gpueval.datasets.split import pair_frames
@@ -28,7 +29,6 @@ from gpueval.tasks.detection.running import DetectionRun
 from gpueval.tasks.detection3d.adapters import outputs
 from gpueval.tasks.detection3d.adapters.heads import AnchorHead
 from gpueval.tasks.detection3d.adapters.inputs import Detector3d, is_2d
-from gpueval.tasks.detection3d.adapters.outputs import ModelRows
 from gpueval.tasks.detection3d.adapters.toolkits import ADAPTERS
 from gpueval.tasks.detection3d.checks import lacks_image_box
 from gpueval.tasks.detection3d.options import Detection3d
@@ -49,9 +49,8 @@ class Detection3dTask(BatchTask[Detection3d, KittiProtocol]):
             if is_anno((dicts := list(by_frame.values()))[0]):
                 return from_results(dicts)
             places, cameras = [f"Frame {name}" for name in split.truth.ids], cache(partial(_cameras, split, device))
-            rows = outputs.tabulate(
-                dicts, list(by_frame), places, device, lambda: cameras().value, self.options.projection
-            )
+            projection = self.options.projection
+            rows = outputs.tabulate(dicts, list(by_frame), places, device, lambda: cameras().value, projection)
             found = outputs.relabel(rows, classes, split.ids)
             return found.adding(*cameras().warnings) if cameras.cache_info().currsize else found
 
@@ -68,24 +67,14 @@ class Detection3dTask(BatchTask[Detection3d, KittiProtocol]):
         # A plain function of images may be a monocular 3D detector, so it goes the other way, which serves both.
         only_2d = for_2d or own.preprocess or own.decode or is_2d(model) or not (part / "calib").is_dir()
         if kind is Detector3d and adapter.fields == ["images"] and only_2d and not (own.head or own.voxelize):
-            flat = DetectionRun(session, own, sensors.image_files(part, ids), ids).boxes(
-                model, classes, outputs.KNOWN_NAMES
-            )
-            found = outputs.noting_dropped(
-                KittiDetections.from_image(outputs.as_types(flat.value)), flat.details["dropped_classes"]
-            )
-            return found.adding(adapter=flat.details["adapter"])
+            run = DetectionRun(session, own, sensors.image_files(part, ids), ids)
+            flat = run.boxes(model, classes, outputs.KNOWN_NAMES)
+            notes = outputs.dropped_types(flat.details["dropped_classes"])
+            return Noted(KittiDetections.from_image(outputs.as_types(flat.value)), notes, flat.details)
         if for_2d:
-            raise OptionError(
-                "For a 3D detector, preprocess, decode and voxelize are functions, and no processor fits."
-            )
-        head = None if own.head is None else AnchorHead(own.head, own.anchors, session.device, session.backend)
-        frames = sensors.KittiFrames(part, ids, adapter.fields, own.voxelize, own.full_cloud)
-        classes = adapter.classes if classes is None else classes
-        found = Detection3dRun(
-            session, frames, ids, adapter, classes, as_users(own.decode), head, own.projection
-        ).detect()
-        return found.adding(*frames.warnings, adapter=adapter.name).then(partial(self._with_image_boxes, split))
+            raise OptionError("For a 3D detector, preprocess and decode are functions, and no processor fits.")
+        found = _detect(session, own, part, ids, adapter, adapter.classes if classes is None else classes)
+        return found.adding(adapter=adapter.name).then(partial(self._with_image_boxes, split))
 
     def tabulate(self, batch: Batch) -> tuple[Table, ...]:
         return tabulate_batch(batch, self.options.projection)
@@ -108,48 +97,22 @@ class Detection3dTask(BatchTask[Detection3d, KittiProtocol]):
 
 
 def _cameras(split: KittiSplit, device: torch.device) -> Noted[Cameras]:
-    frames = sensors.KittiFrames(split.folder("Projecting 3D boxes"), split.ids[: split.scored])
-    return Noted(frames.cameras().to(device), frames.warnings)
+    frames = KittiFrames(split.folder("Projecting 3D boxes"), split.ids[: split.scored])
+    return Noted(cameras_of([frames[index] for index in range(len(frames))]).to(device), frames.warnings)
 
 
-@dataclass(frozen=True)
-class Detection3dRun:
-    session: Session
-    frames: KittiFrames
-    ids: Sequence[str]
-    adapter: Detector3d
-    classes: Classes | None
-    decode: Callable[[Any, dict[str, Any]], Any] | None
-    head: AnchorHead | None
-    projection: str | None
+def _detect(
+    session: Session, options: Detection3d, part: Path, ids: Sequence[str], adapter: Detector3d, classes: Classes | None
+) -> Noted[KittiDetections]:
+    """All ranks' detections in frame order."""
+    head = None if options.head is None else AnchorHead(options.head, options.anchors, session.device, session.backend)
+    data = KittiFrames(part, ids, adapter.fields, options.voxelize, options.full_cloud)
+    timed, decode = session.stopwatch.on_device, as_users(options.decode)
 
-    def detect(self) -> Noted[KittiDetections]:
-        """All ranks' detections in frame order."""
-        rows = share_work(self.session, [1] * len(self.ids), outputs.no_rows(self.session.device), self._run)
-        return outputs.relabel(rows, self.classes, self.ids)
-
-    def _run(self, share: list[int]) -> Generator[Piece[ModelRows], None, None]:
-        timed = self.session.stopwatch.on_device
-
-        def step(frames: list[int], items: list[Any]) -> Piece[ModelRows]:
-            with timed("preprocessing"):
-                batch = self.adapter.batch(items, [self.ids[frame] for frame in frames])
-                arguments = (self.adapter.preprocess or self.adapter.arguments)(batch)
-            with self.session.running_model():
-                output = self.adapter.forward(arguments)
-            with timed("postprocessing"):
-                cameras = cache(lambda: as_cameras([i["calib"] for i in items], _shapes(items)))
-                rows = self._tabulate(output if self.decode is None else self.decode(output, batch), frames, cameras)
-                if frames[0] == share[0]:  # wrong labels should stop the run now, not after the last frame
-                    outputs.relabel(rows, self.classes, self.ids)
-            return Piece(frames, rows, rows.kept)
-
-        return self.session.map_batches(self.frames, share, step)
-
-    def _tabulate(self, output: Any, frames: list[int], cameras: Callable[[], Cameras]) -> ModelRows:
-        if self.head is not None:
-            position, columns, real = self.head.detect(output, len(frames))
-            rows = outputs.finish(self.head.settings.like, position, columns, frames, cameras, self.projection)
+    def tabulate(output: object, frames: list[int], cameras: Callable[[], Cameras]) -> outputs.ModelRows:
+        if head is not None:
+            position, columns, real = head.detect(output, len(frames))
+            rows = outputs.finish(head.settings.like, position, columns, frames, cameras, options.projection)
             return replace(rows, kept=rows.kept & real)
         if isinstance(output, tuple) and len(output) == 2 and isinstance(output[0], list):
             output = output[0]  # OpenPCDet adds its recall counts
@@ -158,9 +121,21 @@ class Detection3dRun:
                 f"Expected a list with one output for each of {len(frames)} frames, but got {describe(output)}. "
                 "Pass head= for the raw outputs of an anchor head, or decode= to convert any other."
             )
-        places = [f"Frame {self.ids[frame]}" for frame in frames]
-        return outputs.tabulate(output, frames, places, self.session.device, cameras, self.projection)
+        places = [f"Frame {ids[frame]}" for frame in frames]
+        return outputs.tabulate(output, frames, places, session.device, cameras, options.projection)
 
+    def step(share: list[int], frames: list[int], items: list[Any]) -> Piece[outputs.ModelRows]:
+        with timed("preprocessing"):
+            batch = adapter.batch(items, [ids[frame] for frame in frames])
+            arguments = (adapter.preprocess or adapter.arguments)(batch)
+        with session.running_model():
+            output = adapter.forward(arguments)
+        with timed("postprocessing"):
+            rows = tabulate(decode(output, batch) if decode else output, frames, cache(partial(cameras_of, items)))
+            if frames[0] == share[0]:  # wrong labels should stop the run now, not after the last frame
+                outputs.relabel(rows, classes, ids)
+        return Piece(frames, rows, rows.kept)
 
-def _shapes(items: Sequence[Any]) -> Tensor:
-    return torch.stack([item["image_shape"] for item in items])
+    empty = outputs.no_rows(session.device)
+    rows = share_work(session, [1] * len(ids), empty, lambda own: session.map_batches(data, own, partial(step, own)))
+    return outputs.relabel(rows, classes, ids).adding(*data.warnings)

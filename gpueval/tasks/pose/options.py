@@ -1,12 +1,11 @@
 """The options of pose estimation and of PoseTrack's protocol."""
 
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from gpueval.errors import OptionError
 from gpueval.files import PathLike
-from gpueval.options import FLAG, FRACTION, FUNCTION, PATH, Kind, Options, choice, number, numbers, option
+from gpueval.options import FLAG, FRACTION, FUNCTION, PATH, Kind, Options, choice, number, numbers, of_run, option
 from gpueval.tasks.detection.options import Hooks
 
 _DETECTOR = Kind("a model or its name", lambda value: value if isinstance(value, str) or callable(value) else None)
@@ -18,23 +17,22 @@ _SIZE = numbers(
 )
 _DECODINGS = choice("argmax", "quarter", "dark", "udp")
 _SIMILARITY = number("a number below 1, which no similarity exceeds", lambda value: value < 1)
-_of_run = partial(option, with_model=True)
 
 
 class Pose(Hooks):
     code = "gpueval.tasks.pose.task:PoseTask"
 
-    detector: Any = _of_run(None, _DETECTOR, "the person detector for a heatmap network, named as for --model")
-    person_boxes: PathLike | None = _of_run(None, _BOXES, "for a heatmap network: COCO detections, or ground-truth")
-    box_threshold: float | None = _of_run(None, number(), "leave out the people who score less")
-    crop_size: tuple[int, int] = _of_run((192, 256), _SIZE, "a heatmap network's input, as WIDTHxHEIGHT")
-    flip_test: bool = _of_run(False, FLAG, "average the heatmaps with those of the mirrored crop")
-    heatmap_decoding: str = _of_run("quarter", _DECODINGS, "how a peak is refined")
-    oks_threshold: float | None = _of_run(None, FRACTION, "drop a pose whose OKS with a better one is above this")
-    soft_nms: bool = _of_run(False, FLAG, "lower the rank of similar poses instead, and keep 20 in a frame")
-    link_similarity: str = _of_run("iou", choice("iou", "oks"), "how poses are compared from frame to frame")
-    link_matching: str = _of_run("hungarian", choice("hungarian", "greedy"), "how they are then paired")
-    link_threshold: float = _of_run(0.0, _SIMILARITY, "a pose inherits an id only above this similarity")
+    detector: Any = of_run(None, _DETECTOR, "the person detector for a heatmap network, named as for --model")
+    person_boxes: PathLike | None = of_run(None, _BOXES, "for a heatmap network: COCO detections, or ground-truth")
+    box_threshold: float | None = of_run(None, number(), "leave out the people who score less")
+    crop_size: tuple[int, int] = of_run((192, 256), _SIZE, "a heatmap network's input, as WIDTHxHEIGHT")
+    flip_test: bool = of_run(False, FLAG, "average the heatmaps with those of the mirrored crop")
+    heatmap_decoding: str = of_run("quarter", _DECODINGS, "how a peak is refined")
+    oks_threshold: float | None = of_run(None, FRACTION, "drop a pose whose OKS with a better one is above this")
+    soft_nms: bool = of_run(False, FLAG, "lower the rank of similar poses instead, and keep 20 in a frame")
+    link_similarity: str = of_run("iou", choice("iou", "oks"), "how poses are compared from frame to frame")
+    link_matching: str = of_run("hungarian", choice("hungarian", "greedy"), "how they are then paired")
+    link_threshold: float = of_run(0.0, _SIMILARITY, "a pose inherits an id only above this similarity")
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -16,6 +16,7 @@ from gpueval.datasets.posetrack.outputs import Candidates, from_pose_dicts, mark
 from gpueval.engine.session import Session
 from gpueval.engine.work import Piece, share_work
 from gpueval.errors import ModelError
+from gpueval.limits import require_at_most
 from gpueval.ops.groups import group_offsets
 from gpueval.ops.oks import oks_nms, pose_scores
 from gpueval.structures.joints import SIGMAS, Skeleton
@@ -23,11 +24,12 @@ from gpueval.structures.poses import NO_TRACK
 from gpueval.structures.tables import Detections
 from gpueval.tasks.detection.adapters.base import Detector, Sample, describe, keep_pixels
 from gpueval.tasks.pose.adapters.top_down import TopDown
-from gpueval.tasks.pose.linking import Linker, box_areas
+from gpueval.tasks.pose.linking import box_areas, link
 from gpueval.tasks.pose.options import Pose
 
 _CROPS_PER_FRAME = 8  # a top-down forward pass takes up to this many times the batch size
 _MOST_LINKED = 1000  # poses in a frame, each of which is compared with all of the frame before
+_FEWER_POSES = "Pass box_threshold= (--box-threshold)."
 _NEEDS_BOXES = "A heatmap network needs boxes: pass detector= (--detector) or person_boxes= (--person-boxes)."
 
 # Takes frames of one sequence, in order, and their pixels.
@@ -133,28 +135,14 @@ class PoseRun:
                 raise ModelError(f"Frame {name}: a box ends before it starts. Boxes are x1, y1, x2, y2, not xywh.")
             if own.box_threshold is not None:
                 people = people.where(people.score >= own.box_threshold)
-            if own.oks_threshold is not None:
+            if (limit := own.oks_threshold) is not None:
                 poses = people.points[..., :2], box_areas(people.box), pose_scores(people.points[..., 2], people.score)
-                kept = oks_nms(
-                    *poses, people.frame, own.oks_threshold, sigmas=SIGMAS, soft=own.soft_nms, backend=backend
-                )
+                kept = oks_nms(*poses, people.frame, limit, sigmas=SIGMAS, soft=own.soft_nms, backend=backend)
                 people = people.take(kept.sort()[0])
             if len(people) and (people.track == NO_TRACK).all():
-                _require_linkable(people.frame, self.names)
-                linker = Linker(own.link_similarity, own.link_matching, own.link_threshold)
-                people = replace(
-                    people, track=linker.tracks(people, people.frame.new_tensor(self.sequences[sequence]), backend)
-                )
+                require_at_most(_MOST_LINKED, people.frame, self.names, "poses to link into tracks", _FEWER_POSES)
+                people = replace(people, track=link(people, self.sequences[sequence], own, backend))
             return people
-
-
-def _require_linkable(frame: Tensor, names: Sequence[str]) -> None:
-    later = frame[_MOST_LINKED:]
-    if len(later) and len(crowded := later[later == frame[:-_MOST_LINKED]]):
-        raise ModelError(
-            f"Frame {names[int(crowded[0])]} has over {_MOST_LINKED:,} poses, the limit for linking them into tracks. "
-            "Pass box_threshold= (--box-threshold)."
-        )
 
 
 def _forward(adapter: Detector, inputs: Any) -> Any:

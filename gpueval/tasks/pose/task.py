@@ -40,10 +40,9 @@ class PoseTask(Task[Pose, PoseTrackProtocol]):
             return split.read(given)
 
         def convert(outputs: dict[int, object]) -> Noted[Poses]:
-            people = from_pose_dicts(
-                list(outputs.values()), list(outputs), split.data.truth.names, _skeleton(split), device
-            )
-            people.require_finite(split.data.truth.names)
+            names = split.data.truth.names
+            people = from_pose_dicts(list(outputs.values()), list(outputs), names, _skeleton(split), device)
+            people.require_finite(names)
             return _scored(split, "The predictions", people)
 
         return pair_frames(split, given).then(convert)
@@ -54,21 +53,15 @@ class PoseTask(Task[Pose, PoseTrackProtocol]):
             raise OptionError("classes names the labels of detector=, and there is none. Did you mean joints?")
         sequences = [[frame for frame in data.frames_of(one) if frame < split.scored] for one in pairing.needed]
         frames, boxes, uses_truth = list(chain(*sequences)), None, own.person_boxes == "ground-truth"
-        if own.person_boxes is not None:
-            boxes = (
-                _true_boxes(data.truth.people)
-                if uses_truth
-                else read_boxes(Path(own.person_boxes).expanduser(), pairing)
-            )
+        if (path := own.person_boxes) is not None:
+            boxes = _true_boxes(data.truth.people) if uses_truth else read_boxes(Path(path).expanduser(), pairing)
             boxes = boxes.where(torch.isin(boxes.frame, boxes.frame.new_tensor(frames)))
             frames = boxes.frame.unique().tolist()
             # Boxes of the labelled frames alone: the gaps between those frames must not end every track.
             if pairing.scored[frames].all():
                 sequences = [[frame for frame in one if pairing.scored[frame]] for one in sequences]
         paths = split.input_files()["images"]
-        require_images(
-            [paths[frame] for frame in frames], "Running a model needs the folder `images` beside `posetrack_data`."
-        )
+        require_images([paths[f] for f in frames], "Running a model needs the folder `images` beside `posetrack_data`.")
         run = PoseRun(session, own, paths, data.truth.names, sequences)
         if own.is_top_down:
             boxes = self._detect(run, frames, classes) if boxes is None else boxes.to(session.device)
@@ -77,12 +70,8 @@ class PoseTask(Task[Pose, PoseTrackProtocol]):
         else:
             people = run.whole_frames(Detector(model, own), _skeleton(split))
         notes = pairing.warnings() + [Departure.because("The person boxes are the ground truth's")] * uses_truth
-        found = _scored(split, "The model's output", people).adding(*notes, adapter="whole-frame")
-        return (
-            found.adding(adapter="top-down", person_boxes=str(own.person_boxes or "detector"))
-            if own.is_top_down
-            else found
-        )
+        details = {"adapter": "top-down", "person_boxes": str(path or "detector")} if own.is_top_down else {}
+        return _scored(split, "The model's output", people).adding(*notes, **{"adapter": "whole-frame"} | details)
 
     def _detect(self, run: PoseRun, frames: list[int], classes: Classes | None) -> Detections:
         given = self.options.detector

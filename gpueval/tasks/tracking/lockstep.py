@@ -45,6 +45,9 @@ class Run:
         return len(self.paths)
 
 
+Begin = Callable[[Run], None]
+
+
 def empty_tracks(device: torch.device) -> Tracks:
     whole = torch.zeros(0, dtype=torch.int64, device=device)
     return Tracks(whole, whole.to(torch.int8), whole.double().view(0, POLYGON), whole, whole.double())
@@ -95,19 +98,12 @@ class _Seat:
 
 
 class Lockstep:
-    def __init__(
-        self,
-        session: Session,
-        tracker: Any,
-        runs: Sequence[Run],
-        share: Sequence[int],
-        slots: int,
-        begin: Callable[[Run], None],
-    ) -> None:
+    def __init__(self, session: Session, tracker: Any, runs: Sequence[Run], share: list[int], begin: Begin) -> None:
         self.session, self.tracker, self.runs, self.begin = session, tracker, runs, begin
         self.single = isinstance(tracker, SingleTracker)
         self.device = torch.device("cpu") if self.single else session.device
-        self.schedule = _Schedule(runs, share, slots, tracker.prepare if self.single else torch.from_numpy)
+        self.slots = 1 if self.single else min(session.batch_size, len(share))
+        self.schedule = _Schedule(runs, share, self.slots, tracker.prepare if self.single else torch.from_numpy)
         self.frames = sum(len(runs[unit]) for unit in share)
         self.first_rows = list(accumulate(map(len, runs), initial=0))
         self.restarts = runs[0].truth is not None
@@ -153,11 +149,8 @@ class Lockstep:
 
         starting = [seat for seat in seats if seat.row == seat.progress.next_start]
         # A batch keeps its failed slots until they restart, so what it is asked does not depend on when that was seen.
-        moving = [
-            seat
-            for seat in seats
-            if seat.row > seat.progress.next_start or (seat.row < seat.progress.next_start and not self.single)
-        ]
+        moving = [s for s in seats if s.row != s.progress.next_start]
+        moving = [s for s in moving if s.row > s.progress.next_start or not self.single]
         if starting:
             boxes = self._to_device(np.stack([seat.progress.run.start_boxes[seat.row] for seat in starting]))
             self._record(starting, boxes, STARTED if self.restarts else BOX)
@@ -193,9 +186,7 @@ class Lockstep:
             return
         seats = [seat for group, _, _ in self.unjudged for seat in group]
         with self.session.stopwatch.on_device("postprocessing"):
-            truth = np.array(
-                [seat.progress.run.truth[seat.row] for seat in seats if seat.progress.run.truth is not None]
-            )
+            truth = np.array([own[seat.row] for seat in seats if (own := seat.progress.run.truth) is not None])
             sizes = np.array([size for _, _, own in self.unjudged for size in own])
             found = torch.cat([polygons for _, polygons, _ in self.unjudged])
             backend = self.session.backend if self.device == self.session.device else "torch"

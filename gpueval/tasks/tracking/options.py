@@ -1,26 +1,24 @@
 """The options of single-object tracking and of its protocols."""
 
-from functools import partial
 from typing import Any
 
 from gpueval.errors import OptionError
-from gpueval.options import FLAG, Options, anything, choice, count, numbers, option
+from gpueval.options import FLAG, Options, anything, choice, count, numbers, of_run, option
 
 _INTERVAL = numbers(
     "two rising run lengths such as (100, 356)",
     lambda ends: len(ends) == 2 and all(isinstance(end, int) for end in ends) and 1 <= ends[0] <= ends[1],
     separators=",-",
 )
-_of_run = partial(option, with_model=True)
 
 
 class Tracking(Options):
     code = "gpueval.tasks.tracking.task:TrackingTask"
 
-    seed: int = _of_run(0, count(0), "seeds each run of a tracker")
-    image_type: str | None = _of_run(None, choice("bgr", "rgb", "pil"), "given in place of the toolkit's usual image")
-    tracker_config: Any = _of_run(None, anything(), "pysot's YAML file for a SiamRPN network")
-    crops: str | None = _of_run(None, choice("device", "opencv"), "where SiamRPN's crops are made")
+    seed: int = of_run(0, count(0), "seeds each run of a tracker")
+    image_type: str | None = of_run(None, choice("bgr", "rgb", "pil"), "given in place of the toolkit's usual image")
+    tracker_config: Any = of_run(None, anything(), "pysot's YAML file for a SiamRPN network")
+    crops: str | None = of_run(None, choice("device", "opencv"), "where SiamRPN's crops are made")
 
 
 class OtbRules(Options):
@@ -29,7 +27,7 @@ class OtbRules(Options):
     convention: str | None = option(None, choice("pysot", "matlab"), "whose rules to follow")
     protocol: str = option("ope", choice("ope", "tre", "sre"), "one pass, or temporal or spatial robustness")
     round_boxes: bool = option(False, FLAG, "round a tracker's boxes before scoring them")
-    shift_start: bool = _of_run(False, FLAG, "move the start box by half a pixel, as pysot's test.py does")
+    shift_start: bool = of_run(False, FLAG, "move the start box by half a pixel, as pysot's test.py does")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -43,4 +41,4 @@ class VotRules(Options):
 
     official_interval: tuple[int, int]
     eao_interval: tuple[int, int] | None = option(None, _INTERVAL, "the run lengths that EAO averages, as LOW,HIGH")
-    repetitions: int | None = _of_run(None, count(1), "runs of each sequence (default: 1)")
+    repetitions: int | None = of_run(None, count(1), "runs of each sequence (default: 1)")

@@ -54,8 +54,7 @@ class TrackingTask(Task[Tracking, TrackingProtocol[Any]]):
 
 def run_tracker(session: Session, model: Any, options: Tracking, runs: Sequence[Run]) -> Noted[Tracks]:
     """All ranks' rows, in the order of `runs`."""
-    seed, image_type = options.seed, options.image_type
-    lengths = [len(run) for run in runs]
+    seed, image_type, lengths = options.seed, options.image_type, [len(run) for run in runs]
     with _random_state_kept(session.device), contextlib.ExitStack() as stack:
         _seed_all(session.device, seed)
         factory = None if _is_tracker(model) else model
@@ -79,14 +78,14 @@ def run_tracker(session: Session, model: Any, options: Tracking, runs: Sequence[
         def work(share: list[int]) -> Generator[Piece[Tracks], None, None]:
             _seed_all(session.device, seed, session.ranks.rank)
             while share:
-                slots = 1 if isinstance(tracker, SingleTracker) else min(session.batch_size, len(share))
+                lockstep = Lockstep(session, tracker, runs, share, begin)
                 try:
-                    with contextlib.closing(Lockstep(session, tracker, runs, share, slots, begin).pieces()) as pieces:
+                    with contextlib.closing(lockstep.pieces()) as pieces:
                         for piece in pieces:
                             share = [unit for unit in share if unit not in piece.units]
                             yield piece
                 except torch.OutOfMemoryError:  # the unfinished runs start over in fewer slots
-                    if not session.halve_batch(slots):
+                    if not session.halve_batch(lockstep.slots):
                         raise
 
         rows = share_work(session, lengths, empty_tracks(session.device), work)

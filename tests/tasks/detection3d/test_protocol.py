@@ -5,7 +5,9 @@ import torch
 
 from gpueval.ops import groups
 from gpueval.ops.curves import kept_places
-from gpueval.tasks.detection3d.protocols.kitti.protocol import KittiScorer
+from gpueval.structures.tables import GroundTruth
+from gpueval.tasks.detection3d.options import KittiRules
+from gpueval.tasks.detection3d.protocols.kitti.protocol import KittiProtocol
 from gpueval.tasks.detection3d.protocols.kitti.rules import RECALL_TARGETS
 from tests.proofs import work_done
 from tests.tasks.detection3d import data, reference
@@ -14,8 +16,13 @@ from tests.tasks.detection3d.data import thing
 CLASSES = ["Car", "Pedestrian", "Van", "Person_sitting"]
 
 
+def score_tables(detections, labels, frames, categories=("Car", "Pedestrian", "Cyclist"), backend="torch"):
+    protocol = KittiProtocol(KittiRules(categories=categories))
+    return protocol.score(GroundTruth(labels, range(frames)), detections, backend)
+
+
 def score(scene, categories=("Car",), device="cpu", backend="torch"):
-    return KittiScorer(categories).score(*data.tables(scene, device), range(len(scene)), backend)
+    return score_tables(*data.tables(scene, device), len(scene), categories, backend)
 
 
 def test_crowded_scenes_agree_with_the_plain_loops(target):
@@ -75,26 +82,26 @@ def test_nothing_on_either_side_scores_0(target, scene):
 
 
 def test_chunks_and_the_order_of_frames_change_nothing(monkeypatch):
-    tables, protocol = data.tables(data.crowded_scene(1, 9)), KittiScorer(CLASSES)
-    whole = protocol.score(*tables, range(9), "torch").metrics
+    tables = data.tables(data.crowded_scene(1, 9))
+    whole = score_tables(*tables, 9, CLASSES).metrics
     monkeypatch.setattr(groups, "PAIRS_PER_CHUNK", 7)
     monkeypatch.setattr("gpueval.tasks.detection3d.protocols.kitti.matching._CPU_LABELS", 5)
     shuffled = (own.take((own.frame % 3).argsort(stable=True)) for own in tables)
-    assert protocol.score(*shuffled, range(9), "torch").metrics == whole
+    assert score_tables(*shuffled, 9, CLASSES).metrics == whole
 
 
 def test_no_tensor_is_made_without_a_device():
-    tables, protocol = data.tables(data.crowded_scene(3)), KittiScorer()
-    expected = protocol.score(*tables, range(4), "torch").metrics
+    tables = data.tables(data.crowded_scene(3))
+    expected = score_tables(*tables, 4).metrics
     with torch.device("meta"):
-        assert protocol.score(*tables, range(4), "torch").metrics == expected
+        assert score_tables(*tables, 4).metrics == expected
 
 
 @pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=pytest.mark.triton_on_cpu)])
 def test_ten_times_the_frames_take_the_same_operations_and_host_reads(backend):
     def work(copies):
         tables = data.tables(data.crowded_scene(0, 2) * copies)
-        return work_done(lambda: KittiScorer().score(*tables, range(2 * copies), backend))
+        return work_done(lambda: score_tables(*tables, 2 * copies, backend=backend))
 
     usual = work(1)
     assert usual == work(10) and 0 < usual["host reads"] <= 10

@@ -16,7 +16,7 @@ from gpueval.cli.commands import main
 from gpueval.datasets.posetrack.outputs import Candidates
 from gpueval.structures.joints import JOINTS, Skeleton
 from gpueval.tasks.pose.adapters.top_down import TopDown
-from gpueval.tasks.pose.linking import Linker
+from gpueval.tasks.pose.linking import link
 from gpueval.tasks.pose.options import Pose
 from tests.proofs import work_done
 from tests.tasks.pose import data
@@ -139,7 +139,7 @@ def test_the_linker_agrees_with_trying_every_matching(matching):
         for row in now:
             linked = row in partner and overlap[row][partner[row]] > 0.3
             expected.append(expected[partner[row]] if linked else max(expected, default=-1) + 1)
-    assert Linker("iou", matching, 0.3).tracks(people, torch.arange(24), "torch").tolist() == expected
+    assert link(people, range(24), Pose(link_matching=matching, link_threshold=0.3), "torch").tolist() == expected
 
 
 @pytest.mark.parametrize("decoding", ["quarter", "udp"])
@@ -234,7 +234,7 @@ def test_missing_images_stop_the_run_before_it_starts_and_labels_are_never_overw
         files.evaluate(model, save=files.annotations)
     assert (files.annotations / "000000_test.json").read_text() == labels and not model.seen
     (files.root / data.image_name(2, 3)).unlink()
-    with pytest.raises(gpueval.GpuevalError, match=r"000002_test/000003\.jpg"):
+    with pytest.raises(gpueval.GpuevalError, match=r"000002_test lacks 000003\.jpg"):
         files.evaluate(None)
 
 

@@ -12,8 +12,9 @@ from gpueval.datasets.posetrack.pairing import Pairing
 from gpueval.datasets.posetrack.results import read_results
 from gpueval.ops import groups
 from gpueval.structures.joints import JOINTS
+from gpueval.tasks.pose.options import PoseTrackRules
 from gpueval.tasks.pose.protocols.posetrack import timeline
-from gpueval.tasks.pose.protocols.posetrack.protocol import PoseTrackScorer
+from gpueval.tasks.pose.protocols.posetrack.protocol import PoseTrackProtocol
 from tests.proofs import work_done
 from tests.tasks.pose import data, reference
 from tests.tasks.pose.conftest import same, warned
@@ -132,18 +133,18 @@ def test_a_crowded_frame_gets_the_same_matches_from_a_smaller_matrix(make, monke
     poses, truth = tables(make(data.crowd(2, 3), 21))
     noise = torch.rand(poses.points.shape, generator=torch.Generator().manual_seed(0))  # leaves no ties
     scene = replace(poses, points=poses.points + noise), truth, "torch"
-    whole = PoseTrackScorer(True).score(*scene)
+    whole = PoseTrackProtocol(PoseTrackRules(kit=True)).measure(*scene)
     monkeypatch.setattr(timeline, "_LARGEST_FULL_MATRIX", 0)
-    assert same(PoseTrackScorer(True).score(*scene), whole)
+    assert same(PoseTrackProtocol(PoseTrackRules(kit=True)).measure(*scene), whole)
 
 
 @pytest.mark.parametrize("year", [17, 21])
 def test_no_tensor_is_made_without_a_device(make, year):
     scene = *tables(make(data.crowd(3, odd_points=year == 17), year)), "torch"
-    protocol = PoseTrackScorer(year == 21, joint_threshold=0.3)
-    expected = protocol.score(*scene)
+    protocol = PoseTrackProtocol(PoseTrackRules(kit=year == 21, joint_threshold=0.3))
+    expected = protocol.measure(*scene)
     with torch.device("meta"):
-        assert same(protocol.score(*scene), expected)
+        assert same(protocol.measure(*scene), expected)
 
 
 @pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=pytest.mark.triton_on_cpu)])
@@ -151,7 +152,7 @@ def test_no_tensor_is_made_without_a_device(make, year):
 def test_ten_times_the_frames_take_the_same_operations_and_host_reads(make, backend, kit):
     def work(frames):
         scene = tables(make([[frame([A, B], [B, A], [[(0, 0), (99, 0), (0, 99)]])] * frames]))
-        return work_done(lambda: PoseTrackScorer(kit).score(*scene, backend))
+        return work_done(lambda: PoseTrackProtocol(PoseTrackRules(kit=kit)).measure(*scene, backend))
 
     few = work(3)
     assert few == work(30) and 0 < few["host reads"] <= 10

@@ -14,7 +14,6 @@ import torch
 import gpueval
 from gpueval import GpuevalError
 from gpueval.cli.commands import main
-from gpueval.tasks.tracking.adapters.batched import BatchedTracker
 from tests.processes import two_nodes
 from tests.proofs import work_done
 from tests.tasks.tracking import data, reference
@@ -157,7 +156,6 @@ def test_doctor_counts_the_images(films, tmp_path, capsys):
 
 def test_slots_are_refilled_and_frames_let_go(films):
     tracker = Batched()
-    assert isinstance(tracker, BatchedTracker)
     evaluate(tracker, "otb100", films, batch_size=2, device="cpu")
     # The slots get 31 + 9 + 1 and 24 + 22 frames.
     assert len(tracker.sizes) == 45 and sum(tracker.sizes) == 87 - 5 and tracker.most_frames == 2

@@ -14,7 +14,7 @@ from gpueval.datasets.coco import masks as coco_masks
 from gpueval.ops.groups import chunked_pairs, find_groups
 from gpueval.ops.resampling import resampled_ap, resampled_counts
 from gpueval.report.analysis import Analysis
-from gpueval.report.content import Cell, Chart, Picture, Plot, Section, Series, Sheet, Strokes, rectangle
+from gpueval.report.content import Chart, Picture, Plot, Section, Series, Sheet, Strokes, diamond, rectangle
 from gpueval.structures.coco import KEYPOINTS, MASKS, CocoDetections, CocoObjects, Mask, to_corners
 from gpueval.structures.scores import TRUE_POSITIVE
 from gpueval.tasks.detection.diagnosis.errors import Matches
@@ -32,24 +32,17 @@ _SKELETON = ((3, 1, 0, 2, 4), (9, 7, 5, 6, 8, 10), (15, 13, 11, 12, 14, 16), (5,
 class CocoAnalysis(Analysis):
     @cached_property
     def settings(self) -> CocoSettings:
-        own = self.evidence.settings
-        return CocoSettings(
-            own["kind"], *(tuple(own.get(k, ())) for k in ("iou_thresholds", "max_detections", "sigmas"))
-        )
+        lists = (tuple(self.evidence.settings.get(key, ())) for key in ("iou_thresholds", "max_detections", "sigmas"))
+        return CocoSettings(self.evidence.settings["kind"], *lists)
 
     @cached_property
     def detections(self) -> CocoDetections:
         """In frame order, in which their rows break ties between scores as the rules do."""
-        rows = self.table("detections", CocoDetections)
-        return rows.take(rows.frame.argsort(stable=True))
+        return self.table("detections", CocoDetections).by_frame()
 
     @cached_property
     def objects(self) -> CocoObjects:
         return self.table("objects", CocoObjects)
-
-    @property
-    def categories(self) -> list[str]:
-        return list(self.evidence.settings["categories"])
 
     def plots(self) -> list[Plot]:
         def chart(title: str, curve: str, column: str = "precision") -> Chart:
@@ -69,21 +62,11 @@ class CocoAnalysis(Analysis):
         return [Plot(title, "recall", "precision", charts, (0, 1), (0, 1)) for title, charts in figures.items()]
 
     def breakdowns(self) -> list[Sheet]:
-        metrics = self.metrics
-        counts = self._counts(self.objects.where(~self.objects.ignored)), self._counts(self.detections)
-        classes: list[list[Cell]] = [
-            [name, metrics[f"AP/{name}"], metrics[f"AP50/{name}"], *own]
-            for name, *own in zip(self.categories, *counts, strict=True)
-        ]
-        sizes: list[list[Cell]] = [
-            [size, metrics[f"AP{size[0]}"], metrics[f"AR{size[0]}"]]
-            for size in ("small", "medium", "large")
-            if f"AP{size[0]}" in metrics
-        ]
-        return [
-            Sheet("class", ["class", "AP", "AP50", "objects", "detections"], classes),
-            Sheet("size", ["size", "AP", "AR"], sizes),
-        ]
+        objects, found = self._counts(self.objects.where(~self.objects.ignored)), self._counts(self.detections)
+        by_class = self.metric_sheet("class", self.categories, ["AP", "AP50"], objects=objects, detections=found)
+        sizes = [size for size in ("small", "medium", "large") if f"AP{size[0]}" in self.metrics]
+        by_size = {stem: [self.metrics[stem + size[0]] for size in sizes] for stem in ("AP", "AR")}
+        return [by_class, Sheet.of("size", {"size": sizes, **by_size})]
 
     def diagnose(self) -> list[Section]:
         rows, objects = self.detections, self.objects
@@ -94,10 +77,8 @@ class CocoAnalysis(Analysis):
         outcomes, partners = own.outcomes(size=0, threshold=0)
         found = torch.zeros_like(objects.crowd).index_fill_(0, partners[outcomes == TRUE_POSITIVE], True)
         counted = own.candidates.counted[:, 0]
-        truth, outcomes = (
-            objects.where(counted),
-            torch.empty_like(outcomes).scatter_(0, own.candidates.ranking, outcomes),
-        )
+        truth = objects.where(counted)
+        outcomes = torch.empty_like(outcomes).scatter_(0, own.candidates.ranking, outcomes)
         matches = Matches(
             *(rows.frame, rows.label, rows.score, outcomes, truth.frame, truth.label, found[counted]),
             overlap=protocol.overlaps(rows, truth, "torch"),
@@ -113,9 +94,7 @@ class CocoAnalysis(Analysis):
 
         sections = [diagnosis.error_kinds()]
         if (gap := diagnosis.errors.baseline - self.metrics["AP"]) >= 0.0005:
-            loss = (
-                f"Stricter {self._overlap_name} thresholds take {gap:.3f} off AP: the hits do not fit closely enough."
-            )
+            loss = f"Stricter {self._overlap_name} thresholds take {gap:.3f} off AP: the hits do not fit closely."
             sections.append(Section("Closeness of the hits", [loss]))
         if self.settings.kind != KEYPOINTS:
             sections.append(diagnosis.box_bias(to_corners(rows.box), to_corners(truth.box)))
@@ -127,9 +106,7 @@ class CocoAnalysis(Analysis):
         truth, ranked, each_threshold = self._ranked
         positives = resampled_counts(truth.label, truth.frame, len(self.categories), copies)
         levels = ranked.score.new_tensor(RECALL_LEVELS)
-        ap = [
-            resampled_ap(outcomes, ranked.label, ranked.frame, positives, levels, copies) for outcomes in each_threshold
-        ]
+        ap = [resampled_ap(own, ranked.label, ranked.frame, positives, levels, copies) for own in each_threshold]
         return torch.stack(ap).mean(0).sum(1) / (positives > 0).sum(1)
 
     @cached_property
@@ -150,7 +127,7 @@ class CocoAnalysis(Analysis):
         if "mask_overlaps" in self.evidence.predicted:
             return ListedOverlaps(**{k: v.to(self.device) for k, v in self.evidence.predicted["mask_overlaps"].items()})
         found, truth = self._masks[CocoDetections], self._masks[CocoObjects]
-        objects = self.objects.take(self.objects.frame.argsort(stable=True))
+        objects = self.objects.by_frame()
         crowd = objects.crowd.new_zeros(len(truth)).index_copy_(0, objects.shape, objects.crowd)
         parts = []
         for targets, rows in chunked_pairs(*find_groups(self.detections.frame, objects.frame)):
@@ -189,5 +166,5 @@ def _skeleton(pose: list[Any], predicted: bool) -> Strokes:
     """The limbs of COCO's own skeleton, and a small diamond on each point. Unlabelled points are left out."""
     points = {joint: (x, y) for joint, (x, y, visible) in enumerate(pose) if predicted or visible > 0}
     limbs = [limb for chain in (_SKELETON if len(pose) == 17 else ()) for limb in pairwise(chain)]
-    diamonds = [[(x - 1, y), (x, y - 1), (x + 1, y), (x, y + 1), (x - 1, y)] for x, y in points.values()]
-    return diamonds + [[points[a], points[b]] for a, b in limbs if a in points and b in points]
+    lines = [[points[a], points[b]] for a, b in limbs if a in points and b in points]
+    return [diamond(point, 1) for point in points.values()] + lines

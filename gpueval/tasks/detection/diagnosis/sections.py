@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from gpueval.ops.groups import group_offsets, rank_within
-from gpueval.report.content import Cell, HeatMap, Outline, Picture, Section, Sheet, Strokes, rectangle
+from gpueval.report.content import Cell, HeatMap, Outline, Picture, Section, Sheet, Strokes
 from gpueval.structures.scores import FALSE_POSITIVE, IGNORED, TRUE_POSITIVE
 from gpueval.tasks.bias import bias_section
 from gpueval.tasks.detection.diagnosis import errors as kinds
@@ -36,15 +36,13 @@ class DetectorDiagnosis:
 
     def error_kinds(self) -> Section:
         gains = {kind: self.errors.gain(kind) for kind in kinds.KINDS}
-        ranked = sorted(gains, key=lambda kind: -gains[kind])
-        findings = [f"No kind of error costs any {self.metric}."]
+        ranked, before = sorted(gains, key=lambda kind: -gains[kind]), self.errors.baseline
+        finding = f"No kind of error costs any {self.metric}."
         if gains[worst := ranked[0]] > 0:
-            findings = [
-                f"The costliest error is '{worst}': {_ADVICE[worst]}. Fixing it alone would raise {self.metric} "
-                f"from {self.errors.baseline:.3f} to {self.errors.baseline + gains[worst]:.3f}."
-            ]
-        rows: list[list[Cell]] = [[kind, self.errors.count(kind), gains[kind]] for kind in ranked]
-        return Section("Errors by kind", findings, [Sheet("errors", ["kind", "count", "AP regained"], rows)])
+            rise = f"{self.metric} from {before:.3f} to {before + gains[worst]:.3f}"
+            finding = f"The costliest error is '{worst}': {_ADVICE[worst]}. Fixing it alone would raise {rise}."
+        rows = [(kind, self.errors.count(kind), gains[kind]) for kind in ranked]
+        return Section("Errors by kind", [finding], [Sheet("errors", ["kind", "count", "AP regained"], rows)])
 
     def box_bias(self, boxes: Tensor, truth_boxes: Tensor) -> Section:
         """How the best-scoring detection near each object departs from it. Boxes are continuous x1, y1, x2, y2."""
@@ -128,19 +126,6 @@ class DetectorDiagnosis:
             else Outline("wrong", lines, f"{self.categories[label]} {score:.2f}")
             for outcome, label, score, lines in own
         ]
-
-    def for_boxes(
-        self, boxes: Tensor, truth_boxes: Tensor, place: Callable[[int], tuple[str, str | None]]
-    ) -> list[Section]:
-        """The whole diagnosis of a 2D detector. `place(frame)` gives its name and its image's path."""
-
-        def draw(frame: int, summary: str, rows: Tensor, objects: Tensor) -> list[Picture]:
-            name, image = place(frame)
-            strokes = ([rectangle(*box) for box in some.tolist()] for some in (boxes[rows], truth_boxes[objects]))
-            return [Picture(f"{name}: {summary}", image, self.outlines(rows, objects, *strokes))]
-
-        bias = self.box_bias(boxes, truth_boxes)
-        return [self.error_kinds(), bias, self.confusion(), self.thresholds(), self.worst_frames(draw)]
 
     @cached_property
     def _best_f1(self) -> Tensor:

@@ -9,8 +9,8 @@ from torch import Tensor
 from gpueval.datasets.voc.annotations import image_path
 from gpueval.ops.iou import box_iou
 from gpueval.ops.resampling import resampled_ap, resampled_counts
-from gpueval.report.analysis import Analysis, pr_series
-from gpueval.report.content import Cell, Chart, Plot, Section, Sheet
+from gpueval.report.analysis import Analysis
+from gpueval.report.content import Picture, Plot, Section, Sheet, rectangle
 from gpueval.structures.scores import IGNORED, TRUE_POSITIVE
 from gpueval.structures.tables import Detections, Objects
 from gpueval.tasks.detection.diagnosis.errors import Matches
@@ -24,20 +24,13 @@ class VocAnalysis(Analysis):
         return VocScorer(**self.evidence.settings)
 
     def plots(self) -> list[Plot]:
-        charts = [
-            Chart(name, [pr_series(self.curves[f"PR/{name}"], self.metrics[f"AP/{name}"])])
-            for name in self.protocol.categories
-        ]
-        return [Plot("PR curves", "recall", "precision", charts, (0, 1), (0, 1))]
+        return [self.pr_curves(self.categories)]
 
     def breakdowns(self) -> list[Sheet]:
-        objects, names = self.table("objects", Objects), self.protocol.categories
+        objects, names = self.table("objects", Objects), self.categories
         counts = objects.label[~objects.difficult].bincount(minlength=len(names)).tolist()
-        rows: list[list[Cell]] = [
-            [name, self.metrics[f"AP/{name}"], count, len(self.curves[f"PR/{name}"]["score"])]
-            for name, count in zip(names, counts, strict=True)
-        ]
-        return [Sheet("class", ["class", "AP", "objects", "detections"], rows)]
+        found = [len(self.curves[f"PR/{name}"]["score"]) for name in names]
+        return [self.metric_sheet("class", names, ["AP"], objects=counts, detections=found)]
 
     def diagnose(self) -> list[Section]:
         ranked, outcomes, picks = self._ranked
@@ -49,18 +42,27 @@ class VocAnalysis(Analysis):
         matches = Matches(
             *(ranked.frame, ranked.label, ranked.score, outcomes, objects.frame, objects.label, found),
             overlap=lambda rows, others: box_iou(boxes[rows], truth_boxes[others], aligned=True),
-            threshold=boxes.new_full((len(self.protocol.categories),), self.protocol.iou_threshold),
+            threshold=boxes.new_full((len(self.categories),), self.protocol.iou_threshold),
             levels=self.protocol.levels(self.device),
         )
         metric = "mAP" if len(objects.label.unique()) == len(matches.threshold) else "mAP over the classes with objects"
-        return DetectorDiagnosis(matches, self.protocol.categories, metric).for_boxes(boxes, truth_boxes, self._place)
+        own, facts = DetectorDiagnosis(matches, self.categories, metric), self.evidence.facts
+
+        def draw(frame: int, summary: str, rows: Tensor, targets: Tensor) -> list[Picture]:
+            name, root, files = facts["ids"][frame], facts.get("root"), facts.get("files")  # a plug-in lists its files
+            image = files[frame] if files else root and str(image_path(Path(root), name))
+            strokes = ([rectangle(*box) for box in some.tolist()] for some in (boxes[rows], truth_boxes[targets]))
+            return [Picture(f"{name}: {summary}", image, own.outlines(rows, targets, *strokes))]
+
+        bias = own.box_bias(boxes, truth_boxes)
+        return [own.error_kinds(), bias, own.confusion(), own.thresholds(), own.worst_frames(draw)]
 
     def resample(self, copies: Tensor) -> Tensor:
         ranked, outcomes, _ = self._ranked
         objects, quirks = self.table("objects", Objects), self.protocol.quirks
 
         def count(rows: Detections | Objects) -> Tensor:
-            return resampled_counts(rows.label, rows.frame, len(self.protocol.categories), copies)
+            return resampled_counts(rows.label, rows.frame, len(self.categories), copies)
 
         positives = count(objects.where(~objects.difficult))
         ap = resampled_ap(outcomes, ranked.label, ranked.frame, positives, self.protocol.levels(self.device), copies)
@@ -75,8 +77,3 @@ class VocAnalysis(Analysis):
         detections = self.table("detections", Detections)
         ranking, outcomes, picks = self.protocol.match(detections, self.table("objects", Objects), "torch")
         return detections.take(ranking), outcomes, picks
-
-    def _place(self, frame: int) -> tuple[str, str | None]:
-        name, root = self.evidence.facts["ids"][frame], self.evidence.facts.get("root")
-        files = self.evidence.facts.get("files")  # of a plug-in
-        return name, files[frame] if files else root and str(image_path(Path(root), name))

@@ -29,7 +29,7 @@ from gpueval.ops.groups import find_groups, group_offsets, rank_within
 from gpueval.ops.iou import best_overlap
 from gpueval.ops.matching import match_first
 from gpueval.structures.evidence import Evidence
-from gpueval.structures.scores import IGNORED, TRUE_POSITIVE, Array, Curve, Departure, Layout, Noted, Scores
+from gpueval.structures.scores import IGNORED, TRUE_POSITIVE, Curve, Departure, Layout, Noted, Scores, ratio
 from gpueval.structures.tables import Detections, GroundTruth, Objects
 from gpueval.tasks.detection.checks import check_voc
 from gpueval.tasks.detection.options import VocRules
@@ -84,9 +84,8 @@ class VocScorer:
         groups, order = (objects.frame * classes + objects.label).sort(stable=True)
         starts, counts = find_groups(groups, detections.frame * classes + detections.label)
         targets = objects.box[order] + self.quirks.truth_shift
-        overlap, choice = best_overlap(
-            detections.box, targets, starts, counts, self.quirks.inclusive_sides, backend=backend
-        )
+        inclusive = self.quirks.inclusive_sides
+        overlap, choice = best_overlap(detections.box, targets, starts, counts, inclusive, backend=backend)
         threshold = float(self.iou_threshold)
         picks = torch.where(overlap > threshold if self.quirks.strictly_above else overlap >= threshold, choice, -1)
         ranking = rank_within(detections.label, detections.score)
@@ -114,26 +113,24 @@ class VocScorer:
         else:
             steps = outcome == TRUE_POSITIVE
             area = np.bincount(labels[steps], envelope.cpu().numpy()[steps], classes)
-            ap = _ratio(area, totals)
+            ap = ratio(area, totals)
         ap[np.diff(bounds) == 0] = self.quirks.empty_class_ap
 
         columns = {
-            "recall": _ratio(hits.cpu().numpy(), totals[labels]),
+            "recall": ratio(hits.cpu().numpy(), totals[labels]),
             "precision": precision.cpu().numpy(),
             "score": detections.score.index_select(0, ranking).cpu().numpy(),
         }
         metrics = {"mAP": float(ap.mean())} | {f"AP/{n}": v for n, v in zip(self.categories, ap.tolist(), strict=True)}
-        rows: list[tuple[str, list[str | None]]] = [(name, [f"AP/{name}"]) for name in self.categories]
-        layout = Layout("class", ["AP"], [*rows, ("mAP", ["mAP"])])
+        layout = Layout("class", ["AP"], [*((name, [f"AP/{name}"]) for name in self.categories), ("mAP", ["mAP"])])
         return Scores(metrics, self._curves(columns, outcome, bounds), [layout], self._warnings(ap, totals))
 
     def _curves(self, columns: Curve, outcome: NDArray[np.int8], bounds: NDArray[np.int64]) -> dict[str, Curve]:
         curves = {}
         for name, (start, end) in zip(self.categories, pairwise(bounds.tolist()), strict=True):
             curves[f"PR/{name}"] = curve = {key: column[start:end] for key, column in columns.items()}
-            curve["precision"][np.logical_and.accumulate(outcome[start:end] == IGNORED)] = (
-                self.quirks.undefined_precision
-            )
+            unjudged = np.logical_and.accumulate(outcome[start:end] == IGNORED)
+            curve["precision"][unjudged] = self.quirks.undefined_precision
         return curves
 
     def _warnings(self, ap: NDArray[np.float64], totals: NDArray[np.int64]) -> list[str]:
@@ -153,11 +150,6 @@ class VocScorer:
         if (ap < 0).any():
             notes.append(f"No detections of {listing(names[ap < 0])}: ssd.pytorch averages an AP of -1 into mAP.")
         return notes
-
-
-def _ratio(top: Array, bottom: NDArray[np.int64]) -> NDArray[np.float64]:
-    with np.errstate(invalid="ignore"):
-        return np.asarray(top / bottom, np.float64)
 
 
 class VocProtocol(DetectionProtocol[VocRules]):
@@ -188,9 +180,8 @@ class VocProtocol(DetectionProtocol[VocRules]):
         (detections, objects), categories = tables, self.options.categories or CLASSES
         require_finite_targets(objects.frame, ids, boxes=objects.box)
         truth = GroundTruth(objects, ids, categories, {"root": None})
-        found = self.from_model(truth, detections, classes).adding(
-            *inverted_targets(objects.box[:, 2:] - objects.box[:, :2])
-        )
+        notes = inverted_targets(objects.box[:, 2:] - objects.box[:, :2])
+        found = self.from_model(truth, detections, classes).adding(*notes)
         # Annotations are in the devkit's pixels under every convention.
         objects = replace(objects, box=CONVENTIONS["devkit"].from_continuous(objects.box))
         return replace(truth, rows=LabelMap(classes, categories).apply(objects, ids, TARGETS)), found

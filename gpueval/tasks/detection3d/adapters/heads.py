@@ -126,9 +126,7 @@ def _settings(head: str | Mapping[str, Any]) -> HeadSettings:
     own = replace(_PRESETS[given["like"]], **{key: value for key, value in given.items() if value is not None})
     require_count("before_nms", own.before_nms, least=1)
     require_count("after_nms", own.after_nms, least=1)
-    if not all(
-        isinstance(value, int | float) and 0 <= value <= 1 for value in (own.score_threshold, own.iou_threshold)
-    ):
+    if not all(isinstance(x, int | float) and 0 <= x <= 1 for x in (own.score_threshold, own.iou_threshold)):
         raise OptionError("The head's score_threshold and iou_threshold must be numbers from 0 to 1.")
     return own
 

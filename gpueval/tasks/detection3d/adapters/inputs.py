@@ -52,10 +52,7 @@ class Detector3d:
         return getattr(self.owner, CLASS_NAMES, None)
 
     def batch(self, items: Sequence[Mapping[str, Any]], ids: Sequence[str]) -> dict[str, Any]:
-        batch: dict[str, Any] = {
-            "frame_id": list(ids),
-            "image_shape": torch.stack([item["image_shape"] for item in items]),
-        }
+        batch: dict[str, Any] = {"frame_id": list(ids), "image_shape": torch.stack([i["image_shape"] for i in items])}
         if "calib" in self.fields or self.preprocess is not None:
             batch["calib"] = [{key: m.to(torch.float32, copy=True) for key, m in i["calib"].items()} for i in items]
         if "image" in items[0]:

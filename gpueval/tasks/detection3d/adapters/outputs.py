@@ -28,31 +28,19 @@ KNOWN_NAMES = (*TYPES, "person")
 class Form:
     """A toolkit's output for one frame."""
 
-    keys: dict[str, str]  # its names for our fields
+    keys: tuple[str, ...]  # its names for our scores, labels, 3D boxes, and perhaps 2D boxes and alpha
     classes: Classes  # unless the model or the user says otherwise
     projection: str
 
 
 _FROM_ONE, _FROM_ZERO = dict(enumerate(TYPES, 1)), list(USUAL_CATEGORIES)
 FORMS = {
-    "plain": Form({}, _FROM_ONE, "exact"),
-    "annotation": Form({}, TYPES, "exact"),
-    "openpcdet": Form(
-        {"pred_boxes": "lidar_boxes", "pred_scores": "scores", "pred_labels": "labels"}, _FROM_ONE, "openpcdet"
-    ),
-    "mmdet3d": Form({}, ["Pedestrian", "Cyclist", "Car"], "mmdet3d"),
-    "second": Form({"box3d_lidar": "lidar_boxes", "scores": "scores", "label_preds": "labels"}, _FROM_ZERO, "second"),
-    "sa-ssd": Form(
-        {
-            "box3d_camera": "camera_boxes",
-            "scores": "scores",
-            "label_preds": "labels",
-            "bbox": "boxes",
-            "alphas": "alpha",
-        },
-        _FROM_ZERO,
-        "sa-ssd",
-    ),
+    "plain": Form((), _FROM_ONE, "exact"),
+    "annotation": Form((), TYPES, "exact"),
+    "openpcdet": Form(("pred_scores", "pred_labels", "pred_boxes"), _FROM_ONE, "openpcdet"),
+    "mmdet3d": Form((), ["Pedestrian", "Cyclist", "Car"], "mmdet3d"),
+    "second": Form(("scores", "label_preds", "box3d_lidar"), _FROM_ZERO, "second"),
+    "sa-ssd": Form(("scores", "label_preds", "box3d_camera", "bbox", "alphas"), _FROM_ZERO, "sa-ssd"),
 }
 
 
@@ -74,7 +62,7 @@ def tabulate(
 ) -> ModelRows:
     """One output for each of `frames`, with no host read. `cameras` gives a row for each, if they are needed."""
     read = [_plain(output, place) for output, place in zip(outputs, places, strict=True)]
-    filled = [index for index, (_, own) in enumerate(read) if _has_rows(own)]
+    filled = [index for index, (_, own) in enumerate(read) if any(map(_filled, own.values()))]
     form, first = read[filled[0]] if filled else ("plain", {})
     given = {key for index in filled for key, value in read[index][1].items() if value is not None}
     fields = [field for field in (LIDAR, CAMERA, BOXES, ALPHA) if field.key in given]
@@ -128,14 +116,12 @@ def relabel(rows: ModelRows, classes: Classes | None, names: Sequence[object]) -
     own = FORMS[form].classes if classes is None or form == "annotation" else as_counted(classes, rows)
     labels = LabelMap(own, KNOWN_NAMES)
     detections = KittiDetections(rows.frame, rows.label, rows.score, rows.box, rows.alpha, rows.box_3d)
-    return noting_dropped(as_types(labels.apply(detections, names)), labels.dropped)
+    return replace(labels.relabel(detections, names).map(as_types), warnings=dropped_types(labels.dropped))
 
 
-def noting_dropped(detections: KittiDetections, dropped: object) -> Noted[KittiDetections]:
+def dropped_types(dropped: object) -> list[str]:
     """A model need not have all of KITTI's types, so only the reverse is worth a warning."""
-    names = cast(list[str], dropped)
-    note = f"Dropped the model's classes that KITTI lacks: {listing(names, 100)}."
-    return Noted(detections, [note] * bool(names), {"dropped_classes": names})
+    return [f"Dropped the model's classes that KITTI lacks: {listing(cast(list[str], dropped), 100)}."] * bool(dropped)
 
 
 def as_counted(classes: Classes, rows: ModelRows) -> Classes:
@@ -155,12 +141,8 @@ def as_types(table: AnyTable) -> AnyTable:
     return type(table)(**table.columns() | {"label": label.masked_fill(label == len(TYPES), PEDESTRIAN)})
 
 
-def _has_rows(own: Mapping[str, Any]) -> bool:
-    return any(value is not None and _filled(value) for value in own.values())
-
-
 def _filled(value: Any) -> bool:
-    return 0 not in value.shape if hasattr(value, "shape") else value not in ([], ())
+    return 0 not in value.shape if hasattr(value, "shape") else value not in ([], (), None)
 
 
 def _plain(output: Any, place: str) -> tuple[str, dict[str, Any]]:
@@ -178,11 +160,9 @@ def _plain(output: Any, place: str) -> tuple[str, dict[str, Any]]:
         return "annotation", own | {CAMERA.key: rows.box_3d}
     if isinstance(output, Mapping):
         if "scores" in output and "labels" in output:
-            return "plain", {
-                field.key: output.get(field.key) for field in (SCORES, LABELS, BOXES, LIDAR, CAMERA, ALPHA)
-            }
+            return "plain", {own.key: output.get(own.key) for own in (SCORES, LABELS, BOXES, LIDAR, CAMERA, ALPHA)}
         for name, form in FORMS.items():
-            if form.keys and form.keys.keys() <= output.keys():
+            if form.keys and set(form.keys) <= output.keys():
                 return name, _renamed(output, name, place)
         if "bbox" in output and output["bbox"] is None:  # SA-SSD found nothing
             return "sa-ssd", {}
@@ -194,7 +174,8 @@ def _plain(output: Any, place: str) -> tuple[str, dict[str, Any]]:
 
 
 def _renamed(output: Mapping[str, Any], form: str, place: str) -> dict[str, Any]:
-    own = {ours: output[theirs] for theirs, ours in FORMS[form].keys.items()}
+    fields = SCORES, LABELS, CAMERA if form == "sa-ssd" else LIDAR, BOXES, ALPHA
+    own = {ours.key: output[theirs] for theirs, ours in zip(FORMS[form].keys, fields, strict=False)}
     if own.get(LIDAR.key) is not None and _filled(boxes := as_tensor(own[LIDAR.key], f"{place}: the boxes")):
         if boxes.ndim != 2 or boxes.shape[1] < 7:
             raise DataError(f"{place}: the 3D boxes must have the shape [N, 7], not {list(boxes.shape)}.")

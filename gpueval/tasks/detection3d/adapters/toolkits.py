@@ -66,9 +66,7 @@ class SaSsd(_Toolkit):
     def __init__(self, model: Any, options: Detection3d) -> None:
         super().__init__(model, options)
         if self.preprocess is None:
-            raise OptionError(
-                "SA-SSD needs its own anchors and img_meta. Pass preprocess=, which returns them by name."
-            )
+            raise OptionError("SA-SSD needs its own anchors and img_meta. Pass preprocess=, which names them.")
 
     @staticmethod
     def recognises(model: Any) -> bool:

@@ -12,7 +12,7 @@ from torch import Tensor
 from gpueval.datasets.kitti.sensors import USUAL_SHAPE, read_calibration
 from gpueval.errors import DataError
 from gpueval.report.analysis import Analysis
-from gpueval.report.content import Cell, Chart, Outline, Picture, Plot, Section, Series, Sheet, Strokes, rectangle
+from gpueval.report.content import Chart, Outline, Picture, Plot, Section, Series, Sheet, Strokes, rectangle
 from gpueval.structures import cameras as geometry
 from gpueval.structures.kitti import KittiDetections, KittiLabels, has_axes, has_ground
 from gpueval.tasks.detection3d.diagnosis.outcomes import KittiMatches, find_outcomes
@@ -29,20 +29,13 @@ _MOST_OTHERS = 50  # labels that do not count, in one picture
 
 class KittiAnalysis(Analysis):
     @property
-    def categories(self) -> list[str]:
-        return list(self.evidence.settings["categories"])
-
-    @property
     def overlap(self) -> str:
         return str(self.evidence.settings["overlap"])
 
     def plots(self) -> list[Plot]:
         def chart(row: str) -> Chart:
-            curves = {level: self.curves[f"PR/{row}/{level}"] for level in DIFFICULTIES}
-            series = [
-                Series(level, curve["recall"], curve["precision"], self.metrics[f"{row}/{level}/R40"])
-                for level, curve in curves.items()
-            ]
+            curves = ((level, self.curves[f"PR/{row}/{level}"]) for level in DIFFICULTIES)
+            series = [Series(n, c["recall"], c["precision"], self.metrics[f"{row}/{n}/R40"]) for n, c in curves]
             return Chart(row.partition("/")[2], series)
 
         return [
@@ -51,21 +44,17 @@ class KittiAnalysis(Analysis):
         ]
 
     def breakdowns(self) -> list[Sheet]:
-        m, names, levels = self._matches, self.categories, ("moderate", "easy", "hard")
+        def by_level(rows: list[str], prefix: str = "") -> dict[str, list[float]]:
+            levels = ("moderate", "easy", "hard")
+            return {prefix + level: [self.metrics[f"{row}/{level}/R40"] for row in rows] for level in levels}
+
+        m, names = self._matches, self.categories
         labels, detections = (column.bincount(minlength=len(names)).tolist() for column in (m.truth_label, m.label))
-        by_class: list[list[Cell]] = [
-            [name, *(self.metrics[f"{row_name(name, self.overlap, STRICT)}/{level}/R40"] for level in levels), *counts]
-            for name, *counts in zip(names, labels, detections, strict=True)
-        ]
-        by_overlap: list[list[Cell]] = [
-            [row.replace("/", " "), *(self.metrics[f"{row}/{level}/R40"] for level in levels)]
-            for name in names
-            for row in self._rows(name)
-        ]
-        headings = [f"{self.overlap} {level}" for level in levels]
+        strict = by_level([row_name(name, self.overlap, STRICT) for name in names], f"{self.overlap} ")
+        rows = [row for name in names for row in self._rows(name)]
         return [
-            Sheet("class", ["class", *headings, "moderate labels", "detections"], by_class),
-            Sheet("overlap", ["class and overlap", *levels], by_overlap),
+            Sheet.of("class", {"class": names, **strict, "moderate labels": labels, "detections": detections}),
+            Sheet.of("overlap", {"class and overlap": [row.replace("/", " ") for row in rows], **by_level(rows)}),
             *([self._diagnosis.distance_sheet()] if self.overlap != "bbox" else []),
         ]
 
@@ -128,12 +117,10 @@ def on_image(objects: KittiDetections | KittiLabels, projection: Tensor | None) 
     if projection is None:
         return flat
     points, hidden = geometry.in_front(geometry.transform(projection, *geometry.corners(objects.box_3d)))
-    pixels = (points[:2] / points[2]).permute(2, 1, 0).tolist()
+    pixels, solid = (points[:2] / points[2]).permute(2, 1, 0).tolist(), has_axes(objects.box_3d).all(1).tolist()
     return [
         [[tuple(own[a]), tuple(own[b])] for a, b in _EDGES if not behind[a]] if in_3d else box
-        for own, behind, in_3d, box in zip(
-            pixels, hidden.T.tolist(), has_axes(objects.box_3d).all(1).tolist(), flat, strict=True
-        )
+        for own, behind, in_3d, box in zip(pixels, hidden.T.tolist(), solid, flat, strict=True)
     ]
 
 

@@ -135,7 +135,7 @@ class KittiDiagnosis(DetectorDiagnosis):
         """Only valid labels decide a kind, so what is called background may well be labelled."""
         m = self.matches
         stray = m.detections.where(self.errors.is_kind(kinds.BACKGROUND))
-        others = m.others.take(m.others.frame.argsort(stable=True))
+        others = m.others.by_frame()
         region, lies_on = others.label == DONT_CARE, stray.score.new_zeros(len(stray), 2, dtype=torch.bool)
         for rows, labels in chunked_pairs(*find_groups(others.frame, stray.frame)):
             close = image_overlaps(others.box, stray.box, labels, rows, region, backend="torch") > 0.5

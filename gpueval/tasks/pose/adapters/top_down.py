@@ -54,9 +54,8 @@ class TopDown:
         axes = []
         for axis, size in enumerate(self.options.crop_size):
             # UDP puts the last pixel on the window's far edge; the classic warp stops one pixel short.
-            steps = torch.arange(size, dtype=windows.dtype, device=windows.device) / (
-                size - (self.options.heatmap_decoding == "udp")
-            )
+            cells = size - (self.options.heatmap_decoding == "udp")
+            steps = torch.arange(size, dtype=windows.dtype, device=windows.device) / cells
             places = windows[:, axis, None] + windows[:, axis + 2, None] * steps
             axes.append(((2 * places + 1) / frame_shape[1 - axis] - 1).float())
         return torch.stack(torch.broadcast_tensors(axes[0][:, None], axes[1][:, :, None]), 3)

@@ -60,9 +60,8 @@ class JointMatches:
     def map_by_sequence(self, count: int) -> tuple[Tensor, Tensor]:
         """The official mAP, which counts a joint that never occurs as 0, and the mean over the labelled joints."""
         ap, positives, predicted = self._ap(self.outcomes, self.view.truth.joints, count)
-        return self._by_the_rules(ap, positives, predicted).nanmean(1), ap.masked_fill(positives == 0, np.nan).nanmean(
-            1
-        )
+        official = self._by_the_rules(ap, positives, predicted)
+        return official.nanmean(1), ap.masked_fill(positives == 0, np.nan).nanmean(1)
 
     def error_section(self) -> Section:
         false, missed = self._kinds
@@ -94,13 +93,8 @@ class JointMatches:
             ]
         elif sum(counts[worst]):
             findings = [f"No kind of error alone costs any AP. The commonest is '{worst}': {_ADVICE[worst]}."]
-        rows: list[list[Cell]] = [[kind, sum(counts[kind]), gains[kind]] for kind in ranked]
-        by_joint: list[list[Cell]] = [list(row) for row in zip(JOINTS, *counts.values(), strict=True)]
-        sheets = [
-            Sheet("errors", ["kind", "joints", "mAP regained"], rows),
-            Sheet("errors by joint", ["joint", *counts], by_joint),
-        ]
-        return Section("Errors by kind", findings, sheets)
+        sheet = Sheet("errors", ["kind", "joints", "mAP regained"], [(k, sum(counts[k]), gains[k]) for k in ranked])
+        return Section("Errors by kind", findings, [sheet, Sheet.of("errors by joint", {"joint": JOINTS, **counts})])
 
     def shift_section(self) -> Section:
         """How far each joint of an assigned pose lies from its place. Swapped joints are left out."""
@@ -118,11 +112,9 @@ class JointMatches:
         if not rows:
             return Section("Place of the joints", ["No pose fits a labelled person."])
         named = listing((text for _, text in sorted(shifts, reverse=True)), 4)
-        finding = (
-            f"Joints are shifted, at the median and in head sizes: {named}."
-            if shifts
-            else f"No joint shows a steady shift of {_NOTABLE_SHIFT} head sizes or more."
-        )
+        finding = f"No joint shows a steady shift of {_NOTABLE_SHIFT} head sizes or more."
+        if shifts:
+            finding = f"Joints are shifted, at the median and in head sizes: {named}."
         reach = (-_MAP_REACH, _MAP_REACH)
         right, down = offsets[shown].T
         counts = np.histogram2d(down, right, bins=41, range=[reach, reach])[0]

@@ -10,15 +10,16 @@ import numpy as np
 from torch import Tensor
 
 from gpueval.datasets.posetrack.annotations import image_paths
-from gpueval.report.analysis import Analysis, pr_series
-from gpueval.report.content import Cell, Chart, Outline, Picture, Plot, Section, Series, Sheet, Strokes
+from gpueval.report.analysis import Analysis
+from gpueval.report.content import Cell, Chart, Outline, Picture, Plot, Section, Series, Sheet, Strokes, diamond
 from gpueval.structures.joints import JOINTS
 from gpueval.structures.poses import Frames, People, Poses, Truth
-from gpueval.structures.scores import FALSE_POSITIVE, TRUE_POSITIVE, Array
+from gpueval.structures.scores import FALSE_POSITIVE, TRUE_POSITIVE, Array, ratio
 from gpueval.tasks.pose.diagnosis.joints import JointMatches
 from gpueval.tasks.pose.diagnosis.tracks import TrackMatches
-from gpueval.tasks.pose.protocols.posetrack.protocol import PoseTrackScorer
-from gpueval.tasks.pose.protocols.posetrack.scene import Scene, ratio
+from gpueval.tasks.pose.options import PoseTrackRules
+from gpueval.tasks.pose.protocols.posetrack.protocol import PoseTrackProtocol
+from gpueval.tasks.pose.protocols.posetrack.scene import Scene
 
 _WORST, _MOST_DRAWN = 6, 30
 _FAIR_AP = "AP of labelled joints"
@@ -31,13 +32,8 @@ _Kind = Literal["truth", "missed", "right", "wrong"]
 class PoseTrackAnalysis(Analysis):
     unit = "sequences"
 
-    @property
-    def sequences(self) -> list[str]:
-        return list(self.evidence.facts["sequences"])
-
     def plots(self) -> list[Plot]:
-        charts = [Chart(name, [pr_series(self.curves[f"PR/{name}"], self.metrics[f"AP/{name}"])]) for name in JOINTS]
-        plots = [Plot("PR curves", "recall", "precision", charts, (0, 1), (0, 1))]
+        plots = [self.pr_curves(JOINTS)]
         if curve := self.curves.get("HOTA"):
             names = ("HOTA", "DetA", "AssA")
             charts = [Chart(name, [Series("", curve["alpha"], curve[name], self.metrics[name])]) for name in names]
@@ -46,36 +42,29 @@ class PoseTrackAnalysis(Analysis):
 
     def breakdowns(self) -> list[Sheet]:
         names = ("AP", "pose_precision", "pose_recall", "MOTA", "MOTP", "HOTA")
-        by_joint: dict[str, list[Any]] = {"joint": list(JOINTS)}
-        for name in (name for name in names if f"{name}/{JOINTS[0]}" in self.metrics):
-            by_joint[name] = [self.metrics[f"{name}/{joint}"] for joint in JOINTS]
-        by_joint["labelled"] = self._joints.view.truth.joints.sum(0).tolist()
-        return [_sheet("joint", by_joint), _sheet("sequence", self._by_sequence)]
+        metrics = [name for name in names if f"{name}/{JOINTS[0]}" in self.metrics]
+        by_joint = self.metric_sheet("joint", JOINTS, metrics, labelled=self._joints.view.truth.joints.sum(0).tolist())
+        return [by_joint, Sheet.of("sequence", self._by_sequence)]
 
     def diagnose(self) -> list[Section]:
         joints, tracks = self._joints, self._tracks
         tracking = [tracks.section(self._place, joints.best_threshold)] if tracks else []
-        return [
-            joints.error_section(),
-            joints.shift_section(),
-            *tracking,
-            self._worst_sequences(),
-            self._worst_frames(),
-        ]
+        worst = self._worst_sequences(), self._worst_frames()
+        return [joints.error_section(), joints.shift_section(), *tracking, *worst]
 
     def resample(self, copies: Tensor) -> Tensor:
         return self._joints.resampled_map(copies)
 
     @cached_property
-    def _protocol(self) -> PoseTrackScorer:
-        return PoseTrackScorer(**self.evidence.settings, joint_threshold=self.evidence.facts["joint_threshold"])
+    def _protocol(self) -> PoseTrackProtocol:
+        threshold = self.evidence.facts["joint_threshold"]
+        return PoseTrackProtocol(PoseTrackRules(**self.evidence.settings, joint_threshold=threshold))
 
     @cached_property
     def _joints(self) -> JointMatches:
         polygons = (self.evidence.truth["polygons"][name].to(self.device) for name in ("offsets", "corners"))
-        truth = Truth(
-            self.evidence.facts["names"], self.table("frames", Frames), self.table("people", People), *polygons
-        )
+        tables = self.table("frames", Frames), self.table("people", People)
+        truth = Truth(self.evidence.facts["names"], *tables, *polygons)
         scene = Scene.measure(self.table("poses", Poses), truth, "torch")
         return JointMatches(scene, scene.view(self._protocol.kit), self._protocol.ap_without_truth)
 
@@ -101,7 +90,7 @@ class PoseTrackAnalysis(Analysis):
 
     def _place(self, frame: int) -> list[Cell]:
         image = self.evidence.facts["names"][frame].replace("\\", "/").rpartition("/")[2]
-        return [self.evidence.facts["sequences"][self._sequence_of[frame]], image]
+        return [self.sequences[self._sequence_of[frame]], image]
 
     def _per_frame(self, side: Poses, mask: Tensor) -> Array:
         return np.bincount(side.frame.cpu().numpy(), mask.sum(1).cpu().numpy(), len(self._sequence_of)).astype(int)
@@ -159,25 +148,18 @@ class PoseTrackAnalysis(Analysis):
         return Section("The worst frames", pictures=pictures)
 
 
-def _sheet(title: str, columns: dict[str, list[Any]]) -> Sheet:
-    return Sheet(title, list(columns), [list(row) for row in zip(*columns.values(), strict=True)])
-
-
 def _skeletons(side: Poses, frame: int, kinds: dict[_Kind, Tensor]) -> Iterator[Outline]:
     """`kinds` has the mask of the good joints and then that of the bad. A limb is bad if either end is."""
     (good_kind, good), (bad_kind, bad) = kinds.items()
     rows = ((side.frame == frame) & (good | bad).any(1)).nonzero()[:, 0]
     rows = rows[side.points[rows, :, 2].nanmean(1).argsort(descending=True, stable=True)[:_MOST_DRAWN]]
-    for points, sound, faulty in zip(
-        side.points[rows, :, :2].tolist(), good[rows].tolist(), bad[rows].tolist(), strict=True
-    ):
+    columns = (column[rows].tolist() for column in (side.points[..., :2], good, bad))
+    for points, sound, faulty in zip(*columns, strict=True):
         shown = [joint for joint in range(len(JOINTS)) if sound[joint] or faulty[joint]]
         radius = max(float(np.ptp([points[joint] for joint in shown], 0).max()) / 70, 1)
         strokes: tuple[Strokes, Strokes] = [], []
         for joint in shown:
-            x, y = points[joint]
-            diamond = [(x - radius, y), (x, y - radius), (x + radius, y), (x, y + radius), (x - radius, y)]
-            strokes[faulty[joint]].append(diamond)
+            strokes[faulty[joint]].append(diamond(points[joint], radius))
         for a, b in _LIMBS:
             if a in shown and b in shown:
                 strokes[faulty[a] or faulty[b]].append([tuple(points[a]), tuple(points[b])])

@@ -6,11 +6,10 @@ import numpy as np
 
 from gpueval.report.content import Cell, Section, Sheet
 from gpueval.structures.joints import COUNT, JOINTS
-from gpueval.structures.scores import Array
+from gpueval.structures.scores import Array, ratio
 from gpueval.tasks.pose.protocols.posetrack.clear import count_clear, match_tracks
 from gpueval.tasks.pose.protocols.posetrack.hota import count_hota
-from gpueval.tasks.pose.protocols.posetrack.protocol import PoseTrackScorer, defined_mean
-from gpueval.tasks.pose.protocols.posetrack.scene import ratio
+from gpueval.tasks.pose.protocols.posetrack.protocol import PoseTrackProtocol, defined_mean
 from gpueval.tasks.pose.protocols.posetrack.timeline import Timeline
 
 _ADVICE = {
@@ -21,7 +20,7 @@ _ADVICE = {
 
 
 class TrackMatches:
-    def __init__(self, protocol: PoseTrackScorer, timelines: Sequence[Timeline]) -> None:
+    def __init__(self, protocol: PoseTrackProtocol, timelines: Sequence[Timeline]) -> None:
         self.protocol, self.timelines = protocol, timelines
         timeline = timelines[0]
         matched, switched = match_tracks(timeline)
@@ -49,25 +48,21 @@ class TrackMatches:
         total = self.counts.total()
         errors = dict(zip(_ADVICE, (total.misses, total.false_positives, total.switches), strict=True))
         costs = {kind: defined_mean(ratio(count, total.objects)) for kind, count in errors.items()}
-        findings = [
-            "MOTA counts no error." if total.objects.any() else "MOTA is undefined, as it counts no labelled joint."
-        ]
+        findings = ["MOTA counts no error." if total.objects.any() else "MOTA is undefined: no labelled joint counts."]
         if costs[worst := max(costs, key=lambda kind: costs[kind])] > 0:
             joint = JOINTS[np.nanargmax(ratio(errors[worst], total.objects))]
             findings = [
                 f"MOTA loses most to {worst}, above all at {joint}: {_ADVICE[worst]}.",
                 "It loses {:.3f} to misses, {:.3f} to false positives and {:.3f} to switches.".format(*costs.values()),
             ]
-        least = self.protocol.joint_threshold
+        least = self.protocol.options.joint_threshold
         if threshold > (-np.inf if least is None else least):
+            cut = f"{threshold:.3g}"
             findings.append(
-                f"Joints that score under {threshold:.3g} are more often false than right: "
-                f"try joint_threshold={threshold:.3g}."
+                f"Joints that score under {cut} are more often false than right: try joint_threshold={cut}."
             )
-        counts = np.stack([total.objects, *errors.values()], 1).astype(int).tolist()
-        mota = total.metrics()["MOTA"].tolist()
-        rows: list[list[Cell]] = [[name, *own, value] for name, own, value in zip(JOINTS, counts, mota, strict=True)]
-        by_joint = Sheet("tracking by joint", ["joint", "labelled", *errors, "MOTA"], rows)
+        counts = {kind: count.astype(int).tolist() for kind, count in {"labelled": total.objects, **errors}.items()}
+        by_joint = Sheet.of("tracking by joint", {"joint": JOINTS, **counts, "MOTA": total.metrics()["MOTA"].tolist()})
         return Section("Tracking", findings, [by_joint, self._switch_sheet(place)])
 
     def _switch_sheet(self, place: Callable[[int], list[Cell]]) -> Sheet:
@@ -76,8 +71,6 @@ class TrackMatches:
         person, ids = line.person[self._after], line.poses.track[line.pose[np.stack([self._before, self._after])]]
         events = np.stack([line.truth.frame[person], line.truth.track[person], *ids], 1)
         events, joints = np.unique(events, axis=0, return_counts=True)
-        rows: list[list[Cell]] = [
-            [*place(frame), *map(str, tracks), count]
-            for (frame, *tracks), count in zip(events.tolist(), joints.tolist(), strict=True)
-        ]
+        changes = zip(events.tolist(), joints.tolist(), strict=True)
+        rows = [[*place(frame), *map(str, tracks), count] for (frame, *tracks), count in changes]
         return Sheet("switches", ["sequence", "frame", "person", "old id", "new id", "joints"], rows)

@@ -36,6 +36,7 @@ class SingleTracker:
     """One run at a time, on the host. Each subclass speaks one toolkit's interface."""
 
     name: str
+    methods: tuple[str, ...]  # by which the toolkit's trackers are known
     usual_image = "bgr"
 
     def __init__(
@@ -44,9 +45,9 @@ class SingleTracker:
         self.tracker, self.factory, self.polygons, self.device = tracker, factory, polygons, device
         self.prepare = _IMAGE_TYPES[image or self.usual_image]  # runs in the loader
 
-    @staticmethod
-    def recognises(model: object) -> bool:
-        raise NotImplementedError
+    @classmethod
+    def recognises(cls, model: object) -> bool:
+        return has_methods(model, *cls.methods)
 
     def renew(self) -> None:
         if self.factory is not None:
@@ -77,11 +78,7 @@ class SingleTracker:
 
 
 class _Pysot(SingleTracker):
-    name = "pysot"
-
-    @staticmethod
-    def recognises(model: object) -> bool:
-        return has_methods(model, "init", "track")
+    name, methods = "pysot", ("init", "track")
 
     def _start(self, image: Any, box: list[float]) -> None:
         self.tracker.init(image, box)
@@ -93,11 +90,10 @@ class _Pysot(SingleTracker):
 
 
 class _Got10k(SingleTracker):
-    usual_image = "pil"
-    name = "got10k"
+    name, usual_image = "got10k", "pil"
 
-    @staticmethod
-    def recognises(model: object) -> bool:
+    @classmethod
+    def recognises(cls, model: object) -> bool:
         # Its `track` runs a whole sequence, so that alone does not make it pysot's.
         named = hasattr(model, "name") and not has_methods(model, "track")
         return has_methods(model, "init", "update") and (named or hasattr(model, "is_deterministic"))
@@ -110,12 +106,7 @@ class _Got10k(SingleTracker):
 
 
 class _Pytracking(SingleTracker):
-    usual_image = "rgb"
-    name = "pytracking"
-
-    @staticmethod
-    def recognises(model: object) -> bool:
-        return has_methods(model, "initialize", "track")
+    name, methods, usual_image = "pytracking", ("initialize", "track"), "rgb"
 
     def _start(self, image: Any, box: list[float]) -> None:
         self.previous = self.tracker.initialize(image, {"init_bbox": box}) or {}
@@ -126,12 +117,7 @@ class _Pytracking(SingleTracker):
 
 
 class _OpenCv(SingleTracker):
-    started = False
-    name = "opencv"
-
-    @staticmethod
-    def recognises(model: object) -> bool:
-        return has_methods(model, "init", "update")
+    name, methods, started = "opencv", ("init", "update"), False
 
     def renew(self) -> None:
         super().renew()
@@ -145,9 +131,7 @@ class _OpenCv(SingleTracker):
         corner = rounded[:2].clip(0, limits - 1)
         size = ((rounded[:2] + rounded[2:]).clip(max=limits) - corner).clip(min=1)
         if self.tracker.init(image, (*corner.tolist(), *size.tolist())) is False:
-            raise ModelError(
-                "The OpenCV tracker refused to start. If it starts only once, pass a function that makes one."
-            )
+            raise ModelError("The OpenCV tracker refused to start. If it starts only once, pass what makes one.")
         self.started = True
 
     def _step(self, image: Any) -> Any:

@@ -14,11 +14,11 @@ from gpueval.datasets.tracking.videos import Video
 from gpueval.errors import GpuevalError
 from gpueval.report.analysis import Analysis
 from gpueval.report.content import Cell, Chart, Outline, Picture, Plot, Section, Series, Sheet, Strokes
+from gpueval.structures.scores import Floats
 from gpueval.structures.tracks import BOX, Targets, Tracks
 from gpueval.tasks.bias import bias_section
 from gpueval.tasks.tracking.protocols.vot import polygons, start_boxes
 
-Floats = NDArray[np.float64]
 Rows = NDArray[np.int64]
 Mask = NDArray[np.bool_]
 
@@ -42,18 +42,18 @@ class TrackingAnalysis(Analysis):
         return self.table("targets", Targets)
 
     @property
-    def names(self) -> list[str]:
-        return list(self.evidence.facts["sequences"])
+    def owners(self) -> Rows:
+        """Each frame's sequence."""
+        return self.evidence.truth["targets"]["sequence"].numpy()
 
     @cached_property
     def rows(self) -> dict[str, Any]:
         """For each row on the host: frame, run, kind, sequence, and its frame's and run's number in that sequence."""
         columns = {name: self.evidence.predicted["tracks"][name].numpy() for name in ("frame", "run", "kind")}
-        owners = self.evidence.truth["targets"]["sequence"].numpy()
-        sequence = owners[columns["frame"]]
+        sequence = self.owners[columns["frame"]]
         return columns | {
             "sequence": sequence,
-            "local frame": columns["frame"] - np.searchsorted(owners, sequence) + 1,
+            "local frame": columns["frame"] - np.searchsorted(self.owners, sequence) + 1,
             "local run": columns["run"] - columns["run"][np.searchsorted(sequence, sequence)] + 1,
             "first": np.diff(columns["run"], prepend=-1) > 0,
         }
@@ -73,7 +73,7 @@ class TrackingAnalysis(Analysis):
 
     def conditions(self, labelled: dict[str, Mask], limits: Any = np.inf) -> dict[str, Mask]:
         """By row: the frames' labels, and what their ground truth shows. `limits` are each frame's width and height."""
-        truth, owners = self._shapes[1], self.evidence.truth["targets"]["sequence"].numpy()
+        truth, owners = self._shapes[1], self.owners
         centre, size = _upright(truth)
         frames, starts = np.arange(len(owners)), np.searchsorted(owners, owners)
         previous, earlier = (np.maximum(frames - steps, starts) for steps in (1, _AREA_FRAMES))
@@ -92,27 +92,26 @@ class TrackingAnalysis(Analysis):
 
     def event_sheet(self, events: Rows, conditions: dict[str, Mask], more: dict[str, list[Cell]]) -> Sheet:
         several = self.rows["local run"].max() > 1
-        columns: dict[str, list[Any]] = {"sequence": [self.names[n] for n in self.rows["sequence"][events]]}
+        columns: dict[str, list[Any]] = {"sequence": [self.sequences[n] for n in self.rows["sequence"][events]]}
         columns |= {"run": self.rows["local run"][events].tolist()} if several else {}
         columns |= {"frame": self.rows["local frame"][events].tolist(), **more}
         columns["in force"] = [", ".join(name for name, mask in conditions.items() if mask[row]) for row in events]
-        return Sheet(self.events_name, list(columns), [list(row) for row in zip(*columns.values(), strict=True)])
+        return Sheet.of(self.events_name, columns)
 
     def by_condition(self, events: Rows, conditions: dict[str, Mask]) -> tuple[str, Sheet]:
         """The counts, and a sentence on the condition that has the most events beyond its share."""
         total, frames = len(events), len(self.rows["frame"])
         counts = [(name, int(m[events].sum()), float(m.mean())) for name, m in conditions.items() if m.any()]
         counts.sort(key=lambda entry: total * entry[2] - entry[1])
-        rows: list[list[Cell]] = [[name, n, share, 100 * n / (share * frames)] for name, n, share in counts]
+        rows = [(name, n, share, 100 * n / (share * frames)) for name, n, share in counts]
         columns = ["condition", self.events_name, "share of frames", "per 100 frames"]
+        sheet = Sheet(f"{self.events_name} by condition", columns, rows)
         notable = (
             f"They gather under {name}: {count:,} of them, in {share:.1%} of the frames."
             for name, count, share in counts
             if count and count >= _NOTABLE_RATIO * total * share
         )
-        return next(notable, "No condition has much more than its share."), Sheet(
-            f"{self.events_name} by condition", columns, rows
-        )
+        return next(notable, "No condition has much more than its share."), sheet
 
     def fit_sections(self, success: Floats) -> list[Section]:
         """How well the boxes fit, given the share of frames above each of the 21 overlap thresholds."""
@@ -134,10 +133,10 @@ class TrackingAnalysis(Analysis):
 
     def worst_section(self, badness: Sequence[Any], summaries: Sequence[str], events: Rows) -> Section:
         """Shows the run of each bad sequence that has the most events."""
-        worst = sorted(range(len(self.names)), key=lambda number: badness[number], reverse=True)[:_WORST]
-        images, rows, charts, pictures = self._images([self.names[n] for n in worst]), self.rows, [], []
+        worst = sorted(range(self.unit_count), key=lambda number: badness[number], reverse=True)[:_WORST]
+        images, rows, charts, pictures = self._images([self.sequences[n] for n in worst]), self.rows, [], []
         for number in worst:
-            name, own_events = self.names[number], events[rows["sequence"][events] == number]
+            name, own_events = self.sequences[number], events[rows["sequence"][events] == number]
             runs = rows["run"][own_events] if len(own_events) else rows["run"][rows["sequence"] == number][:1]
             run = np.bincount(runs).argmax()
             own, marked = np.flatnonzero(rows["run"] == run), own_events[rows["run"][own_events] == run]
@@ -145,7 +144,7 @@ class TrackingAnalysis(Analysis):
             charts.append(Chart(f"{name}, {summaries[number]}", [series], marks=rows["local frame"][marked].tolist()))
             lowest = own[np.argmin(np.nan_to_num(self.overlap[own], nan=2))]
             pictures.append(self._picture(int(marked[0] if len(marked) else lowest), images.get(name)))
-        named = ", ".join(f"{self.names[number]} ({summaries[number]})" for number in worst[:3])
+        named = ", ".join(f"{self.sequences[number]} ({summaries[number]})" for number in worst[:3])
         finding = f"The worst sequences are {named}." if len(worst) > 1 else f"The only sequence is {named}."
         plot = Plot(f"Overlap over time, with {self.events_name} dotted", "frame", "IoU", charts, y_range=(0, 1))
         return Section("Worst sequences", [finding], plots=[plot], pictures=pictures)
@@ -162,7 +161,7 @@ class TrackingAnalysis(Analysis):
         (found, truth), rows = self._shapes, self.rows
         frame = int(rows["local frame"][row])
         outlines = [Outline("truth", _strokes(truth[rows["frame"][row]]))]
-        caption = f"{self.names[rows['sequence'][row]]}, frame {frame:,}"
+        caption = f"{self.sequences[rows['sequence'][row]]}, frame {frame:,}"
         if rows["kind"][row] >= BOX:
             outlines.append(Outline("prediction", _strokes(found[row])))
             caption += f": IoU {self.overlap[row]:.2f}"
@@ -170,10 +169,6 @@ class TrackingAnalysis(Analysis):
             outlines.append(Outline("prediction", _strokes(found[row - 1])))
             caption += ": a failure, with the tracker's region of the frame before"
         return Picture(caption, images[frame - 1] if images and frame <= len(images) else None, outlines)
-
-    def metric_sheet(self, title: str, names: Sequence[str], metrics: Sequence[str]) -> Sheet:
-        rows: list[list[Cell]] = [[name, *(self.metrics[f"{metric}/{name}"] for metric in metrics)] for name in names]
-        return Sheet(title, [title, *metrics], rows)
 
     def on_device(self, values: Any) -> torch.Tensor:
         return torch.tensor(np.asarray(values), dtype=torch.float64, device=self.device)

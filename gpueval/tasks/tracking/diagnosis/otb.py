@@ -9,8 +9,10 @@ from torch import Tensor
 from gpueval.datasets.tracking.otb import read_otb
 from gpueval.datasets.tracking.videos import Video
 from gpueval.report.content import Cell, Chart, Plot, Section, Series, Sheet
-from gpueval.tasks.tracking.diagnosis.base import Floats, Mask, Rows, TrackingAnalysis
-from gpueval.tasks.tracking.protocols.otb import HEADLINES, OtbScorer
+from gpueval.structures.scores import Floats
+from gpueval.tasks.tracking.diagnosis.base import Mask, Rows, TrackingAnalysis
+from gpueval.tasks.tracking.options import OtbRules
+from gpueval.tasks.tracking.protocols.otb import HEADLINES, OtbProtocol
 
 _RECOVERED, _SOON = 0.5, 5
 
@@ -18,14 +20,14 @@ _RECOVERED, _SOON = 0.5, 5
 class OtbAnalysis(TrackingAnalysis):
     events_name = "losses"
 
-    @cached_property
-    def protocol(self) -> OtbScorer:
-        settings = self.evidence.settings
-        return OtbScorer(self.names, self.evidence.facts["attributes"], settings["convention"], settings["round_boxes"])
+    @property
+    def attributes(self) -> dict[str, list[int]]:
+        return dict(self.evidence.facts["attributes"])
 
     @cached_property
     def overlap(self) -> Floats:
-        return self.protocol.match(self.tracks, self.targets, "torch")[0].cpu().numpy()
+        protocol = OtbProtocol(OtbRules(**self.evidence.settings))
+        return protocol.match(self.tracks, self.targets, "torch")[0].cpu().numpy()
 
     def read_videos(self, names: Sequence[str]) -> list[Video]:
         return read_otb(self.evidence.facts["root"], "otb100", names, None)
@@ -43,18 +45,18 @@ class OtbAnalysis(TrackingAnalysis):
             return Plot(f"{kind.title()} {title}", axis, f"{kind} rate", charts, (0, reach), (0, 1))
 
         groups = {"plot": {self.evidence.settings["protocol"].upper(): ""}}
-        if attributes := self.protocol.attributes:
+        if attributes := self.attributes:
             groups["by attribute"] = {f"{name} ({len(own)})": f"/{name}" for name, own in attributes.items()}
         return [plot(kind, *group) for group in groups.items() for kind in ("success", "precision")]
 
     def breakdowns(self) -> list[Sheet]:
-        groups = {"sequence": self.names, "attribute": list(self.protocol.attributes)}
+        groups = {"sequence": self.sequences, "attribute": list(self.attributes)}
         return [self.metric_sheet(title, names, HEADLINES) for title, names in groups.items() if names]
 
     def diagnose(self) -> list[Section]:
         lost = self._lost()
         losses = np.flatnonzero(lost & (self.rows["first"] | ~np.roll(lost, 1)))
-        auc = [self.metrics[f"success_auc/{name}"] for name in self.names]
+        auc = [self.metrics[f"success_auc/{name}"] for name in self.sequences]
         return [
             self._loss_section(lost, losses),
             *self.fit_sections(np.nan_to_num(self.curves["success"]["success"])),
@@ -87,8 +89,7 @@ class OtbAnalysis(TrackingAnalysis):
         if not len(losses):
             return Section("Losses", ["The tracker never loses its target.", between], [totals])
 
-        owners = self.evidence.truth["targets"]["sequence"].numpy()
-        conditions = self.conditions({name: np.isin(owners, own) for name, own in self.protocol.attributes.items()})
+        conditions = self.conditions({name: np.isin(self.owners, own) for name, own in self.attributes.items()})
         cause, counts = self.by_condition(losses, conditions)
         back = [int(end) if found else None for end, found in zip(ends, recovered, strict=True)]
         more: dict[str, list[Cell]] = {
@@ -105,6 +106,6 @@ class OtbAnalysis(TrackingAnalysis):
         return Section("Losses", findings, [totals, counts, self.event_sheet(losses, conditions, more)])
 
     def resample(self, copies: Tensor) -> Tensor:
-        auc = self.on_device([self.metrics[f"success_auc/{name}"] for name in self.names])
-        counted = copies.double() * (auc > 0) if self.protocol.convention == "matlab" else copies.double()
+        auc = self.on_device([self.metrics[f"success_auc/{name}"] for name in self.sequences])
+        counted = copies.double() * (auc > 0 if self.evidence.settings["convention"] == "matlab" else 1)
         return (counted * auc).sum(1) / counted.sum(1)

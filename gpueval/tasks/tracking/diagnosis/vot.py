@@ -11,9 +11,10 @@ from torch import Tensor
 from gpueval.datasets.tracking.videos import Video
 from gpueval.datasets.tracking.vot import read_vot
 from gpueval.report.content import Chart, Plot, Section, Series, Sheet
+from gpueval.structures.scores import Floats
 from gpueval.structures.tracks import FAILED, TAGS
-from gpueval.tasks.tracking.diagnosis.base import Floats, Rows, TrackingAnalysis
-from gpueval.tasks.tracking.protocols.vot import VotScorer
+from gpueval.tasks.tracking.diagnosis.base import Mask, Rows, TrackingAnalysis
+from gpueval.tasks.tracking.protocols.vot import row_overlaps
 from gpueval.tasks.tracking.protocols.vot_eao import Fragments
 
 
@@ -21,28 +22,24 @@ class VotAnalysis(TrackingAnalysis):
     events_name = "failures"
 
     @cached_property
-    def protocol(self) -> VotScorer:
-        sizes, tags = (self.evidence.truth[name][name] for name in ("sizes", "tags"))
-        low, high = self.evidence.settings["eao_interval"]
-        return VotScorer(self.names, sizes.to(self.device), tags.numpy(), (low, high))
-
-    @cached_property
     def _matches(self) -> Floats:
-        return torch.stack(self.protocol.match(self.tracks, self.targets, "torch")).double().cpu().numpy()
+        return row_overlaps(self.tracks, self.targets, self.evidence.truth["sizes"]["sizes"], "torch")
 
     @cached_property
     def overlap(self) -> Floats:
         return np.where(self.rows["kind"] == FAILED, 0, self._matches[0])
 
-    @property
-    def _tags(self) -> list[str]:
-        return [tag for tag, frames in zip(TAGS, self.protocol.tags, strict=True) if frames.any()]
+    @cached_property
+    def _tags(self) -> dict[str, Mask]:
+        """The frames of each tag that occurs."""
+        masks = zip(TAGS, self.evidence.truth["tags"]["tags"].numpy(), strict=True)
+        return {tag: frames for tag, frames in masks if frames.any()}
 
     def read_videos(self, names: Sequence[str]) -> list[Video]:
         return read_vot(self.evidence.facts["root"], self.evidence.facts["benchmark"], names, None)
 
     def plots(self) -> list[Plot]:
-        low, high = self.protocol.interval
+        low, high = self.evidence.settings["eao_interval"]
 
         def expected(title: str, keys: dict[str, str]) -> Plot:
             charts = []
@@ -61,13 +58,13 @@ class VotAnalysis(TrackingAnalysis):
         ]
 
     def breakdowns(self) -> list[Sheet]:
-        by_sequence = self.metric_sheet("sequence", self.names, ["accuracy", "robustness", "failures"])
-        return [by_sequence, *([self.metric_sheet("tag", self._tags, ["eao"])] if self._tags else [])]
+        by_sequence = self.metric_sheet("sequence", self.sequences, ["accuracy", "robustness", "failures"])
+        return [by_sequence, *([self.metric_sheet("tag", list(self._tags), ["eao"])] if self._tags else [])]
 
     def diagnose(self) -> list[Section]:
         failures, judged = np.flatnonzero(self.rows["kind"] == FAILED), self.overlap[~np.isnan(self.overlap)]
         success = np.array([(judged > step * 0.05).sum() for step in range(21)]) / max(len(judged), 1)
-        scores = [(self.metrics[f"failures/{name}"], self.metrics[f"accuracy/{name}"]) for name in self.names]
+        scores = [(self.metrics[f"failures/{name}"], self.metrics[f"accuracy/{name}"]) for name in self.sequences]
         badness = [(count, -np.nan_to_num(accuracy, nan=1)) for count, accuracy in scores]
         summaries = [f"failures {count:.3g}, accuracy {accuracy:.2f}" for count, accuracy in scores]
         sections = [self._failure_section(failures), *self.fit_sections(success)]
@@ -76,8 +73,7 @@ class VotAnalysis(TrackingAnalysis):
     def _failure_section(self, failures: Rows) -> Section:
         if not len(failures):
             return Section("Failures", ["The tracker never fails."])
-        limits = self.protocol.sizes[self.targets.sequence].cpu().numpy()
-        conditions = self.conditions(dict(zip(TAGS, self.protocol.tags, strict=True)), limits)
+        conditions = self.conditions(self._tags, self.evidence.truth["sizes"]["sizes"].numpy()[self.owners])
         cause, counts = self.by_condition(failures, conditions)
         runs = int(self.rows["run"][-1]) + 1
         finding = f"Failures: {len(failures):,}, in {len(set(self.rows['run'][failures])):,} of {runs:,} runs. {cause}"
@@ -86,14 +82,14 @@ class VotAnalysis(TrackingAnalysis):
     @cached_property
     def _totals(self) -> tuple[Tensor, Tensor, Tensor]:
         """What each sequence adds above and below the line of the expected overlap, by length; and its own length."""
-        lengths = np.bincount(self.evidence.truth["targets"]["sequence"].numpy())
+        lengths = np.bincount(self.owners)
         totals = []
         for number, length in enumerate(lengths):
             own = slice(*np.searchsorted(self.rows["sequence"], [number, number + 1]))
             run = self.rows["local run"][own] - 1
             fragments = Fragments(self._matches[1, own], self.rows["kind"][own] == FAILED, run, lengths.max())
             totals.append(fragments.totals(np.full(len(run), length / len(run))))
-        sums, weights = self.on_device(totals)[..., : self.protocol.interval[1]].unbind(1)
+        sums, weights = self.on_device(totals)[..., : self.evidence.settings["eao_interval"][1]].unbind(1)
         return sums, weights, self.on_device(lengths)
 
     def resample(self, copies: Tensor) -> Tensor:
@@ -103,4 +99,4 @@ class VotAnalysis(TrackingAnalysis):
         expected[:, 0] = 1
         too_long = torch.arange(sums.shape[1], device=self.device) >= (lengths * (copies > 0)).amax(1, keepdim=True)
         expected.masked_fill_(too_long | (counts @ sums.isnan().double() > 0), torch.nan)
-        return expected[:, self.protocol.interval[0] - 1 :].nanmean(1)
+        return expected[:, self.evidence.settings["eao_interval"][0] - 1 :].nanmean(1)

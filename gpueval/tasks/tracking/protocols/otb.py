@@ -1,7 +1,6 @@
 """OTB's success and precision curves."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -15,89 +14,14 @@ from gpueval.datasets.tracking.split import VideoSplit
 from gpueval.datasets.tracking.videos import Video
 from gpueval.errors import DataError
 from gpueval.ops.iou import box_errors
-from gpueval.structures.scores import Curve, Layout, Noted, Scores
+from gpueval.structures.scores import Curve, Floats, Layout, Noted, Scores
 from gpueval.structures.tracks import Targets, Tracks, VideoTruth
 from gpueval.tasks.tracking.lockstep import Run
 from gpueval.tasks.tracking.options import OtbRules
-from gpueval.tasks.tracking.protocols import TrackingProtocol
+from gpueval.tasks.tracking.protocols import TrackingProtocol, with_evidence
 
 OVERLAP_LEVELS, DISTANCE_LEVELS = 21, 51
 HEADLINES = ("success_auc", "precision@20", "success@0.5")
-
-
-@dataclass(frozen=True)
-class OtbScorer:
-    sequences: Sequence[str]
-    attributes: Mapping[str, Sequence[int]]  # the numbers of the sequences that have each
-    convention: str = "pysot"
-    round_boxes: bool = False
-
-    def match(self, tracks: Tracks, targets: Targets, backend: str) -> tuple[Tensor, Tensor]:
-        """Each row's overlap and centre distance. Against invalid ground truth the first is NaN and the second 0."""
-        matlab = self.convention == "matlab"
-        truth, boxes = targets.region[:, :4].index_select(0, tracks.frame), tracks.region[:, :4]
-        if self.round_boxes:
-            boxes = boxes.round()
-        if matlab:
-            boxes = _repaired(boxes, truth, tracks.first_rows())
-            can_succeed = can_miss = (truth > 0).all(1)
-        else:
-            can_succeed, can_miss = (truth[:, 2:] > 0).all(1), (truth[:, :2] + (truth[:, 2:] - 1) / 2 > 0).all(1)
-        overlap, squared_distance = box_errors(boxes, truth, matlab, backend=backend)
-        if not matlab:  # MATLAB lets rounding lift a perfect box above the last threshold
-            overlap = overlap.clamp(max=1)
-        return overlap.masked_fill_(~can_succeed, torch.nan), squared_distance.sqrt_().masked_fill_(~can_miss, 0)
-
-    def score(self, tracks: Tracks, targets: Targets, backend: str) -> Scores:
-        sequence = targets.sequence.index_select(0, tracks.frame)
-        overlap, distance = self.match(tracks, targets, backend)
-        thresholds = torch.arange(OVERLAP_LEVELS, dtype=torch.float64, device=tracks.device) * 0.05
-        not_exceeded = OVERLAP_LEVELS - torch.bucketize(overlap.nan_to_num(), thresholds)
-        success = self._shares(sequence, not_exceeded, OVERLAP_LEVELS)[:, ::-1]
-        pixels = distance.ceil().nan_to_num(DISTANCE_LEVELS).clamp(max=DISTANCE_LEVELS).long()
-        precision = self._shares(sequence, pixels, DISTANCE_LEVELS)
-
-        groups = {"": range(len(self.sequences)), **{f"/{name}": own for name, own in self.attributes.items()}}
-        parts = [(suffix, self._mean(success[own]), self._mean(precision[own])) for suffix, own in groups.items()]
-        parts += zip((f"/{name}" for name in self.sequences), success, precision, strict=True)
-        metrics: dict[str, float] = {}
-        curves: dict[str, Curve] = {}
-        for suffix, successes, precisions in parts:
-            values = successes.mean(), precisions[20], successes[10]
-            metrics |= {name + suffix: float(value) for name, value in zip(HEADLINES, values, strict=True)}
-            curves[f"success{suffix}"] = {"overlap": np.arange(OVERLAP_LEVELS) * 0.05, "success": successes.copy()}
-            curves[f"precision{suffix}"] = {"distance": np.arange(float(DISTANCE_LEVELS)), "precision": precisions}
-        rows: list[tuple[str, list[str | None]]] = [
-            (suffix[1:] or "all", [name + suffix for name in HEADLINES]) for suffix in groups
-        ]
-        layout = Layout("sequences", ["success AUC", "precision@20", "success@0.5"], rows, decimals=3, percent=False)
-        return Scores(metrics, curves, [layout], self._warnings(success, precision))
-
-    def _shares(self, sequence: Tensor, level: Tensor, levels: int) -> NDArray[np.float64]:
-        """[sequence, k]: the share of its rows, over all its runs, whose level is at most k."""
-        counts = level.new_zeros(len(self.sequences) * (levels + 1))
-        counts.index_add_(0, sequence * (levels + 1) + level, torch.ones_like(level))
-        running = counts.cpu().numpy().reshape(-1, levels + 1).cumsum(1)
-        return np.asarray(running[:, :-1] / running[:, -1:], np.float64)
-
-    def _mean(self, curves: NDArray[np.float64]) -> NDArray[np.float64]:
-        if self.convention == "matlab":
-            curves = curves[curves.any(1)]
-        return np.asarray(curves.mean(0)) if len(curves) else np.full(curves.shape[1], np.nan)
-
-    def _warnings(self, success: NDArray[np.float64], precision: NDArray[np.float64]) -> list[str]:
-        left_out = int((~(success.any(1) & precision.any(1))).sum())
-        if self.convention == "matlab" and left_out:
-            return [f"As in the MATLAB toolkit, the all-zero curves of {left_out} sequences are left out of the means."]
-        return []
-
-
-def _repaired(boxes: Tensor, truth: Tensor, first_rows: Tensor) -> Tensor:
-    """MATLAB repeats the previous box in place of an invalid one, and then makes a run's first box the ground truth."""
-    rows = torch.arange(len(boxes), device=boxes.device)
-    invalid = (boxes.isnan().all(1) | (boxes[:, 2:] <= 0).any(1)) & ~truth.isnan().any(1)
-    sources = torch.where(invalid, first_rows, rows).cummax(0).values
-    return torch.where((rows == first_rows)[:, None], truth, boxes.index_select(0, sources))
 
 
 class OtbProtocol(TrackingProtocol[OtbRules]):
@@ -114,12 +38,6 @@ class OtbProtocol(TrackingProtocol[OtbRules]):
                 runs.append(Run(video.name, number, first_frame + row, paths[row:], (box + shift)[None]))
         return Noted(runs)
 
-    def score(self, truth: VideoTruth, predictions: Tracks, backend: str) -> Scores:
-        scorer = OtbScorer(list(map(str, truth.ids)), truth.attributes, self.convention, self.options.round_boxes)
-        settings = {"protocol": self.options.protocol, "convention": self.convention, "round_boxes": scorer.round_boxes}
-        scores = scorer.score(predictions, truth.rows, backend)
-        return self._with_evidence(scores, "otb", truth, predictions, settings, attributes=truth.attributes)
-
     def _starts(self, video: Video, first_image: Path) -> Iterator[tuple[int, NDArray[np.float64] | list[float]]]:
         boxes, allowed = video.truth.region[:, :4], candidates(video)
         if self.options.protocol == "ope":
@@ -133,3 +51,67 @@ class OtbProtocol(TrackingProtocol[OtbRules]):
             height, width, _ = read_rgb(first_image).shape
             return ((rows[0], shifted_box(boxes[rows[0]].tolist(), shift, width, height)) for shift in SHIFTS)
         return ((row, boxes[row]) for row in rows)
+
+    def match(self, tracks: Tracks, targets: Targets, backend: str) -> tuple[Tensor, Tensor]:
+        """Each row's overlap and centre distance. Against invalid ground truth the first is NaN and the second 0."""
+        matlab = self.convention == "matlab"
+        truth, boxes = targets.region[:, :4].index_select(0, tracks.frame), tracks.region[:, :4]
+        if self.options.round_boxes:
+            boxes = boxes.round()
+        if matlab:
+            boxes = _repaired(boxes, truth, tracks.first_rows())
+            can_succeed = can_miss = (truth > 0).all(1)
+        else:
+            can_succeed, can_miss = (truth[:, 2:] > 0).all(1), (truth[:, :2] + (truth[:, 2:] - 1) / 2 > 0).all(1)
+        overlap, squared_distance = box_errors(boxes, truth, matlab, backend=backend)
+        if not matlab:  # MATLAB lets rounding lift a perfect box above the last threshold
+            overlap = overlap.clamp(max=1)
+        return overlap.masked_fill_(~can_succeed, torch.nan), squared_distance.sqrt_().masked_fill_(~can_miss, 0)
+
+    def score(self, truth: VideoTruth, predictions: Tracks, backend: str) -> Scores:
+        sequence, count = truth.rows.sequence.index_select(0, predictions.frame), len(truth.ids)
+        overlap, distance = self.match(predictions, truth.rows, backend)
+        thresholds = torch.arange(OVERLAP_LEVELS, dtype=torch.float64, device=overlap.device) * 0.05
+        not_exceeded = OVERLAP_LEVELS - torch.bucketize(overlap.nan_to_num(), thresholds)
+        success = _shares(sequence, count, not_exceeded, OVERLAP_LEVELS)[:, ::-1]
+        pixels = distance.ceil().nan_to_num(DISTANCE_LEVELS).clamp(max=DISTANCE_LEVELS).long()
+        precision = _shares(sequence, count, pixels, DISTANCE_LEVELS)
+
+        groups = {"": range(count), **{f"/{name}": own for name, own in truth.attributes.items()}}
+        parts = [(suffix, self._mean(success[own]), self._mean(precision[own])) for suffix, own in groups.items()]
+        parts += zip((f"/{name}" for name in truth.ids), success, precision, strict=True)
+        metrics: dict[str, float] = {}
+        curves: dict[str, Curve] = {}
+        for suffix, successes, precisions in parts:
+            values = successes.mean(), precisions[20], successes[10]
+            metrics |= {name + suffix: float(value) for name, value in zip(HEADLINES, values, strict=True)}
+            curves[f"success{suffix}"] = {"overlap": np.arange(OVERLAP_LEVELS) * 0.05, "success": successes.copy()}
+            curves[f"precision{suffix}"] = {"distance": np.arange(float(DISTANCE_LEVELS)), "precision": precisions}
+        rows = [(suffix[1:] or "all", [name + suffix for name in HEADLINES]) for suffix in groups]
+        layout = Layout("sequences", ["success AUC", "precision@20", "success@0.5"], rows, decimals=3, percent=False)
+        left_out = int((~(success.any(1) & precision.any(1))).sum()) if self.convention == "matlab" else 0
+        note = f"As in the MATLAB toolkit, the all-zero curves of {left_out} sequences are left out of the means."
+        scores = Scores(metrics, curves, [layout], [note] * bool(left_out))
+        settings = {name: getattr(self.options, name) for name in ("protocol", "convention", "round_boxes")}
+        return with_evidence(scores, "otb", truth, predictions, settings, attributes=truth.attributes)
+
+    def _mean(self, curves: NDArray[np.float64]) -> NDArray[np.float64]:
+        if self.convention == "matlab":
+            curves = curves[curves.any(1)]
+        return np.asarray(curves.mean(0)) if len(curves) else np.full(curves.shape[1], np.nan)
+
+
+def _shares(sequence: Tensor, count: int, level: Tensor, levels: int) -> Floats:
+    """[sequence, k]: the share of its rows, over all its runs, whose level is at most k."""
+    cells = sequence * (levels + 1) + level
+    counts = level.new_zeros(count * (levels + 1)).index_add_(0, cells, torch.ones_like(level))
+    running = counts.cpu().numpy().reshape(-1, levels + 1).cumsum(1)
+    return np.asarray(running[:, :-1] / running[:, -1:], np.float64)
+
+
+def _repaired(boxes: Tensor, truth: Tensor, first_rows: Tensor) -> Tensor:
+    """MATLAB repeats the previous box in place of an invalid one, and then makes a run's first box the ground truth."""
+    rows = torch.arange(len(boxes), device=boxes.device)
+    invalid = (boxes.isnan().all(1) | (boxes[:, 2:] <= 0).any(1)) & ~truth.isnan().any(1)
+    sources = torch.where(invalid, first_rows, rows).cummax(0).values
+    return torch.where((rows == first_rows)[:, None], truth, boxes.index_select(0, sources))

@@ -1,8 +1,5 @@
 """VOT's accuracy, robustness and expected average overlap, as pysot computes them."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -12,16 +9,14 @@ from gpueval.datasets.tracking.split import VideoSplit
 from gpueval.datasets.tracking.vot import size_warnings
 from gpueval.errors import listing
 from gpueval.ops.pixel_iou import box_corners, pixel_overlap
-from gpueval.structures.scores import Array, Curve, Departure, Layout, Noted, Scores
+from gpueval.structures.scores import Array, Curve, Departure, Floats, Layout, Noted, Scores
 from gpueval.structures.tracks import BOX, FAILED, STARTED, TAGS, Regions, Targets, Tracks, VideoTruth
 from gpueval.tasks.tracking.lockstep import Run
 from gpueval.tasks.tracking.options import VotRules
-from gpueval.tasks.tracking.protocols import TrackingProtocol
+from gpueval.tasks.tracking.protocols import TrackingProtocol, with_evidence
 from gpueval.tasks.tracking.protocols.vot_eao import RESTART_DELAY, Fragments
 
-ONE_PASS = (
-    "These look like one-pass results, but VOT's numbers hold only for a tracker that is restarted when it fails."
-)
+_ONE_PASS = "These look like one-pass results, but VOT's numbers hold only for a tracker that restarts on failure."
 _BURN_IN = 10
 
 
@@ -46,104 +41,12 @@ def start_boxes(polygons: NDArray[np.float64]) -> NDArray[np.float64]:
     return np.concatenate([vertices.mean(1) - (size - 1) / 2, size], 1)
 
 
-@dataclass(frozen=True)
-class VotScorer:
-    sequences: Sequence[str]
-    sizes: Tensor  # int64 [sequence, 2]: width, height
-    tags: NDArray[np.bool_]  # [tag, frame]
-    interval: tuple[int, int]
-
-    def match(self, tracks: Tracks, targets: Targets, backend: str) -> tuple[Tensor, Tensor]:
-        """Each row's overlap for accuracy, and for EAO, whose image is a pixel smaller. Markers give NaN."""
-        found, truth = polygons(tracks), polygons(targets).index_select(0, tracks.frame)
-        bounds = self.sizes.index_select(0, targets.sequence.index_select(0, tracks.frame))
-        # The smaller image matters only to the few pairs that reach its edge.
-        reach = torch.maximum(found, truth)
-        reach = torch.maximum(torch.maximum(reach[:, :2], reach[:, 2:4]), torch.maximum(reach[:, 4:6], reach[:, 6:]))
-        again = (reach > bounds - 1).any(1).nonzero().squeeze(1)
-        found, truth = torch.cat([found, found[again]]), torch.cat([truth, truth[again]])
-        overlaps = pixel_overlap(found, truth, torch.cat([bounds, bounds[again] - 1]), backend)
-        whole, marker = overlaps[: len(tracks)], tracks.kind < BOX
-        inner = whole.index_copy(0, again, overlaps[len(tracks) :])
-        return whole.masked_fill(marker, torch.nan), inner.masked_fill_(marker, torch.nan)
-
-    def score(self, tracks: Tracks, targets: Targets, backend: str) -> Scores:
-        # Sums of floats are left to the host, where their order is the same whatever the device.
-        whole, inner = torch.stack(self.match(tracks, targets, backend)).double().cpu().numpy()
-        frame, run, kind = torch.stack([tracks.frame, tracks.run, tracks.kind.long()]).cpu().numpy()
-        owner = targets.sequence.cpu().numpy()
-        lengths, repetitions = np.bincount(owner), np.bincount(owner[frame]) / np.bincount(owner)
-
-        fragments = Fragments(inner, kind == FAILED, run, int(lengths.max()))
-        weight = 1 / repetitions[owner[frame]]  # so that a sequence with more runs does not count for more
-        curves: dict[str, Curve] = {}
-        for name, tagged in [("eao", np.ones(len(owner))), *zip((f"eao/{t}" for t in TAGS), self.tags, strict=True)]:
-            expected = fragments.expected_overlap(weight * tagged[frame])
-            curves[name] = {"length": np.arange(1.0, len(expected) + 1), "expected_overlap": expected}
-        eao = {name: self._over_interval(curve["expected_overlap"]) for name, curve in curves.items()}
-
-        overlap = _frame_means(whole, frame, kind, len(owner))
-        sums, counts = (np.bincount(owner, values) for values in (np.nan_to_num(overlap), ~np.isnan(overlap)))
-        failures = np.bincount(owner[frame], kind == FAILED) / repetitions
-        metrics = {"eao": eao["eao"]} | _summary("", sums.sum(), counts.sum(), failures.sum(), lengths.sum()) | eao
-        for name, *totals in zip(self.sequences, sums, counts, failures, lengths, strict=True):
-            metrics |= _summary(f"/{name}", *totals)
-
-        warnings, most = list[str](), int(repetitions.max())
-        if fewer := [name for name, count in zip(self.sequences, repetitions, strict=True) if count < most]:
-            warnings.append(Departure.because(f"There are fewer than {most} repetitions of {listing(fewer)}"))
-        if lengths.max() < self.interval[0]:
-            warnings.append(
-                f"EAO is NaN: it averages runs of {self.interval[0]} to {self.interval[1]} frames, "
-                f"and the longest sequence has {lengths.max()}."
-            )
-        if len(blank := np.unique(owner[frame[fragments.undefined_rows(self.interval[1])]])):
-            warnings.append(
-                f"A run without failures has an undefined overlap in {listing(self.sequences[n] for n in blank)}. "
-                "As in pysot, that drops longer runs from EAO. Look for a stray marker, or for empty regions."
-            )
-        if not failures.any() and (missed := int((whole == 0).sum())) >= RESTART_DELAY:
-            warnings.append(
-                Departure(f"{missed:,} regions miss the target, yet no row is marked as a failure. {ONE_PASS}")
-            )
-        return Scores(metrics, curves, self._layouts(), warnings, {"repetitions": most})
-
-    def _over_interval(self, expected: NDArray[np.float64]) -> float:
-        values = expected[self.interval[0] - 1 : self.interval[1]]
-        return float(np.nanmean(values)) if not np.isnan(values).all() else np.nan
-
-    def _layouts(self) -> list[Layout]:
-        columns = ["EAO", "accuracy", "robustness (failures per 100 frames)", "failures"]
-        layouts = [Layout("", columns, [("all", ["eao", "accuracy", "robustness", "failures"])], 3, percent=False)]
-        if self.tags.any():
-            layouts.append(Layout("tag", ["EAO"], [(tag, [f"eao/{tag}"]) for tag in TAGS], 3, percent=False))
-        return layouts
-
-
-def _frame_means(
-    overlap: NDArray[np.float64], frame: NDArray[np.int64], kind: Array, frames: int
-) -> NDArray[np.float64]:
-    """Each frame's mean overlap over the runs that have one, after the frames that follow a start are dropped."""
-    rows = np.arange(len(kind))
-    counted = ~np.isnan(overlap) & (rows - np.maximum.accumulate(np.where(kind == STARTED, rows, 0)) >= _BURN_IN)
-    with np.errstate(invalid="ignore"):
-        return np.bincount(frame[counted], overlap[counted], frames) / np.bincount(frame[counted], minlength=frames)
-
-
-def _summary(suffix: str, overlap: float, counted: float, failures: float, frames: float) -> dict[str, float]:
-    return {
-        f"accuracy{suffix}": float(overlap / counted) if counted else np.nan,
-        f"robustness{suffix}": float(100 * failures / frames),
-        f"failures{suffix}": float(failures),
-    }
-
-
 class VotProtocol(TrackingProtocol[VotRules]):
     convention, headline = "pysot", "eao"
 
-    @property
-    def interval(self) -> tuple[int, int]:
-        return self.options.eao_interval or self.options.official_interval
+    def __init__(self, options: VotRules) -> None:
+        super().__init__(options)
+        self.interval = options.eao_interval or options.official_interval
 
     def judge(self, truth: VideoTruth) -> list[str]:
         reason = f"EAO's interval is not that of {truth.facts['benchmark']}"
@@ -161,11 +64,82 @@ class VotProtocol(TrackingProtocol[VotRules]):
         return Noted(runs, notes)
 
     def score(self, truth: VideoTruth, predictions: Tracks, backend: str) -> Scores:
-        sizes, tags = truth.columns["sizes"].to(predictions.device), truth.columns["tags"].numpy()
-        scores = VotScorer(list(map(str, truth.ids)), sizes, tags, self.interval).score(
-            predictions, truth.rows, backend
-        )
-        settings: dict[str, object] = {"eao_interval": list(self.interval)}
-        return self._with_evidence(
-            replace(scores, details=scores.details | settings), "vot", truth, predictions, settings
-        )
+        tracks, targets, names, tags = predictions, truth.rows, truth.ids, truth.columns["tags"].numpy()
+        # Sums of floats are left to the host, where their order is the same whatever the device.
+        whole, inner = row_overlaps(tracks, targets, truth.columns["sizes"], backend)
+        frame, run, kind = torch.stack([tracks.frame, tracks.run, tracks.kind.long()]).cpu().numpy()
+        owner = targets.sequence.cpu().numpy()
+        lengths, repetitions = np.bincount(owner), np.bincount(owner[frame]) / np.bincount(owner)
+
+        fragments = Fragments(inner, kind == FAILED, run, int(lengths.max()))
+        weight = 1 / repetitions[owner[frame]]  # so that a sequence with more runs does not count for more
+        curves: dict[str, Curve] = {}
+        for name, tagged in [("eao", np.ones(len(owner))), *zip((f"eao/{t}" for t in TAGS), tags, strict=True)]:
+            expected = fragments.expected_overlap(weight * tagged[frame])
+            curves[name] = {"length": np.arange(1.0, len(expected) + 1), "expected_overlap": expected}
+        eao = {name: self._over_interval(curve["expected_overlap"]) for name, curve in curves.items()}
+
+        overlap = _frame_means(whole, frame, kind, len(owner))
+        sums, counts = (np.bincount(owner, values) for values in (np.nan_to_num(overlap), ~np.isnan(overlap)))
+        failures = np.bincount(owner[frame], kind == FAILED) / repetitions
+        metrics = {"eao": eao["eao"]} | _summary("", sums.sum(), counts.sum(), failures.sum(), lengths.sum()) | eao
+        for sequence, *totals in zip(names, sums, counts, failures, lengths, strict=True):
+            metrics |= _summary(f"/{sequence}", *totals)
+
+        warnings, most = list[str](), int(repetitions.max())
+        if fewer := [name for name, count in zip(names, repetitions, strict=True) if count < most]:
+            warnings.append(Departure.because(f"There are fewer than {most} repetitions of {listing(fewer)}"))
+        if lengths.max() < self.interval[0]:
+            warnings.append(
+                f"EAO is NaN: it averages runs of {self.interval[0]} to {self.interval[1]} frames, "
+                f"and the longest sequence has {lengths.max()}."
+            )
+        if len(blank := np.unique(owner[frame[fragments.undefined_rows(self.interval[1])]])):
+            warnings.append(
+                f"A run without failures has an undefined overlap in {listing(names[n] for n in blank)}. "
+                "As in pysot, that drops longer runs from EAO. Look for a stray marker, or for empty regions."
+            )
+        if not failures.any() and (missed := int((whole == 0).sum())) >= RESTART_DELAY:
+            reason = f"{missed:,} regions miss the target, yet no row is marked as a failure."
+            warnings.append(Departure(f"{reason} {_ONE_PASS}"))
+        columns = ["EAO", "accuracy", "robustness (failures per 100 frames)", "failures"]
+        overall = Layout("", columns, [("all", ["eao", "accuracy", "robustness", "failures"])], 3, percent=False)
+        by_tag = [Layout("tag", ["EAO"], [(tag, [f"eao/{tag}"]) for tag in TAGS], 3, percent=False)] * bool(tags.any())
+        settings = {"eao_interval": list(self.interval)}
+        scores = Scores(metrics, curves, [overall, *by_tag], warnings, {"repetitions": most, **settings})
+        return with_evidence(scores, "vot", truth, tracks, settings)
+
+    def _over_interval(self, expected: NDArray[np.float64]) -> float:
+        values = expected[self.interval[0] - 1 : self.interval[1]]
+        return float(np.nanmean(values)) if not np.isnan(values).all() else np.nan
+
+
+def row_overlaps(tracks: Tracks, targets: Targets, sizes: Tensor, backend: str) -> Floats:
+    """[2, rows]: the overlap for accuracy, and for EAO, whose image is a pixel smaller. Markers give NaN."""
+    found, truth = polygons(tracks), polygons(targets).index_select(0, tracks.frame)
+    bounds = sizes.to(tracks.device).index_select(0, targets.sequence.index_select(0, tracks.frame))
+    # The smaller image matters only to the few pairs that reach its edge.
+    reach = torch.maximum(found, truth)
+    reach = torch.maximum(torch.maximum(reach[:, :2], reach[:, 2:4]), torch.maximum(reach[:, 4:6], reach[:, 6:]))
+    again = (reach > bounds - 1).any(1).nonzero().squeeze(1)
+    found, truth = torch.cat([found, found[again]]), torch.cat([truth, truth[again]])
+    overlaps = pixel_overlap(found, truth, torch.cat([bounds, bounds[again] - 1]), backend)
+    whole = overlaps[: len(tracks)]
+    both = torch.stack([whole, whole.index_copy(0, again, overlaps[len(tracks) :])])
+    return both.masked_fill_(tracks.kind < BOX, torch.nan).double().cpu().numpy()
+
+
+def _frame_means(overlap: Floats, frame: Array, kind: Array, frames: int) -> Floats:
+    """Each frame's mean overlap over the runs that have one, after the frames that follow a start are dropped."""
+    rows = np.arange(len(kind))
+    counted = ~np.isnan(overlap) & (rows - np.maximum.accumulate(np.where(kind == STARTED, rows, 0)) >= _BURN_IN)
+    with np.errstate(invalid="ignore"):
+        return np.bincount(frame[counted], overlap[counted], frames) / np.bincount(frame[counted], minlength=frames)
+
+
+def _summary(suffix: str, overlap: float, counted: float, failures: float, frames: float) -> dict[str, float]:
+    return {
+        f"accuracy{suffix}": float(overlap / counted) if counted else np.nan,
+        f"robustness{suffix}": float(100 * failures / frames),
+        f"failures{suffix}": float(failures),
+    }

@@ -3,15 +3,15 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from gpueval.structures.scores import Floats
+
 RESTART_DELAY = 5  # a tracker that fails at frame f starts again at f + 5
 
 
 class Fragments:
     """Runs cut at their restarts. A closed fragment ends at a cut, and counts as zeros from there to `longest`."""
 
-    def __init__(
-        self, overlap: NDArray[np.float64], failed: NDArray[np.bool_], run: NDArray[np.int64], longest: int
-    ) -> None:
+    def __init__(self, overlap: Floats, failed: NDArray[np.bool_], run: NDArray[np.int64], longest: int) -> None:
         self.longest = longest
         run_ends = np.cumsum(np.bincount(run))
         failures = np.flatnonzero(failed)
@@ -34,7 +34,7 @@ class Fragments:
         spoiled = self._sums_after_start(self.undefined.astype(np.float64)) > 0
         self.open_sums = np.where(spoiled, np.nan, self._sums_after_start(self.value))[self.in_open]
 
-    def expected_overlap(self, row_weight: NDArray[np.float64]) -> NDArray[np.float64]:
+    def expected_overlap(self, row_weight: Floats) -> Floats:
         """For the lengths 1 to `longest`."""
         sums, weights = self.totals(row_weight)
         with np.errstate(invalid="ignore"):
@@ -45,7 +45,7 @@ class Fragments:
             expected[0] = 1
         return expected
 
-    def totals(self, row_weight: NDArray[np.float64]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    def totals(self, row_weight: Floats) -> tuple[Floats, Floats]:
         """By length, the fragments' weighted mean overlaps and weights, summed. One weighs the mean of its rows."""
         weight, earlier = np.bincount(self.fragment, row_weight).astype(np.float64), self.fragment[self.shared] - 1
         weight[earlier] += row_weight[self.shared]
@@ -62,9 +62,9 @@ class Fragments:
         """The rows whose NaN reaches a length that counts."""
         return np.flatnonzero(self.undefined & (self.position < longest_counted))
 
-    def _by_position(self, rows: NDArray[np.int64], values: NDArray[np.float64]) -> NDArray[np.float64]:
+    def _by_position(self, rows: NDArray[np.int64], values: Floats) -> Floats:
         return np.bincount(self.position[rows], values, self.longest).astype(np.float64)
 
-    def _sums_after_start(self, values: NDArray[np.float64]) -> NDArray[np.float64]:
+    def _sums_after_start(self, values: Floats) -> Floats:
         running = values.cumsum()
         return np.asarray(running - running[self.starts][self.fragment])

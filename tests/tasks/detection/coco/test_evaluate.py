@@ -72,7 +72,7 @@ def test_resized_masks_and_missing_images_are_named(tmp_path):
     with pytest.raises(GpuevalError, match=r"Frame \d+: the masks are \[160, 9\]"):
         gpueval.evaluate(model, "coco-segm", root=tmp_path, progress=False)
     (tmp_path / "val2017" / f"{max(dicts)}.png").unlink()
-    with pytest.raises(GpuevalError, match=f"lacks 1 image: {max(dicts)}.png"):
+    with pytest.raises(GpuevalError, match=f"lacks {max(dicts)}.png"):
         gpueval.evaluate(model, "coco-segm", root=tmp_path, progress=False)
 
 

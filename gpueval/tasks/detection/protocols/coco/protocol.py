@@ -39,12 +39,8 @@ class CocoProtocol(DetectionProtocol[CocoRules]):
         return {"kind": self.settings.kind, "joints": len(self.settings.sigmas)}
 
     def judge(self, truth: CocoTruth) -> list[str]:
-        whole = len(self._chosen(truth)) == len(truth.categories)
-        return (
-            []
-            if whole and self.settings == CocoSettings.of(type(self.options)(kind=self.options.kind))
-            else [Departure()]
-        )
+        usual = self.settings == CocoSettings.of(type(self.options)(kind=self.options.kind))
+        return [] if len(self._chosen(truth)) == len(truth.categories) and usual else [Departure()]
 
     def reader(self, truth: CocoTruth, device: torch.device) -> Callable[[Sequence[Any], Sequence[int]], Table] | None:
         return None if self.settings.kind == BOXES else self._outputs(truth, device).tabulate
@@ -81,16 +77,12 @@ class CocoProtocol(DetectionProtocol[CocoRules]):
         rows, objects, chosen = predictions.rows, truth.rows, self._chosen(truth)
         require_frame_sizes(rows.frame, objects.frame, truth.ids)
         detections = _of_chosen(rows, chosen, len(predictions.category_ids))
-        labelled: dict[str, Table | Columns] = {
-            "objects": (targets := _of_chosen(objects, chosen, len(truth.categories)))
-        }
+        targets = _of_chosen(objects, chosen, len(truth.categories))
+        labelled: dict[str, Table | Columns] = {"objects": targets}
         predicted: dict[str, Table | Columns] = {"detections": detections}
         masks: Overlaps | None = None
-        if predictions.mask_overlaps is not None:
-            masks, predicted["mask_overlaps"] = (
-                ListedOverlaps(**predictions.mask_overlaps).lookup(),
-                predictions.mask_overlaps,
-            )
+        if (listed := predictions.mask_overlaps) is not None:
+            masks, predicted["mask_overlaps"] = ListedOverlaps(**listed).lookup(), listed
         elif self.settings.kind == MASKS:
             crowd = objects.crowd.new_zeros(len(truth.masks)).index_copy_(0, objects.shape, objects.crowd)
             masks = partial(mask_iou, predictions.masks, truth.masks, crowd)
@@ -98,15 +90,13 @@ class CocoProtocol(DetectionProtocol[CocoRules]):
         names = [truth.categories[label] for label in chosen]
         scorer = CocoScorer(self.settings, names, len(truth.ids), masks)
         scores = scorer.score(detections, targets, backend)
-        ids = [
-            int(name) if isinstance(name, float) and name.is_integer() else name for name in predictions.category_ids
-        ]
-        trials = replace(scorer, categories=truth.categories), scores.metrics["AP"], rows, objects, ids
+        ids = [int(own) if isinstance(own, float) and own.is_integer() else own for own in predictions.category_ids]
+        whole, repairable = replace(scorer, categories=truth.categories), replace(predictions, category_ids=ids)
         details = self.settings.details() | {"categories": names}
         settings = details | {"kind": self.settings.kind}
         return replace(
             scores,
-            warnings=check_coco(*trials, predictions.gave_corners, backend) + scores.warnings,
+            warnings=check_coco(whole, scores.metrics["AP"], repairable, objects, backend) + scores.warnings,
             details=details | {"detections": len(rows), "summary": summary_text(self.settings, scores.metrics)},
             evidence=Evidence.of("coco", labelled, predicted, settings, ids=truth.ids, **truth.facts),
         )
@@ -125,9 +115,8 @@ class CocoProtocol(DetectionProtocol[CocoRules]):
 
 def _plain_names(truth: CocoTruth) -> list[str]:
     """Without the id that follows a name which several classes share."""
-    return [
-        name.removesuffix(f" ({show(own)})") for name, own in zip(truth.categories, truth.category_ids, strict=True)
-    ]
+    pairs = zip(truth.categories, truth.category_ids, strict=True)
+    return [name.removesuffix(f" ({show(own)})") for name, own in pairs]
 
 
 def _with_gaps(ids: Sequence[Id]) -> list[Id]:

@@ -70,9 +70,8 @@ def summarize(settings: CocoSettings, categories: Sequence[str], precision: Arra
     thresholds, lower_caps = np.array(settings.iou_thresholds), settings.max_detections[:-1]
 
     def by_category(metric: _Metric) -> Array:
-        row = (
-            len(ap) + lower_caps.index(metric.cap) if metric.cap in lower_caps else list(SIZE_RANGES).index(metric.size)
-        )
+        lower = metric.cap in lower_caps
+        row = len(ap) + lower_caps.index(metric.cap) if lower else list(SIZE_RANGES).index(metric.size)
         values = (ap if metric.name.startswith("AP") else recall)[row]
         return _mean(values if metric.threshold is None else values[abs(thresholds - metric.threshold) < 1e-9])
 
@@ -111,7 +110,6 @@ def summary_text(settings: CocoSettings, metrics: Mapping[str, float]) -> str:
         title = "Precision" if name.startswith("AP") else "Recall"
         span = f"{thresholds[0]:.2f}:{thresholds[-1]:.2f}" if threshold is None else f"{threshold:.2f}"
         value = -1 if math.isnan(metrics[name]) else metrics[name]
-        lines.append(
-            f" Average {title:10} ({name[:2]}) @[ IoU={span:9} | area={size:>6} | maxDets={cap:3} ] = {value:.3f}"
-        )
+        where = f"IoU={span:9} | area={size:>6} | maxDets={cap:3}"
+        lines.append(f" Average {title:10} ({name[:2]}) @[ {where} ] = {value:.3f}")
     return "\n".join(lines)

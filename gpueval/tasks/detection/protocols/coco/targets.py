@@ -118,19 +118,13 @@ def _by_own_labels(
     for table, role in ((detections, ""), (objects, TARGETS)):
         if (odd := table.label.frac() != 0).any():
             first = table.where(odd)
-            raise DataError(
-                f"Frame {names[int(first.frame[0])]}{role}: label {float(first.label[0]):g} is no whole number."
-            )
+            raise DataError(f"Frame {names[int(first.frame[0])]}{role}: label {first.label[0]:g} is no whole number.")
     labels, slots = torch.cat([objects.label, detections.label]).long().unique(return_inverse=True)
     absent = torch.ones_like(labels).index_fill_(0, slots[: len(objects)], 0)
     order = absent.argsort(stable=True)
     own, found = order.argsort().index_select(0, slots).split([len(objects), len(detections)])
-    return (
-        replace(detections, label=found),
-        replace(objects, label=own),
-        labels[order].tolist(),
-        int((1 - absent).sum()),
-    )
+    known = int((1 - absent).sum())
+    return replace(detections, label=found), replace(objects, label=own), labels[order].tolist(), known
 
 
 def _tabulate_masks(batch: Batch) -> tuple[CocoDetections, CocoObjects, MaskPairs]:
@@ -184,6 +178,5 @@ def _list_overlaps(detections: CocoDetections, objects: CocoObjects, pairs: Mask
     cell, width = touching - first_pair[frame], first_object.diff()[frame]
     rows, targets = first_row[frame] + cell // width, first_object[frame] + cell % width
     area = detections.shape[rows]
-    return ListedOverlaps(
-        rows, targets, shared / torch.where(objects.crowd[targets], area, area + objects.shape[targets] - shared)
-    )
+    whole = torch.where(objects.crowd[targets], area, area + objects.shape[targets] - shared)
+    return ListedOverlaps(rows, targets, shared / whole)

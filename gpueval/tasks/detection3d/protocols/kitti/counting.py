@@ -62,9 +62,8 @@ def count_slots(matches: Matches, detections: KittiDetections, labels: KittiLabe
 def _sums_at(admitted: Tensor, matches: Matches, weights: Tensor) -> Tensor:
     """Each of the int64 weights [., pairs, difficulties], summed over the pairs that are matched in each slot."""
     stride = 2 * NEVER
-    lists = torch.arange(0, admitted.shape[:2].numel() * stride, stride, device=admitted.device).view(
-        admitted.shape[:2]
-    )
+    count = admitted.shape[:2].numel()
+    lists = torch.arange(0, count * stride, stride, device=admitted.device).view(admitted.shape[:2])
     # Each list ends in a spare slot, which takes the matches that begin or end after its last threshold.
     keys = pad(admitted, (0, 1), value=NEVER + 1).add_(lists[:, :, None]).flatten()
     spans = torch.stack([matches.since, matches.until]).add_(lists.index_select(0, matches.contest))

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from gpueval.errors import DataError
-from gpueval.limits import require_frame_sizes
+from gpueval.limits import require_at_most, require_frame_sizes
 from gpueval.ops.groups import by_falling_score, chunked_pairs, columns_at, joined, narrowed, rank_within
 from gpueval.ops.iou import image_overlaps
 from gpueval.ops.matching import NEVER, match_by_label
@@ -53,16 +52,14 @@ def match(
     ranking = by_falling_score(detections.score)
     ranks = torch.empty_like(ranking).scatter_(0, ranking, torch.arange(len(ranking), device=ranking.device))
     limits = Limits.of(categories, labels.device)
-    within, small = limits.within_difficulty(labels), limits.too_small(detections)
+    within, small, rules = limits.within_difficulty(labels), limits.too_small(detections), (limits, ids, backend)
     if labels.device.type != "cpu" or len(labels) <= _CPU_LABELS:
-        return Matches(
-            limits, within, small, ranking, *_match(detections, labels, within, small, ranks, limits, ids, backend)
-        )
+        return Matches(limits, within, small, ranking, *_match(detections, labels, within, small, ranks, *rules))
 
     parts, forgiven = [], torch.zeros_like(ranks, dtype=torch.bool)
     for rows, own in _runs_of_frames(detections.frame, labels.frame):
         part = detections.take(rows), labels.take(own), within[own], small[rows], ranks[rows]
-        forgiven[rows], contest, label, *others = _match(*part, limits, ids, backend)
+        forgiven[rows], contest, label, *others = _match(*part, *rules)
         parts.append((contest, own[label], *others))
     contest, _, rank, *_ = columns = [torch.cat(column) for column in zip(*parts, strict=True)]
     order = narrowed(contest * len(ranks) + rank, len(categories) * len(TESTS) * len(ranks)).argsort(stable=True)
@@ -136,16 +133,7 @@ def _candidates(
         kept = ((image > strict) | (in_space[0] > loose)).nonzero().squeeze(1)
         found.append((label[kept], detection[kept], torch.cat([image[None, kept], columns_at(in_space, kept)])))
         if sum(len(rows) for rows, _, _ in found) > _OVERLAPS_PER_FRAME:
-            _require_no_pile(labels.frame[torch.cat([rows for rows, _, _ in found])].sort().values, ids)
+            frames = labels.frame[torch.cat([rows for rows, _, _ in found])].sort().values
+            require_at_most(_OVERLAPS_PER_FRAME, frames, ids, "pairs of a label and a detection that overlap")
     label, detection, overlaps = joined(found)
     return label, detection, overlaps, cover
-
-
-def _require_no_pile(frames: Tensor, ids: Sequence[object]) -> None:
-    """`frames` rises, and has an entry for each pair that overlaps."""
-    later = frames[_OVERLAPS_PER_FRAME:]
-    if len(piled := later[later == frames[: len(later)]]):
-        raise DataError(
-            f"Frame {ids[int(piled[0])]} has over {_OVERLAPS_PER_FRAME:,} pairs of a label and a detection that "
-            "overlap, which is the limit. Apply NMS or a score threshold first."
-        )

@@ -1,15 +1,13 @@
 """KITTI's metrics, named `<class>/<overlap>@<threshold>/<difficulty>/<R40 or R11>`."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from itertools import product
 
 import numpy as np
-from numpy.typing import NDArray
 
 from gpueval.structures.evidence import Evidence
 from gpueval.structures.kitti import KittiDetections, KittiLabels
-from gpueval.structures.scores import Curve, Layout, Scores
+from gpueval.structures.scores import Curve, Floats, Layout, Scores
 from gpueval.structures.tables import GroundTruth
 from gpueval.tasks.base import BaseProtocol
 from gpueval.tasks.detection3d.checks import Survey, slot_warnings, survey
@@ -23,15 +21,15 @@ from gpueval.tasks.detection3d.protocols.kitti.rules import (
     SLOTS,
     STRICT,
     TESTS,
-    USUAL_CATEGORIES,
 )
 
 
-class KittiScorer:
-    """Tables in, scores out. Frames may lie in any order, and `ids[frame]` names them in messages."""
+class KittiProtocol(BaseProtocol[KittiRules]):
+    convention = "devkit"
 
-    def __init__(self, categories: Sequence[str] = USUAL_CATEGORIES) -> None:
-        self.categories = list(categories)
+    def __init__(self, options: KittiRules) -> None:
+        super().__init__(options)
+        self.categories, self.headline = options.categories, _headline(options.categories, "3d")
 
     def measure(
         self, detections: KittiDetections, labels: KittiLabels, ids: Sequence[object], backend: str
@@ -39,11 +37,11 @@ class KittiScorer:
         matches = match(detections, labels, self.categories, ids, backend)
         return count_slots(matches, detections, labels, backend), survey(detections, labels, matches.small)
 
-    def score(self, detections: KittiDetections, labels: KittiLabels, ids: Sequence[object], backend: str) -> Scores:
-        slots, found = self.measure(detections, labels, ids, backend)
+    def score(self, truth: GroundTruth[KittiLabels], predictions: KittiDetections, backend: str) -> Scores:
+        slots, found = self.measure(predictions, truth.rows, truth.ids, backend)
         metrics: dict[str, float] = {}
         curves: dict[str, Curve] = {}
-        rows: list[tuple[str, list[str | None]]] = []
+        rows = []
         columns = list(product(("R40", "R11"), DIFFICULTIES))
         for name, precision, scores in self._rows(slots, found.reported):
             averages = average_precision(precision)
@@ -56,18 +54,15 @@ class KittiScorer:
                 }
             rows.append((name.replace("/", " "), [f"{name}/{difficulty}/{points}" for points, difficulty in columns]))
 
-        headline = self.headline(next(overlap for overlap in ("3d", "bev", "bbox") if overlap in found.reported))
+        overlap = next(name for name in reversed(OVERLAPS) if name in found.reported)
+        headline, settings = _headline(self.categories, overlap), {"categories": self.categories, "overlap": overlap}
         layout = Layout("AP", [f"{points} {difficulty}" for points, difficulty in columns], rows)
         warnings = found.warnings(self.categories) + slot_warnings(slots, self.categories, found.reported)
-        return Scores({headline: metrics[headline]} | metrics, curves, [layout], warnings)
+        facts, details = truth.facts | {"ids": list(map(str, truth.ids))}, {"detections": len(predictions)}
+        evidence = Evidence.of("kitti", {"labels": truth.rows}, {"detections": predictions}, settings, **facts)
+        return Scores({headline: metrics[headline]} | metrics, curves, [layout], warnings, details, evidence)
 
-    def headline(self, overlap: str) -> str:
-        """What KITTI ranks by, for the first class."""
-        return f"{row_name(self.categories[0], overlap, STRICT)}/moderate/R40"
-
-    def _rows(
-        self, slots: Slots, reported: Sequence[str]
-    ) -> Iterator[tuple[str, NDArray[np.float64], NDArray[np.float64]]]:
+    def _rows(self, slots: Slots, reported: Sequence[str]) -> Iterator[tuple[str, Floats, Floats]]:
         for index, category in enumerate(self.categories):
             for test, (overlap, level) in enumerate(TESTS):
                 if overlap in reported:
@@ -76,22 +71,10 @@ class KittiScorer:
                 yield row_name(category, "aos", STRICT), slots.orientation[index, 0], slots.score[index, 0]
 
 
+def _headline(categories: Sequence[str], overlap: str) -> str:
+    """What KITTI ranks by, for the first class."""
+    return f"{row_name(categories[0], overlap, STRICT)}/moderate/R40"
+
+
 def row_name(category: str, overlap: str, level: int) -> str:
     return f"{category}/{overlap}@{MIN_OVERLAPS[category][level]:.2f}"
-
-
-class KittiProtocol(BaseProtocol[KittiRules]):
-    convention = "devkit"
-
-    def __init__(self, options: KittiRules) -> None:
-        super().__init__(options)
-        self.scorer = KittiScorer(options.categories)
-        self.headline = self.scorer.headline("3d")
-
-    def score(self, truth: GroundTruth[KittiLabels], predictions: KittiDetections, backend: str) -> Scores:
-        scores = self.scorer.score(predictions, truth.rows, truth.ids, backend)
-        overlap = next(name for name in OVERLAPS if self.scorer.headline(name) == next(iter(scores.metrics)))
-        settings = {"categories": self.options.categories, "overlap": overlap}
-        facts = truth.facts | {"ids": list(map(str, truth.ids))}
-        evidence = Evidence.of("kitti", {"labels": truth.rows}, {"detections": predictions}, settings, **facts)
-        return replace(scores, details={"detections": len(predictions)}, evidence=evidence)

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from gpueval.structures.joints import COUNT
-from gpueval.structures.scores import Array
-from gpueval.tasks.pose.protocols.posetrack.scene import CLOSE, ratio
+from gpueval.structures.scores import Array, ratio
+from gpueval.tasks.pose.protocols.posetrack.scene import CLOSE
 from gpueval.tasks.pose.protocols.posetrack.timeline import Timeline, run_heads
 
 

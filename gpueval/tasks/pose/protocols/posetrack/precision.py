@@ -11,8 +11,8 @@ from gpueval.ops.groups import by_falling_score
 from gpueval.ops.pose_matching import assign_poses
 from gpueval.structures.joints import COUNT, JOINTS
 from gpueval.structures.poses import Poses
-from gpueval.structures.scores import IGNORED, TRUE_POSITIVE, Array, Curve
-from gpueval.tasks.pose.protocols.posetrack.scene import CLOSE, Scene, View, ratio, to_host
+from gpueval.structures.scores import IGNORED, TRUE_POSITIVE, Array, Curve, ratio
+from gpueval.tasks.pose.protocols.posetrack.scene import CLOSE, Scene, View, to_host
 
 
 @dataclass(frozen=True)

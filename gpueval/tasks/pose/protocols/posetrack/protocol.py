@@ -1,14 +1,14 @@
 """From poses to PoseTrack's metrics."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import cast
 
 import numpy as np
 
 from gpueval.errors import counted, listing
 from gpueval.limits import require_frame_sizes
-from gpueval.structures.evidence import Evidence
+from gpueval.structures.evidence import Evidence, Tables
 from gpueval.structures.joints import COUNT, GROUPS, JOINTS
 from gpueval.structures.poses import Poses, Truth
 from gpueval.structures.scores import Array, Departure, Layout, Scores
@@ -22,67 +22,75 @@ from gpueval.tasks.pose.protocols.posetrack.precision import average_precision, 
 from gpueval.tasks.pose.protocols.posetrack.scene import Scene, View
 from gpueval.tasks.pose.protocols.posetrack.timeline import Timeline
 
-
-@dataclass(frozen=True)
-class Convention:
-    """The quirks of the references that change a number."""
-
-    drops_last_frame: bool  # poseval's MOTA leaves out the last frame of each sequence
-    counts_dummies: bool  # and counts one miss and one false positive for a frame with nobody on one side
-    misses_whole_sequence: bool  # the kit's HOTA misses every joint of the sequence for a frame without predictions
-
-
-CONVENTIONS = {"official": Convention(True, True, True), "corrected": Convention(False, False, False)}
 _CORRECT = "convention='corrected' (--convention) counts every frame truly, each sequence's last included."
 _OUTLYING = 3  # a joint this far below the mean takes 0.2 off it
 
 
-@dataclass(frozen=True)
-class PoseTrackScorer:
-    kit: bool  # PoseTrack21: AP by the kit's rules, and HOTA
-    convention: str = "official"
-    joint_threshold: float | None = None  # tracking leaves out the predicted joints that score less
+class PoseTrackProtocol(BaseProtocol[PoseTrackRules]):
+    """The official convention keeps three quirks of the references, which `clear_frames` and `with_kit_fault` name."""
 
-    @property
-    def ap_without_truth(self) -> float:
-        """Of a joint that is predicted and never labelled."""
-        return 0.0 if self.kit else math.nan
+    headline = "mAP"
 
-    def score(self, poses: Poses, truth: Truth, backend: str, tracking: bool = True) -> Scores:
+    def __init__(self, options: PoseTrackRules) -> None:
+        super().__init__(options)
+        self.kit, self.official = options.kit, self.convention == "official"
+        self.ap_without_truth = 0.0 if self.kit else math.nan  # of a joint that is predicted and never labelled
+
+    def needs(self) -> dict[str, object]:
+        return {"by_flag": self.kit, "least_score": self.options.joint_threshold}
+
+    def judge(self, truth: GroundTruth[Truth]) -> list[str]:
+        return [] if self.official else [Departure()]
+
+    def score(self, truth: GroundTruth[Truth], predictions: Poses, backend: str) -> Scores:
+        own, sequences = truth.rows, len(cast(list[str], truth.facts["sequences"]))
+        require_frame_sizes(predictions.frame, own.people.frame, own.names)
+        scores = self.measure(predictions, own, backend)
+        totals = [name for name in scores.metrics if "/" not in name]
+        names = zip(["AP", *totals[1:]], totals, strict=True)
+        rows = [(name, [*(f"{name}/{group}" for group in GROUPS), total]) for name, total in names]
+        # The title has the frames; the table's corner adds the sequences, which tell the versions of the labels apart.
+        layout = Layout(counted(sequences, "sequences"), [*GROUPS, "Total"], rows, decimals=1)
+        polygons = {"offsets": own.polygon_offsets, "corners": own.corners}
+        labels: Tables = {"frames": own.frames, "people": own.people, "polygons": polygons}
+        settings = {"kit": self.kit, "convention": self.convention}
+        # The threshold is tuned for each model and leaves mAP alone, so results that differ in it can be compared.
+        facts = truth.facts | {"joint_threshold": self.options.joint_threshold, "names": own.names}
+        evidence = Evidence.of("posetrack", labels, {"poses": predictions}, settings, **facts)
+        details = {"sequences": sequences, "poses": len(predictions)}
+        warnings = check_poses(predictions) + scores.warnings
+        return Scores(scores.metrics, scores.curves, [layout], warnings, details, evidence)
+
+    def measure(self, poses: Poses, truth: Truth, backend: str, tracking: bool = True) -> Scores:
         scene, scores = Scene.measure(poses, truth, backend), Scores({}, {}, [])
         view = scene.view(self.kit)
         self._add_precision(scores, scene, view, backend)
         if tracking:
             self._add_tracking(scores, self.timelines(scene, view), truth)
 
-        names = [name for name in scores.metrics if "/" not in name]
-        rows: list[tuple[str, list[str | None]]] = [
-            (name, [*(f"{name}/{group}" for group in GROUPS), total])
-            for total, name in zip(names, ["AP", *names[1:]], strict=True)
-        ]
-        scores.layouts.append(Layout("", [*GROUPS, "Total"], rows, decimals=1))
         return scores
 
     def timelines(self, scene: Scene, view: View) -> list[Timeline]:
         """The one for CLEAR, and with the kit one for HOTA. `view` is that of AP."""
-        least = self.joint_threshold
-        rules = (False, True) if self.kit else (False,)
+        least, rules = self.options.joint_threshold, (False, True) if self.kit else (False,)
         views = [view if kit == self.kit and least is None else scene.view(kit, least) for kit in rules]
         return Timeline.of_views(scene, views)
 
     def clear_frames(self, timeline: Timeline) -> tuple[Array, Array]:
-        """Masks of the frames that MOTA counts, and of those among them that count as a dummy."""
-        quirks = CONVENTIONS[self.convention]
-        frames = timeline.scored & ~last_frames(timeline) if quirks.drops_last_frame else timeline.scored
+        """Masks of the frames that MOTA counts, and of those among them that count as a dummy.
+
+        poseval leaves out each sequence's last frame, and takes one with nobody on one side for a dummy.
+        """
+        frames = timeline.scored & ~last_frames(timeline) if self.official else timeline.scored
         one_sided = (timeline.truth.per_frame == 0) | (timeline.poses.per_frame == 0)
-        return frames, frames & one_sided & quirks.counts_dummies
+        return frames, frames & one_sided & self.official
 
     def with_kit_fault(self, counts: HotaCounts, timeline: Timeline) -> tuple[HotaCounts, Array]:
         """The counts under the convention, and a mask of the frames that each miss their whole sequence."""
         sequences = len(counts.objects)
         predicted = np.bincount(timeline.sequence, timeline.poses.per_frame, sequences) > 0
         empty = (timeline.truth.per_frame > 0) & (timeline.poses.per_frame == 0) & predicted[timeline.sequence]
-        empty &= CONVENTIONS[self.convention].misses_whole_sequence
+        empty &= self.official
         objects = counts.objects * (1 + np.bincount(timeline.sequence[empty], minlength=sequences))[:, None]
         np.subtract.at(objects, timeline.sequence[empty], timeline.truth.joints_per_frame[empty])
         return replace(counts, objects=objects), empty
@@ -173,35 +181,3 @@ def defined_mean(values: Array) -> float:
 def _frames(mask: Array) -> str:
     count = int(mask.sum())
     return "1 frame has" if count == 1 else f"{count:,} frames have"
-
-
-class PoseTrackProtocol(BaseProtocol[PoseTrackRules]):
-    headline = "mAP"
-
-    def needs(self) -> dict[str, object]:
-        return {"by_flag": self.options.kit, "least_score": self.options.joint_threshold}
-
-    def judge(self, truth: GroundTruth[Truth]) -> list[str]:
-        return [] if self.convention == "official" else [Departure()]
-
-    def score(self, truth: GroundTruth[Truth], predictions: Poses, backend: str) -> Scores:
-        own, sequences = truth.rows, len(cast(list[str], truth.facts["sequences"]))
-        require_frame_sizes(predictions.frame, own.people.frame, own.names)
-        scores = PoseTrackScorer(self.options.kit, self.convention, self.options.joint_threshold).score(
-            predictions, own, backend
-        )
-        # The title has the frames; the table's corner adds the sequences, which tell the versions of the labels apart.
-        scores.layouts[0] = replace(scores.layouts[0], corner=counted(sequences, "sequences"))
-        polygons = {"offsets": own.polygon_offsets, "corners": own.corners}
-        evidence = Evidence.of(
-            "posetrack",
-            {"frames": own.frames, "people": own.people, "polygons": polygons},
-            {"poses": predictions},
-            {"kit": self.options.kit, "convention": self.convention},
-            # The threshold is tuned for each model and leaves mAP alone, so results that differ in it can be compared.
-            joint_threshold=self.options.joint_threshold,
-            names=own.names,
-            **truth.facts,
-        )
-        details: dict[str, object] = {"sequences": sequences, "poses": len(predictions)}
-        return replace(scores, warnings=check_poses(predictions) + scores.warnings, details=details, evidence=evidence)

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -112,11 +111,6 @@ def to_host(*tensors: Tensor) -> list[Array]:
     raw = [tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8) for tensor in flat]
     parts = dict(zip(order, torch.cat(raw).cpu().split([len(part) for part in raw]), strict=True))
     return [parts[place].view(tensor.dtype).view(tensor.shape).numpy() for place, tensor in enumerate(tensors)]
-
-
-def ratio(top: Array, bottom: Array) -> Array:
-    """NaN where the denominator is 0."""
-    return np.asarray(top / np.where(bottom == 0, np.nan, bottom))
 
 
 def _with_spare(side: Poses) -> Tensor:
