@@ -151,7 +151,7 @@ def _name_of_files(path: Path) -> str:
     return next(part for part in path.absolute().parts[::-1] if not re.fullmatch(r"Main|VOC\d+|data|baseline", part))
 
 
-def _name_of(model: Any) -> str:
+def _name_of(model: object) -> str:
     owner = model if module_of(model) is None else module_of(model)
     return str(getattr(owner, "__name__", type(owner).__name__))
 

@@ -32,6 +32,6 @@ def unshielded() -> Iterator[None]:
         yield
 
 
-def as_users(function: Callable[..., Any] | None) -> Callable[..., Any] | None:
+def as_users(function: Callable[..., object] | None) -> Callable[..., Any] | None:
     """One of the user's own steps, such as `preprocess`."""
     return None if function is None else unshielded()(function)

@@ -58,7 +58,7 @@ class Evaluator:
         classes: Classes | None = None,
         distributed: bool = True,
         name: str = "model",
-        **options: Any,
+        **options: object,
     ) -> None:
         entry = find_benchmark(benchmark)
         valid = [name for name in entry.options(with_model=False) if name not in entry.dataset.declared()]
@@ -132,7 +132,7 @@ class Evaluator:
         return tables
 
 
-def _device_of(prediction: Any) -> torch.device:
+def _device_of(prediction: object) -> torch.device:
     values = prediction.values() if isinstance(prediction, Mapping) else ()
     return next((value.device for value in values if isinstance(value, Tensor) and value.is_cuda), torch.device("cpu"))
 

@@ -113,7 +113,7 @@ def number(wanted: str = "a number", fits: Callable[[float], bool] = lambda _: T
 def numbers(wanted: str, fits: Callable[[tuple[float, ...]], bool], separators: str = ",") -> Kind:
     """One number or several, which are kept as a tuple."""
 
-    def clean(given: Any) -> tuple[float, ...] | None:
+    def clean(given: object) -> tuple[float, ...] | None:
         # By way of the shortest decimals, so that a float32 0.55 means 0.55.
         items: list[Any] = list(given) if isinstance(given, Iterable) and getattr(given, "ndim", None) != 0 else [given]
         items = [own.numpy() if hasattr(own, "numpy") else own for own in items]

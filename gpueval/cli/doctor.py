@@ -34,7 +34,7 @@ from gpueval.version import __version__
 _CAPABILITIES = (60, 61, 62, 70, 72, 75, 80, 86, 87, 89, 90, 100, 120)
 
 
-def check_data_set(benchmark: str, root: str | None = None, split: str | None = None, **options: Any) -> int:
+def check_data_set(benchmark: str, root: str | None = None, split: str | None = None, **options: object) -> int:
     """Read the ground truth, and look for every file that a model would be given."""
     entry = find_benchmark(benchmark)
     opened = Pipeline.of(entry, options, entry.options(with_model=False)).open(Settings(root=root, split=split))

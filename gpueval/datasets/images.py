@@ -44,8 +44,8 @@ def require_images(paths: Sequence[Path], advice: str = "Running a model needs e
 class ImageFiles(Dataset[Any]):
     """Each file's RGB pixels, as `prepare` returns them."""
 
-    def __init__(self, paths: Sequence[Path], prepare: Callable[[Image], Any]) -> None:
+    def __init__(self, paths: Sequence[Path], prepare: Callable[[Image], object]) -> None:
         self.paths, self.prepare = paths, prepare
 
-    def __getitem__(self, index: int) -> Any:
+    def __getitem__(self, index: int) -> object:
         return self.prepare(read_rgb(self.paths[index]))

@@ -27,7 +27,7 @@ BOXES, SCORES, LABELS = Field("boxes", (4,)), Field("scores"), Field("labels")
 
 
 def from_dicts(
-    outputs: Sequence[Any], frames: Sequence[int], names: Sequence[object], device: torch.device
+    outputs: Sequence[object], frames: Sequence[int], names: Sequence[object], device: torch.device
 ) -> Detections:
     """One {boxes, scores, labels} for each of `frames`, with no host read. `names[frame]` is for messages.
 
@@ -41,7 +41,7 @@ def from_dicts(
 
 
 def dict_columns(
-    dicts: Sequence[Any], fields: Sequence[Field], frames: Sequence[int], places: Sequence[str], device: torch.device
+    dicts: Sequence[object], fields: Sequence[Field], frames: Sequence[int], places: Sequence[str], device: torch.device
 ) -> list[Tensor]:
     """Each row's frame, then a float64 copy of each field, with no host read. Messages start with the dict's place.
 
@@ -61,7 +61,7 @@ def send(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.to(device)
 
 
-def as_tensor(value: Any, what: str) -> Tensor:
+def as_tensor(value: object, what: str) -> Tensor:
     if isinstance(value, Tensor):
         return value if type(value) is Tensor and not value.requires_grad else value.detach().as_subclass(Tensor)
     try:
@@ -107,7 +107,7 @@ def require_finite(detections: Detections, names: Sequence[object]) -> None:
         )
 
 
-def _columns(one: Any, fields: Sequence[Field], place: str) -> list[Tensor]:
+def _columns(one: object, fields: Sequence[Field], place: str) -> list[Tensor]:
     if not isinstance(one, Mapping):
         raise _lacking(fields, place, f"a {type(one).__name__}")
     # torchvision's BoundingBoxes say which form they have.
@@ -163,7 +163,7 @@ class Batch:
     def annotated(self, *fields: Field) -> list[Tensor]:
         return self._columns(self.targets, "targets", fields)
 
-    def _columns(self, dicts: Sequence[Any], name: str, fields: Sequence[Field]) -> list[Tensor]:
+    def _columns(self, dicts: Sequence[object], name: str, fields: Sequence[Field]) -> list[Tensor]:
         return dict_columns(dicts, fields, self.frames, [f"{name}[{i}]" for i in range(len(dicts))], self.device)
 
 

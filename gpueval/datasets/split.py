@@ -38,7 +38,7 @@ class Split(ABC, Generic[AnyMovable]):
     missing_is_empty = False
     shares_ids = False  # with the other splits, whose result files then have the same names
 
-    def is_own_form(self, given: Any) -> bool:
+    def is_own_form(self, given: object) -> bool:
         """Whether `read` takes these predictions. Others are a model's outputs, one for each frame."""
         return isinstance(given, str | os.PathLike)
 
@@ -92,7 +92,7 @@ class Split(ABC, Generic[AnyMovable]):
         return [range(self.scored), range(len(self.ids))]
 
 
-def pair_frames(split: Split[Any], given: Any) -> Noted[dict[int, Any]]:
+def pair_frames(split: Split[Any], given: object) -> Noted[dict[int, Any]]:
     """Each scored frame's output, by id: from a mapping, or a list whose dicts have one. Other lists go by position."""
     if isinstance(given, Mapping):
         return _by_id(split, list(given), list(given.values()))

@@ -15,7 +15,7 @@ def read_json(path: Path) -> bytes:
     return read_bytes(path).removeprefix(codecs.BOM_UTF8)
 
 
-def decode(text: bytes, shape: Any, path: Path, wanted: str) -> Any:
+def decode(text: bytes, shape: object, path: Path, wanted: str) -> Any:
     try:
         return msgspec.json.decode(text, type=shape, strict=False)
     except msgspec.ValidationError as error:
@@ -28,7 +28,7 @@ def decode(text: bytes, shape: Any, path: Path, wanted: str) -> Any:
         raise DataError(f"{place}: {error}. It must be whole UTF-8 JSON, with no NaN or Infinity.") from None
 
 
-def convert(content: Any, shape: Any, source: str, wanted: str) -> Any:
+def convert(content: object, shape: object, source: str, wanted: str) -> Any:
     """As `decode`, for objects that may hold arrays and tensors."""
     try:
         try:
@@ -40,5 +40,5 @@ def convert(content: Any, shape: Any, source: str, wanted: str) -> Any:
         raise DataError(f"{source}: {error}. Expected {wanted}.") from None
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     return value.tolist() if hasattr(value, "tolist") else str(value)

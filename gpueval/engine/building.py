@@ -69,7 +69,7 @@ def _settings(config: Config | None) -> dict[str, Any]:
     return settings
 
 
-def _call(build: Callable[..., Any], name: str, settings: dict[str, Any]) -> Any:
+def _call(build: Callable[..., object], name: str, settings: dict[str, object]) -> Any:
     try:
         with contextlib.suppress(ValueError):  # a compiled function, such as OpenCV's, has no signature
             inspect.signature(build).bind(**settings)
@@ -78,7 +78,7 @@ def _call(build: Callable[..., Any], name: str, settings: dict[str, Any]) -> Any
     return build(**settings)
 
 
-def _with_weights(model: Any, path: Path | None) -> Any:
+def _with_weights(model: object, path: Path | None) -> Any:
     if path is not None:
         if not isinstance(model, nn.Module):
             raise ModelError(f"A checkpoint needs a torch.nn.Module to load into, not a {type(model).__name__}.")
@@ -86,7 +86,9 @@ def _with_weights(model: Any, path: Path | None) -> Any:
     return model
 
 
-def _fitted(build: Callable[..., Any], name: str, settings: dict[str, Any], usual_classes: int, path: Path) -> Any:
+def _fitted(
+    build: Callable[..., object], name: str, settings: dict[str, object], usual_classes: int, path: Path
+) -> Any:
     """Build for as many classes as the checkpoint has, unless the config says how many."""
     weights, model = read_weights(path), _call(build, name, settings)
     if "num_classes" not in settings and (count := class_count(model, usual_classes, weights)) != usual_classes:
@@ -95,7 +97,7 @@ def _fitted(build: Callable[..., Any], name: str, settings: dict[str, Any], usua
     return model
 
 
-def _ssd300(path: Path | None, settings: dict[str, Any]) -> Any:
+def _ssd300(path: Path | None, settings: dict[str, object]) -> Any:
     if path is not None:
         return _fitted(SSD300, "ssd300", settings, 21, path)
     warnings.warn("ssd300 has random weights, because no checkpoint was given.", GpuevalWarning, stacklevel=3)
@@ -113,7 +115,7 @@ def _siamrpn(path: Path | None, config: Config | None) -> Any:
     return _with_weights(model, path)
 
 
-def _torchvision(name: str, path: Path | None, settings: dict[str, Any]) -> Any:
+def _torchvision(name: str, path: Path | None, settings: dict[str, object]) -> Any:
     from torchvision import models
 
     require_choice("torchvision detector", name, models.list_models(models.detection))
@@ -133,7 +135,7 @@ def _torchvision(name: str, path: Path | None, settings: dict[str, Any]) -> Any:
     return model
 
 
-def _huggingface(name: str, settings: dict[str, Any]) -> Any:
+def _huggingface(name: str, settings: dict[str, object]) -> Any:
     try:
         from transformers import AutoModelForObjectDetection
     except ImportError as error:
@@ -147,7 +149,7 @@ def _huggingface(name: str, settings: dict[str, Any]) -> Any:
     return model
 
 
-def load_processor(name: str, **settings: Any) -> Any:
+def load_processor(name: str, **settings: object) -> object:
     from transformers import AutoImageProcessor
 
     try:

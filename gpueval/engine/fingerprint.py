@@ -19,7 +19,7 @@ from gpueval.files import read_bytes
 _DEPTH = 4  # of attributes and closures, which can lead anywhere
 
 
-def fingerprint(value: Any) -> str:
+def fingerprint(value: object) -> str:
     """Covers weights, arrays, numbers, class names and functions' code.
 
     Strings are left out, because those that an object holds are mostly paths and devices.
@@ -30,7 +30,7 @@ def fingerprint(value: Any) -> str:
     return digest.hexdigest()[:16]
 
 
-def describe_setting(value: Any) -> str:
+def describe_setting(value: object) -> str:
     """A plain value stands for itself, and a file's name for its content."""
     if isinstance(value, str | os.PathLike):
         with contextlib.suppress(DataError):
@@ -39,7 +39,7 @@ def describe_setting(value: Any) -> str:
     return str(value) if plain else fingerprint(value)
 
 
-def modules_in(value: Any, depth: int = 2) -> Iterator[nn.Module]:
+def modules_in(value: object, depth: int = 2) -> Iterator[nn.Module]:
     """The modules that a model is or holds, as a function holds one in its closure."""
     if isinstance(value, nn.Module):
         yield value
@@ -49,7 +49,7 @@ def modules_in(value: Any, depth: int = 2) -> Iterator[nn.Module]:
             yield from modules_in(member, depth - 1) if callable(member) else ()
 
 
-def _parts(value: Any, depth: int, seen: dict[int, Any]) -> Iterator[bytes]:
+def _parts(value: object, depth: int, seen: dict[int, Any]) -> Iterator[bytes]:
     if isinstance(value, int | float | np.number):
         yield f"{value},".encode()
     elif isinstance(value, Tensor):
@@ -65,7 +65,7 @@ def _parts(value: Any, depth: int, seen: dict[int, Any]) -> Iterator[bytes]:
             yield from _parts(member, depth - (not isinstance(value, Mapping | list | tuple)), seen)
 
 
-def _members(value: Any) -> list[Any]:
+def _members(value: object) -> list[object]:
     if isinstance(value, nn.Module):
         return [*value.state_dict().values(), *(_public(part) for part in value.modules())]
     if isinstance(value, FunctionType):
@@ -83,6 +83,6 @@ def _members(value: Any) -> list[Any]:
     return _public(value)
 
 
-def _public(value: Any) -> list[Any]:
+def _public(value: object) -> list[object]:
     attributes = getattr(value, "__dict__", {})
     return [member for name, member in attributes.items() if not name.startswith("_") and name != "training"]

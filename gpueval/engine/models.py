@@ -4,7 +4,6 @@ import contextlib
 import inspect
 from collections.abc import Iterable, Iterator
 from itertools import chain
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -17,24 +16,24 @@ CLASS_NAMES = "_gpueval_classes"
 _MODE_NAMES = ("mode", "flag", "train", "training", "is_train", "is_training")
 
 
-def unwrap(model: Any) -> Any:
+def unwrap(model: object) -> object:
     """The model inside DDP, whose forward pass would wait for ranks that have fewer batches."""
     inner = getattr(model, "_orig_mod", model)  # torch.compile's wrapper
     return unwrap(inner.module) if isinstance(inner, nn.parallel.DistributedDataParallel | nn.DataParallel) else model
 
 
-def module_of(model: Any) -> nn.Module | None:
+def module_of(model: object) -> nn.Module | None:
     """The module behind a module, its compiled form or one of its bound methods."""
     owner = getattr(model, "__self__", model)
     return getattr(owner, "_orig_mod", owner) if isinstance(owner, nn.Module) else None
 
 
-def devices_of(model: Any) -> set[torch.device]:
+def devices_of(model: object) -> set[torch.device]:
     module = module_of(model)
     return set() if module is None else {tensor.device for tensor in chain(module.parameters(), module.buffers())}
 
 
-def input_dtype(model: Any) -> torch.dtype:
+def input_dtype(model: object) -> torch.dtype:
     """The precision of the weights, so that a model converted with `.half()` gets inputs that it accepts."""
     module = module_of(model)
     floats = (p.dtype for p in (() if module is None else module.parameters()) if p.is_floating_point())
@@ -42,7 +41,7 @@ def input_dtype(model: Any) -> torch.dtype:
 
 
 @contextlib.contextmanager
-def borrowed(model: Any, device: torch.device) -> Iterator[None]:
+def borrowed(model: object, device: torch.device) -> Iterator[None]:
     """Eval mode on `device`, without gradients. A model that is spread over several devices stays where it is."""
     with contextlib.ExitStack() as restore:
         # Not inference mode: a tensor that the model caches there could never be trained through.

@@ -4,7 +4,6 @@ import platform
 import sys
 import textwrap
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 
@@ -15,7 +14,7 @@ from gpueval.version import __version__
 _LIBRARIES = ("torch", "triton", "torchvision", "transformers", "numpy", "cv2")
 
 
-def provenance(device: torch.device, backend: str) -> dict[str, Any]:
+def provenance(device: torch.device, backend: str) -> dict[str, object]:
     """A result's `device`, `backend` and `versions`. Ask after scoring, when "auto" has settled."""
     loaded = {name: module for name in _LIBRARIES if (module := sys.modules.get(name))}
     versions = {"gpueval": __version__, "python": platform.python_version()}

@@ -155,7 +155,7 @@ class Watch:
         if self._failure is not None:
             raise self._failure
 
-    def exchange(self, value: Any, last: bool = False) -> list[Any]:
+    def exchange(self, value: object, last: bool = False) -> list[Any]:
         """Every rank's value, once all have given one. Raises instead if any fails first."""
         self.check()
         self._outbox.put(_Post(value, last))

@@ -53,7 +53,7 @@ class Stopwatch:
         self._events.clear()
         return self._seconds
 
-    def _mark(self) -> Any:
+    def _mark(self) -> object:
         event = torch.cuda.Event(enable_timing=True)
         event.record(torch.cuda.current_stream(self.device))
         return event

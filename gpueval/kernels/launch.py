@@ -37,7 +37,7 @@ class Launch:
         with torch.cuda.device_of(self.arguments[0]):
             self.kernel[(self.programs,)](*self.arguments, **self.constants, **_OPTIONS)
 
-    def compile(self, capability: int) -> Any:
+    def compile(self, capability: int) -> object:
         """Compile for a CUDA compute capability such as 61, exactly as the launch would."""
         types = [mangle_type(argument) for argument in self.arguments] + ["constexpr"] * len(self.constants)
         source = ASTSource(self.kernel, dict(zip(self.kernel.arg_names, types, strict=True)), self.constants)
@@ -58,7 +58,7 @@ def recorded_launches() -> Iterator[list[Launch]]:
         _recording = None
 
 
-def launch(kernel: Any, programs: int, *arguments: torch.Tensor | int, **constants: Any) -> None:
+def launch(kernel: object, programs: int, *arguments: torch.Tensor | int, **constants: object) -> None:
     """Run `programs` instances of a kernel. The first argument is a tensor and decides the device.
 
     Python floats are not accepted, because Triton rounds them to float32: pass them in a tensor.

@@ -4,7 +4,6 @@ Bit b of `bits[w, r]` says whether row r clashes with the row of rank 32 * w + b
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import triton
@@ -105,8 +104,8 @@ def suppress(
     counts: Tensor,
     largest: int,
     threshold: Tensor,
-    load: Any,
-    test: Any,
+    load: object,
+    test: object,
     confirm: Callable[..., None] | None = None,
 ) -> Tensor:
     """Greedy NMS for any kind of shape, given Triton functions like `load_boxes` and `_boxes_clash`.

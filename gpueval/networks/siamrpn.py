@@ -125,7 +125,7 @@ class _Correlation(nn.Module):
         self.conv_search = nn.Sequential(*_normed(inputs, width, 3), nn.ReLU(True))
         self.head = nn.Sequential(*_normed(width, width, 1), nn.ReLU(True), nn.Conv2d(width, outputs, 1))
 
-    def forward(self, template: Tensor, search: Tensor) -> Any:
+    def forward(self, template: Tensor, search: Tensor) -> object:
         kernels, search = self.conv_kernel(template).flatten(0, 1), self.conv_search(search)
         # Each channel of each slot is a group of its own.
         response = nn.functional.conv2d(search.flatten(0, 1)[None], kernels[:, None], groups=len(kernels))

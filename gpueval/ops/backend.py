@@ -79,7 +79,7 @@ class Operation(Generic[Output]):
             got, expected = self.kernel(*arguments), self.twin(*arguments)
             torch.testing.assert_close(got, expected, rtol=0, atol=self.tolerance, equal_nan=True)
 
-    def compile(self, capability: int) -> list[Any]:
+    def compile(self, capability: int) -> list[object]:
         """Every variant of the kernel, compiled for a CUDA compute capability. Needs no GPU."""
         from gpueval.kernels.launch import recorded_launches
 

@@ -165,7 +165,7 @@ def resized_images(index: Index, paths: Sequence[Path]) -> list[str]:
     return []
 
 
-def in_memory(root: Any) -> Mapping[str, Any] | None:
+def in_memory(root: object) -> Mapping[str, Any] | None:
     """The content of a `COCO` object or of an annotation dict, or None for a path."""
     if root is None or isinstance(root, str | os.PathLike):
         return None

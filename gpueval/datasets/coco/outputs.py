@@ -36,7 +36,7 @@ class MaskLines(Table):
     text: Tensor  # uint8 [N, _LINE], padded with zeros
 
 
-def binary_masks(one: Mapping[str, Any], count: int, place: str) -> Tensor:
+def binary_masks(one: Mapping[str, object], count: int, place: str) -> Tensor:
     """bool [count, H, W] from a dict's masks, which may be probabilities and may have a channel axis."""
     if one.get("masks") is None:
         raise DataError(f"{place} has no masks. For boxes the benchmark is coco.")
@@ -58,7 +58,7 @@ class Outputs:
     joints: int
     device: torch.device
 
-    def tabulate(self, dicts: Sequence[Any], frames: Sequence[int]) -> CocoDetections | MaskLines:
+    def tabulate(self, dicts: Sequence[object], frames: Sequence[int]) -> CocoDetections | MaskLines:
         places = [f"Frame {show(self.truth.ids[frame])}" for frame in frames]
         if self.kind == MASKS:
             return self._mask_lines(dicts, frames, places)

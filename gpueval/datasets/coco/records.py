@@ -32,14 +32,14 @@ Segmentation = list[list[float]] | RunLengths
 class Numbering(dict[Any, int]):
     """Positions by id. An id that is not there yet gets the next position."""
 
-    def __init__(self, ids: Iterable[Any]) -> None:
+    def __init__(self, ids: Iterable[object]) -> None:
         super().__init__((name, position) for position, name in enumerate(ids))
 
-    def __missing__(self, name: Any) -> int:
+    def __missing__(self, name: object) -> int:
         self[name] = position = len(self)
         return position
 
-    def of_records(self, records: Sequence[Any], field: str) -> Tensor:
+    def of_records(self, records: Sequence[object], field: str) -> Tensor:
         return _filled(map(self.__getitem__, map(attrgetter(field), records)), np.int64, len(records))
 
     def of_numbers(self, ids: Tensor) -> Tensor:
@@ -83,7 +83,7 @@ def plain_columns(pieces: Iterable[Sequence[PlainBox]], most: int) -> list[NDArr
     return [column[:done] for column in columns]
 
 
-def floats(records: Sequence[Any], field: str, width: int = 0) -> Tensor:
+def floats(records: Sequence[object], field: str, width: int = 0) -> Tensor:
     """[N] from a field of numbers, or [N, width] from one whose lists all have that length."""
     values = map(attrgetter(field), records)
     if not width:
@@ -105,6 +105,6 @@ def _filled(values: Iterable[Any], kind: Any, count: int) -> Tensor:
     return torch.from_numpy(np.fromiter(values, kind, count))
 
 
-def show(name: Any) -> str:
+def show(name: object) -> str:
     """An id as its file has it."""
     return repr(int(name) if isinstance(name, float) and name.is_integer() else name)

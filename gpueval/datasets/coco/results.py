@@ -121,7 +121,7 @@ class ResultReader:
         content = typed_json.decode(typed_json.read_json(path), self.whole, path, self.wanted)
         return self._from_records(_in_pieces(content))
 
-    def _from_objects(self, given: Any) -> CocoDetections:
+    def _from_objects(self, given: object) -> CocoDetections:
         content = getattr(given, "dataset", given)
         if not isinstance(content, list | tuple | Mapping):
             raise DataError(f"Cannot score the type {type(given).__name__}. Pass a file, an array, or {self.wanted}.")
@@ -146,7 +146,7 @@ class ResultReader:
         rows = as_tensor(array, self.source).double().reshape(-1, 7)
         return self._from_columns(*(rows[:, own].contiguous() for own in _COLUMNS))
 
-    def _from_columns(self, *columns: Any) -> CocoDetections:
+    def _from_columns(self, *columns: object) -> CocoDetections:
         image_ids, box, score, category_ids = map(torch.as_tensor, columns)
         frame, label = self.frames.of_numbers(image_ids), self.labels.of_numbers(category_ids)
         self._require_known_images()

@@ -47,7 +47,7 @@ class CocoSplit(Split[CocoResults]):
         if official and read.areas_guessed:
             self.warnings.append(Departure.because("Some annotations have no area, which decides their size range"))
 
-    def is_own_form(self, given: Any) -> bool:
+    def is_own_form(self, given: object) -> bool:
         if isinstance(given, Mapping):
             return not given or not all(isinstance(one, Mapping) for one in given.values())
         first = given[0] if isinstance(given, list | tuple) and given else None

@@ -18,11 +18,11 @@ _SOLID_KEYS = ("dimensions", "location", "rotation_y")
 _PLACEHOLDERS = [-1, -1, NO_ANGLE, *[-1] * 7, *[NO_PLACE] * 3, NO_ANGLE, 0]
 
 
-def is_anno(value: Any) -> bool:
+def is_anno(value: object) -> bool:
     return isinstance(value, Mapping) and "name" in value
 
 
-def from_annos(annos: Any, role: str, required: Sequence[str]) -> Lines:
+def from_annos(annos: object, role: str, required: Sequence[str]) -> Lines:
     """`role` is what messages call the list. Arrays that are neither required nor given get KITTI's placeholders."""
     if not isinstance(annos, list | tuple | np.ndarray):
         raise DataError(f"{role} must be a list with one dict of arrays for each frame, not a {type(annos).__name__}.")
@@ -73,7 +73,7 @@ def _all_fit(parts: list[Any], shapes: Sequence[tuple[int, ...]]) -> bool:
     )
 
 
-def _array(anno: Mapping[str, Any], key: str, shape: tuple[int, ...], role: str, index: int) -> Array:
+def _array(anno: Mapping[str, object], key: str, shape: tuple[int, ...], role: str, index: int) -> Array:
     value = anno.get(key)
     if value is None:
         raise DataError(f"{role}[{index}] has no {key}. Its keys are {listing(anno)}.")

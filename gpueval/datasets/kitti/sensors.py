@@ -84,7 +84,7 @@ class KittiFrames(Dataset[Any]):
     def __len__(self) -> int:
         return len(self.calibrations)
 
-    def __getitem__(self, index: int) -> dict[str, Any]:
+    def __getitem__(self, index: int) -> dict[str, object]:
         item: dict[str, Any] = {"calib": read_calibration(self.calibrations[index])}
         if "images" in self.fields:
             item["image"] = torch.from_numpy(read_rgb(self.images[index]))
@@ -124,7 +124,7 @@ def _in_view(cloud: NDArray[np.float32], calib: Mapping[str, Tensor], shape: Seq
     return cloud.compress((u >= 0) & (u < depth * shape[1]) & (v >= 0) & (v < depth * shape[0]), 0)
 
 
-def _voxels(made: Any) -> dict[str, Tensor]:
+def _voxels(made: object) -> dict[str, Tensor]:
     if isinstance(made, list | tuple) and len(made) == 3 and all(isinstance(a, Tensor | np.ndarray) for a in made):
         # Copied, because voxelisers reuse their buffers.
         voxels, coords, counts = (torch.as_tensor(array).clone() for array in made)

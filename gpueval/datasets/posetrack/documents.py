@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -67,7 +66,7 @@ def read_pose_file(path: Path, skeleton: Skeleton | None = None, is_truth: bool 
     return _tabulate(content, str(path), skeleton)
 
 
-def as_pose_file(content: Any, skeleton: Skeleton | None) -> PoseFile:
+def as_pose_file(content: object, skeleton: Skeleton | None) -> PoseFile:
     return _tabulate(convert(content, _CONTENT, "The predictions", _WANTED), "The predictions", skeleton)
 
 

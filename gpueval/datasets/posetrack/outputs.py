@@ -56,7 +56,7 @@ def box_around(points: Tensor) -> Tensor:
 
 
 def from_pose_dicts(
-    outputs: Sequence[Any], frames: Sequence[int], names: Sequence[str], skeleton: Skeleton, device: torch.device
+    outputs: Sequence[object], frames: Sequence[int], names: Sequence[str], skeleton: Skeleton, device: torch.device
 ) -> Candidates:
     """One {keypoints, ...}, or bare keypoints, for each of `frames`. No host read, and no launch for each frame."""
     given = ((frame, _fields(output, f"Frame {names[frame]}")) for frame, output in zip(frames, outputs, strict=True))

@@ -129,12 +129,12 @@ class Pairing:
         )
 
 
-def _look_up(keys: Sequence[Hashable], own: Sequence[Any], scope: range) -> NDArray[np.int64]:
+def _look_up(keys: Sequence[Hashable], own: Sequence[object], scope: range) -> NDArray[np.int64]:
     frames = _places(own, scope)
     return np.array([frames.get(key, -1) for key in keys], np.int64)
 
 
-def _places(own: Sequence[Any], scope: range) -> dict[Any, int]:
+def _places(own: Sequence[object], scope: range) -> dict[Any, int]:
     """A key that several frames share finds none of them."""
     uses = Counter(own)
     return {key: frame for key, frame in zip(own, scope, strict=True) if key is not None and uses[key] == 1}

@@ -104,13 +104,13 @@ def collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def parse_file(path: Path, kind: Any, wanted: str) -> Any:
+def parse_file(path: Path, kind: object, wanted: str) -> Any:
     if path.suffix.lower() == ".mat":
         return convert(_matlab_tree(read_bytes(path), path), kind, str(path), wanted)
     return decode(read_json(path), kind, path, wanted)
 
 
-def _matlab_tree(data: bytes, path: Path) -> dict[str, Any]:
+def _matlab_tree(data: bytes, path: Path) -> dict[str, object]:
     from scipy.io import loadmat
 
     try:

@@ -79,7 +79,7 @@ class PoseTrackSplit(Split[Poses]):
     def orders(self) -> list[Sequence[int]]:
         return [self.needed(), *super().orders()]
 
-    def is_own_form(self, given: Any) -> bool:
+    def is_own_form(self, given: object) -> bool:
         if isinstance(given, Mapping):
             return "annolist" in given or "annotations" in given
         first = given[0] if isinstance(given, list | tuple) and given else None

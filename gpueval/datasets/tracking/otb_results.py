@@ -157,7 +157,7 @@ def _write_pass(folder: Path, name: str, rows: Rows, seconds: Seconds) -> None:
     write_file(folder / "times" / f"{name}_time.txt", times_text([seconds]))
 
 
-def _as_records(video: Video, runs: Sequence[tuple[Rows, Seconds]], protocol: str) -> list[dict[str, Any]]:
+def _as_records(video: Video, runs: Sequence[tuple[Rows, Seconds]], protocol: str) -> list[dict[str, object]]:
     return [
         {
             "seqName": video.name,

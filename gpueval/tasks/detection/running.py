@@ -31,7 +31,7 @@ class DetectionRun:
     tabulate: Tabulate | None = None  # for dicts with more than boxes
 
     def detect(
-        self, model: Any, classes: Classes | None, finish: Callable[[Any, Classes | None], Noted[Value]]
+        self, model: object, classes: Classes | None, finish: Callable[[Any, Classes | None], Noted[Value]]
     ) -> Noted[Value]:
         """`finish` takes all ranks' rows in frame order, with the model's own float64 labels, and their names."""
         session, boxes = self.session, Detections.empty(self.session.device)
@@ -54,7 +54,7 @@ class DetectionRun:
         rows = share_work(session, [1] * len(self.paths), empty, work)
         return finish(rows, classes).adding(adapter=detector.name)
 
-    def boxes(self, model: Any, classes: Classes | None, categories: Sequence[str]) -> Noted[Detections]:
+    def boxes(self, model: object, classes: Classes | None, categories: Sequence[str]) -> Noted[Detections]:
         """Continuous pixel boxes, labelled by their place in `categories`."""
 
         def finish(rows: Detections, classes: Classes | None) -> Noted[Detections]:

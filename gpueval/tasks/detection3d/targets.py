@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cache, partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -70,7 +69,7 @@ def _carry(batch: Batch, field: Field) -> bool:
 
 
 def _cameras(batch: Batch) -> geometry.Cameras:
-    def matrix(source: Any, key: str, shape: tuple[int, ...], index: int) -> Tensor:
+    def matrix(source: object, key: str, shape: tuple[int, ...], index: int) -> Tensor:
         if not isinstance(source, Mapping) or source.get(key) is None:
             raise DataError(
                 f"targets[{index}] has no {key}. Lidar boxes, and 3D boxes without 2D ones, need each target's "

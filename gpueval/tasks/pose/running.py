@@ -5,7 +5,6 @@ from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -145,7 +144,7 @@ class PoseRun:
             return people
 
 
-def _forward(adapter: Detector, inputs: Any) -> Any:
+def _forward(adapter: Detector, inputs: object) -> object:
     try:
         return adapter.forward(inputs)
     except (TypeError, AttributeError) as error:  # how code that wants a tensor fails on a list

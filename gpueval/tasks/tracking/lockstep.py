@@ -56,7 +56,9 @@ def empty_tracks(device: torch.device) -> Tracks:
 class _Schedule(Dataset[Any]):
     """Gives each run the slot that is free first. An item is one step's images, each read once."""
 
-    def __init__(self, runs: Sequence[Run], share: Sequence[int], slots: int, prepare: Callable[[Image], Any]) -> None:
+    def __init__(
+        self, runs: Sequence[Run], share: Sequence[int], slots: int, prepare: Callable[[Image], object]
+    ) -> None:
         self.runs, self.prepare = runs, prepare
         self.queues: list[list[tuple[int, int]]] = [[] for _ in range(slots)]  # each slot's first steps and runs
         free = [(0, slot) for slot in range(slots)]
@@ -73,7 +75,7 @@ class _Schedule(Dataset[Any]):
             if step - first < len(self.runs[unit]):
                 yield slot, unit, step - first
 
-    def __getitem__(self, step: int) -> dict[str, Any]:
+    def __getitem__(self, step: int) -> dict[str, object]:
         paths = {self.runs[unit].paths[row] for _, unit, row in self.at(step)}
         return {str(path): self.prepare(read_rgb(path)) for path in paths}
 
@@ -142,7 +144,7 @@ class Lockstep:
         return _Seat(slot, unit, self.open[unit], row)
 
     def _step(self, seats: list[_Seat], images: dict[str, Any]) -> list[_Seat]:
-        def call(method: Callable[..., Any], group: list[_Seat], *more: Tensor) -> tuple[Any, list[Any]]:
+        def call(method: Callable[..., object], group: list[_Seat], *more: Tensor) -> tuple[Any, list[Any]]:
             frames = [images[str(seat.progress.run.paths[seat.row])] for seat in group]
             with _naming(group), self.session.running_model():
                 return method([seat.slot for seat in group], frames, *more), frames
@@ -164,7 +166,7 @@ class Lockstep:
                 self.unjudged.append((moving, polygons, [_size(frame) for frame in frames]))
         return starting + moving
 
-    def _checked(self, output: Any, seats: list[_Seat]) -> Tensor:
+    def _checked(self, output: object, seats: list[_Seat]) -> Tensor:
         shapes = [(len(seats), width) for width in ((BOX, POLYGON) if self.restarts else (BOX,))]
         if not isinstance(output, Tensor) or output.shape not in shapes:
             found = f"the shape {list(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"

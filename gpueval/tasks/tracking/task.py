@@ -94,11 +94,11 @@ def run_tracker(session: Session, model: Any, options: Tracking, runs: Sequence[
     return Noted(replace(rows, frame=torch.from_numpy(frames).to(session.device))).adding(adapter=name)
 
 
-def _is_tracker(model: Any) -> bool:
+def _is_tracker(model: object) -> bool:
     return bool(family_of(model)) or has_methods(model, "start", "step") or has_methods(model, "template", "track")
 
 
-def _made_by(factory: Any) -> Any:
+def _made_by(factory: Any) -> object:
     refusal = ModelError(f"Cannot track with {factory!r:.100}. {_ACCEPTED}")
     if isinstance(factory, torch.nn.Module):
         raise refusal
@@ -112,7 +112,7 @@ def _made_by(factory: Any) -> Any:
     return tracker
 
 
-def _batched(session: Session, model: Any, config: Any, crops: str | None) -> Any:
+def _batched(session: Session, model: Any, config: Any, crops: str | None) -> object:
     """A tracker around a SiamRPN network. A whole tracker stays as it is."""
     if family_of(model) is None and not has_methods(model, "start", "step"):
         settings = getattr(model, TRACKER_CONFIG, None) if config is None else read_config(config)

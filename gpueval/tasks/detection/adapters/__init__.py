@@ -1,7 +1,5 @@
 """What each toolkit's 2D detectors take and return."""
 
-from typing import Any
-
 from gpueval.errors import ModelError
 from gpueval.tasks.detection.adapters.base import Detector
 from gpueval.tasks.detection.adapters.huggingface import HuggingFaceDetector
@@ -11,7 +9,7 @@ from gpueval.tasks.detection.options import Detection
 ADAPTERS: list[type[Detector]] = [HuggingFaceDetector, SsdDetector, Detector, FunctionDetector]
 
 
-def find_adapter(model: Any, options: Detection, backend: str) -> Detector:
+def find_adapter(model: object, options: Detection, backend: str) -> Detector:
     """The first that recognises the model."""
     for adapter in ADAPTERS:
         if callable(model) and adapter.recognises(model, options):

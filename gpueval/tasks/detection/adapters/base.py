@@ -54,11 +54,11 @@ class Detector:
             base.__module__.startswith("torchvision.models.detection") for base in type(module_of(model)).__mro__
         )
 
-    def preprocess(self, samples: list[Tensor]) -> Any:
+    def preprocess(self, samples: list[Tensor]) -> object:
         images = as_float_images(samples, self.dtype)
         return images if self.custom_preprocess is None else self.custom_preprocess(images)
 
-    def forward(self, inputs: Any) -> Any:
+    def forward(self, inputs: Any) -> object:
         return self.model(**inputs) if isinstance(inputs, Mapping) else self.model(inputs)
 
     def decode(self, output: Any, sizes: list[Size]) -> Any:
@@ -70,7 +70,7 @@ class Detector:
         """The batch's rows, with a mask of the real ones if some are padding."""
         return from_dicts(self.dicts(output, sizes), frames, names, device), None
 
-    def dicts(self, output: Any, sizes: list[Size]) -> Sequence[Any]:
+    def dicts(self, output: Any, sizes: list[Size]) -> Sequence[object]:
         dicts = (self.custom_decode or self.decode)(output, sizes)
         if not isinstance(dicts, list | tuple) or len(dicts) != len(sizes):
             raise ModelError(

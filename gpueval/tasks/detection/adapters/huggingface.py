@@ -28,7 +28,7 @@ def own_classes(model: Any) -> Classes | None:
     return getattr(getattr(module, "config", None), "id2label", None) or getattr(module, CLASS_NAMES, None)
 
 
-def _own_processor(module: Any) -> Any:
+def _own_processor(module: Any) -> object:
     if hasattr(module, PROCESSOR):
         return getattr(module, PROCESSOR)
     if module.name_or_path:
@@ -81,7 +81,7 @@ class HuggingFaceDetector(Detector):
     def recognises(model: Any, options: Detection) -> bool:
         return options.preprocess != "ssd" and (is_huggingface(model) or options.processor is not None)
 
-    def preprocess(self, samples: list[Tensor]) -> Any:
+    def preprocess(self, samples: list[Tensor]) -> object:
         if self.custom_preprocess:
             return super().preprocess(samples)
         if self.table is None:
@@ -89,7 +89,7 @@ class HuggingFaceDetector(Detector):
         self.table = self.table.to(samples[0].device, self.dtype)
         return [_look_up(self.table, sample) for sample in samples]
 
-    def forward(self, inputs: Any) -> Any:
+    def forward(self, inputs: Any) -> object:
         if self.custom_preprocess:
             return super().forward(inputs)
         by_shape: dict[torch.Size, list[int]] = {}

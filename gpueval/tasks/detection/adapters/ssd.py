@@ -24,12 +24,12 @@ from gpueval.tasks.detection.options import Detection, Hooks
 _MEANS_RGB = (123.0, 117.0, 104.0)
 
 
-def has_ssd_parts(model: Any) -> bool:
+def has_ssd_parts(model: object) -> bool:
     module = module_of(model)
     return hasattr(module, "priors") or (hasattr(module, "loc") and hasattr(module, "conf"))
 
 
-def is_ssd_output(output: Any) -> bool:
+def is_ssd_output(output: object) -> bool:
     if isinstance(output, Tensor):
         return output.ndim == 4 and output.shape[3] == 5
     if not isinstance(output, list | tuple) or len(output) != 3 or not all(isinstance(part, Tensor) for part in output):
@@ -62,7 +62,7 @@ class SsdDetector(Detector):
 
     name = "ssd"
 
-    def __init__(self, model: Any, hooks: Hooks, backend: str) -> None:
+    def __init__(self, model: object, hooks: Hooks, backend: str) -> None:
         super().__init__(model, hooks, backend)
         if self.custom_preprocess is None:
             size = getattr(module_of(model), "size", None)
@@ -70,19 +70,19 @@ class SsdDetector(Detector):
             self.prepare = partial(_resize, (size[0], size[1]) if isinstance(size, tuple | list) else (side, side))
 
     @staticmethod
-    def recognises(model: Any, options: Detection) -> bool:
+    def recognises(model: object, options: Detection) -> bool:
         module = module_of(model)
         is_ssd_pytorch = all(hasattr(module, name) for name in ("phase", "priors", "loc", "conf"))
         known = is_ssd_pytorch or getattr(type(module), "forward", None) is SSD300.forward
         return options.preprocess == "ssd" or (known and isinstance(model, torch.nn.Module))
 
-    def preprocess(self, samples: list[Tensor]) -> Any:
+    def preprocess(self, samples: list[Tensor]) -> object:
         if self.custom_preprocess:
             return super().preprocess(samples)
         pixels = torch.stack(samples).permute(0, 3, 1, 2).contiguous().float()
         return pixels.sub_(constants(pixels, *_MEANS_RGB)[:, None, None]).to(self.dtype)
 
-    def forward(self, inputs: Any) -> Any:
+    def forward(self, inputs: object) -> object:
         with _raw_outputs(module_of(self.model)):
             return super().forward(inputs)
 
@@ -126,15 +126,15 @@ class FunctionDetector(SsdDetector):
 
     name = "callable"
 
-    def __init__(self, model: Any, hooks: Hooks, backend: str) -> None:
+    def __init__(self, model: object, hooks: Hooks, backend: str) -> None:
         super().__init__(model, replace(hooks, preprocess=hooks.preprocess or list), backend)
         self.on_trial = hooks.preprocess is None
 
     @staticmethod
-    def recognises(model: Any, options: Detection) -> bool:
+    def recognises(model: object, options: Detection) -> bool:
         return callable(model)
 
-    def forward(self, inputs: Any) -> Any:
+    def forward(self, inputs: object) -> object:
         try:
             output = super().forward(inputs)
         except Exception as error:  # code that wants a tensor fails on a list in any way it likes
@@ -148,11 +148,11 @@ class FunctionDetector(SsdDetector):
 class GuessedSsd(SsdDetector):
     """For a callable that refused the list. If SSD's stack fits no better, its first complaint stands."""
 
-    def __init__(self, model: Any, hooks: Hooks, backend: str, complaint: Exception) -> None:
+    def __init__(self, model: object, hooks: Hooks, backend: str, complaint: Exception) -> None:
         super().__init__(model, hooks, backend)
         self.complaint: Exception | None = complaint
 
-    def forward(self, inputs: Any) -> Any:
+    def forward(self, inputs: object) -> object:
         if (complaint := self.complaint) is None:
             return super().forward(inputs)
         try:

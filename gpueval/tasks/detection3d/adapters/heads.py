@@ -44,7 +44,7 @@ _OLD_STYLE = ("second", "sa-ssd")
 
 
 class AnchorHead:
-    def __init__(self, head: str | Mapping[str, Any], anchors: Any, device: torch.device, backend: str) -> None:
+    def __init__(self, head: str | Mapping[str, Any], anchors: object, device: torch.device, backend: str) -> None:
         self.settings, self.backend = _settings(head), backend
         if anchors is None and self.settings.like != "openpcdet":
             raise OptionError(f"head={self.settings.like!r} needs anchors=, in the order and columns of its toolkit.")
@@ -53,7 +53,7 @@ class AnchorHead:
             raise OptionError(f"anchors must be a tensor or array of shape [..., 7], not {describe(anchors)}.")
         self.anchors = torch.as_tensor(anchors).to(device, torch.float32).reshape(-1, 7)
 
-    def detect(self, output: Any, images: int) -> tuple[Tensor, dict[Field, Tensor], Tensor]:
+    def detect(self, output: object, images: int) -> tuple[Tensor, dict[Field, Tensor], Tensor]:
         """Each row's place in the batch, its columns, and which rows are not padding."""
         own = self.settings
         logits, deltas, directions = self._by_anchor(output, images)

@@ -51,7 +51,7 @@ class Detector3d:
     def classes(self) -> Classes | None:
         return getattr(self.owner, CLASS_NAMES, None)
 
-    def batch(self, items: Sequence[Mapping[str, Any]], ids: Sequence[str]) -> dict[str, Any]:
+    def batch(self, items: Sequence[Mapping[str, Any]], ids: Sequence[str]) -> dict[str, object]:
         batch: dict[str, Any] = {"frame_id": list(ids), "image_shape": torch.stack([i["image_shape"] for i in items])}
         if "calib" in self.fields or self.preprocess is not None:
             batch["calib"] = [{key: m.to(torch.float32, copy=True) for key, m in i["calib"].items()} for i in items]
@@ -67,7 +67,7 @@ class Detector3d:
     def arguments(self, batch: dict[str, Any]) -> Any:
         return tuple(batch[field] for field in self.fields)
 
-    def forward(self, arguments: Any) -> Any:
+    def forward(self, arguments: Any) -> object:
         if isinstance(arguments, Mapping):
             return self.model(**arguments)
         return self.model(*arguments) if isinstance(arguments, tuple) else self.model(arguments)

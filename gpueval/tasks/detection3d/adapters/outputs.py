@@ -53,7 +53,7 @@ class ModelRows(KittiDetections):
 
 
 def tabulate(
-    outputs: Sequence[Any],
+    outputs: Sequence[object],
     frames: Sequence[int],
     places: Sequence[str],
     device: torch.device,
@@ -141,11 +141,11 @@ def as_types(table: AnyTable) -> AnyTable:
     return type(table)(**table.columns() | {"label": label.masked_fill(label == len(TYPES), PEDESTRIAN)})
 
 
-def _filled(value: Any) -> bool:
+def _filled(value: object) -> bool:
     return 0 not in value.shape if hasattr(value, "shape") else value not in ([], (), None)
 
 
-def _plain(output: Any, place: str) -> tuple[str, dict[str, Any]]:
+def _plain(output: object, place: str) -> tuple[str, dict[str, Any]]:
     """The output's form, and its values under our names."""
     instances = getattr(output, "pred_instances_3d", None)
     if instances is not None:
@@ -173,7 +173,7 @@ def _plain(output: Any, place: str) -> tuple[str, dict[str, Any]]:
     )
 
 
-def _renamed(output: Mapping[str, Any], form: str, place: str) -> dict[str, Any]:
+def _renamed(output: Mapping[str, object], form: str, place: str) -> dict[str, object]:
     fields = SCORES, LABELS, CAMERA if form == "sa-ssd" else LIDAR, BOXES, ALPHA
     own = {ours.key: output[theirs] for theirs, ours in zip(FORMS[form].keys, fields, strict=False)}
     if own.get(LIDAR.key) is not None and _filled(boxes := as_tensor(own[LIDAR.key], f"{place}: the boxes")):

@@ -36,7 +36,7 @@ class Mmdet3d(_Toolkit):
             raise OptionError("An mmdet3d model that takes no points needs preprocess=, to build its test_step data.")
         return {"inputs": {"points": batch["points"]}, "data_samples": list(map(_sample, batch["frame_id"]))}
 
-    def forward(self, arguments: Any) -> Any:
+    def forward(self, arguments: Any) -> object:
         return self.model.test_step(arguments)
 
 
@@ -51,7 +51,7 @@ class OpenPcdet(_Toolkit):
         points = {"points": numbered_rows(batch["points"])} if "points" in batch else {}
         return batch | points | {"batch_size": len(batch["frame_id"])}
 
-    def forward(self, arguments: Any) -> Any:
+    def forward(self, arguments: Any) -> object:
         try:
             return self.model(arguments)
         except KeyError as error:
@@ -72,7 +72,7 @@ class SaSsd(_Toolkit):
     def recognises(model: Any) -> bool:
         return "return_loss" in parameters_of(model)
 
-    def forward(self, arguments: Any) -> Any:
+    def forward(self, arguments: Any) -> object:
         return self.model(**{"return_loss": False, **arguments})
 
 

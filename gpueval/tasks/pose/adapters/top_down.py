@@ -87,7 +87,7 @@ class TopDown:
         places = windows[:, None, :2] + points / constants(windows, width, height) * windows[:, None, 2:]
         return torch.cat([places, scores[..., None].double()], 2)
 
-    def _heatmaps(self, output: Any, people: int) -> Tensor:
+    def _heatmaps(self, output: object, people: int) -> Tensor:
         decode = as_users(self.options.decode)
         maps = getattr(output, "heatmaps", output) if decode is None else decode(output)
         slots = len(self.skeleton.names)

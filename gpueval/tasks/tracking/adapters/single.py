@@ -17,13 +17,13 @@ def has_methods(model: Any, *names: str) -> bool:
     return not isinstance(model, type) and all(callable(getattr(model, name, None)) for name in names)
 
 
-def _as_bgr(image: Image) -> Any:
+def _as_bgr(image: Image) -> object:
     import cv2
 
     return cv2.cvtColor(image, cv2.COLOR_RGB2BGR)
 
 
-def _as_pil(image: Image) -> Any:
+def _as_pil(image: Image) -> object:
     import PIL.Image
 
     return PIL.Image.fromarray(image)
@@ -145,7 +145,7 @@ class _OpenCv(SingleTracker):
         return box if found else [np.nan] * 4
 
 
-def _field(output: Any, key: str) -> Any:
+def _field(output: Any, key: str) -> object:
     if not isinstance(output, Mapping) or key not in output:
         raise ModelError(f"The tracker's track() must return a dict with {key!r}, but returned {output!r:.100}.")
     return output[key]

@@ -71,7 +71,7 @@ class TrackingAnalysis(Analysis):
         """Each row's polygon, and each frame's."""
         return polygons(self.tracks).double().cpu().numpy(), polygons(self.targets).double().cpu().numpy()
 
-    def conditions(self, labelled: dict[str, Mask], limits: Any = np.inf) -> dict[str, Mask]:
+    def conditions(self, labelled: dict[str, Mask], limits: object = np.inf) -> dict[str, Mask]:
         """By row: the frames' labels, and what their ground truth shows. `limits` are each frame's width and height."""
         truth, owners = self._shapes[1], self.owners
         centre, size = _upright(truth)
@@ -170,7 +170,7 @@ class TrackingAnalysis(Analysis):
             caption += ": a failure, with the tracker's region of the frame before"
         return Picture(caption, images[frame - 1] if images and frame <= len(images) else None, outlines)
 
-    def on_device(self, values: Any) -> torch.Tensor:
+    def on_device(self, values: object) -> torch.Tensor:
         return torch.tensor(np.asarray(values), dtype=torch.float64, device=self.device)
 
 
