@@ -120,7 +120,7 @@ def auto(monkeypatch):
                 served.append(operation.name)
             return (first if operation is aligned_iou else operation.twin)(*arguments)
 
-        monkeypatch.setattr(backend, "_probe", probe)
+        monkeypatch.setattr("gpueval.kernels.launch.probe", probe)
         monkeypatch.setattr(Operation, "kernel", launcher)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")

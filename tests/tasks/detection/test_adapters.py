@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections import Counter
 from functools import partial
 from types import SimpleNamespace
 
@@ -199,16 +200,19 @@ def on_photographs(model, cases, **options):
 
 
 @pytest.mark.hub
-def test_detrs_passes_are_nearly_full(detr, cases):
+def test_detr_needs_no_more_passes_than_its_shapes_demand(detr, cases):
     passes = []
 
     def count(pixel_values):
-        passes.append(len(pixel_values))
-        return SimpleNamespace(logits=torch.zeros(passes[-1], 1, 92), pred_boxes=torch.ones(passes[-1], 1, 4))
+        passes.append([image.shape for image in pixel_values])
+        return SimpleNamespace(
+            logits=torch.zeros(len(pixel_values), 1, 92), pred_boxes=torch.ones(len(pixel_values), 1, 4)
+        )
 
     detr.forward = count
     on_photographs(detr, cases, device="cpu")
-    assert sum(passes) / len(passes) > 5.3
+    images = Counter(shape for shapes in passes for shape in shapes)
+    assert images.total() == 32 and len(passes) == sum(-(-number // 8) for number in images.values())
 
 
 @pytest.mark.hub

@@ -10,7 +10,7 @@ from torch import nn
 
 import gpueval
 from gpueval import GpuevalError
-from gpueval.datasets.kitti.sensors import KittiFrames
+from gpueval.datasets.kitti.sensors import KittiFrames, cameras_of
 from gpueval.structures import cameras as geometry
 from gpueval.tasks.detection3d.adapters import outputs
 from tests.proofs import work_done
@@ -163,7 +163,7 @@ def test_the_test_split_gives_files_and_no_score(street, tmp_path):
 
 
 def test_a_batch_is_converted_on_its_device_with_no_host_read(street):
-    cameras = KittiFrames(street.part, ["000000", "000001"]).cameras()
+    cameras = cameras_of(list(KittiFrames(street.part, ["000000", "000001"])))
     found = street.model([torch.full((1, 4), frame) for frame in range(2)])
 
     def convert():
@@ -175,7 +175,7 @@ def test_a_batch_is_converted_on_its_device_with_no_host_read(street):
 
 
 def test_boxes_beside_and_behind_the_camera(street):
-    cameras = KittiFrames(street.part, ["000000"] * 3).cameras()
+    cameras = cameras_of(list(KittiFrames(street.part, ["000000"] * 3)))
     # Alongside and reaching behind the camera; wholly behind it; far to the left.
     boxes = torch.tensor([[2, 1, 1, 2, 1, 6, 0], [0, 1, -9, 2, 1, 2, 0], [-40, 1, 9, 2, 1, 2, 0]], dtype=torch.float64)
     box, unseen = geometry.image_boxes(boxes, cameras, geometry.PROJECTIONS["exact"])
@@ -188,7 +188,7 @@ def test_openpcdets_own_conversions(cases, device):
     folder, rules = cases("kitti") / "kitti-frames", geometry.PROJECTIONS["openpcdet"]
     for name, golden in json.loads((folder / "geometry.json").read_text())["frames"].items():
         lidar = torch.tensor(golden["lidar"], dtype=torch.float64, device=device)
-        cameras = KittiFrames(folder / "data/training", [name] * len(lidar)).cameras().to(device)
+        cameras = cameras_of(list(KittiFrames(folder / "data/training", [name] * len(lidar)))).to(device)
         camera, alpha, _ = geometry.lidar_to_camera(lidar, cameras, rules)
         np.testing.assert_allclose(camera.cpu(), golden["camera"], rtol=0, atol=2e-5)
         np.testing.assert_allclose(alpha.cpu(), golden["alpha"], rtol=0, atol=2e-5)

@@ -11,7 +11,7 @@ import gpueval
 from benchmarks.cases import scoring
 from gpueval.datasets.tracking.otb import read_otb
 from gpueval.datasets.tracking.otb_catalogue import TARGETS, hidden_rows
-from gpueval.datasets.tracking.otb_starts import shifted_box, start_candidates, temporal_starts
+from gpueval.datasets.tracking.otb_starts import candidates, shifted_box, temporal_starts
 from gpueval.ops import pixel_iou as vot_ops
 from tests.proofs import work_done
 from tests.tasks.tracking import data, reference
@@ -195,7 +195,7 @@ def test_tre_starts_equal_the_matlab_toolkits(cases):
     assert [video.name for video in videos] == list(TARGETS)
     first_images = {"BlurCar1": 247, "BlurCar3": 3, "BlurCar4": 18, "David": 300, "Tiger1": 6}
     for video in videos:
-        rows = temporal_starts(start_candidates(video.truth.region[:, :4], hidden_rows(video.name)), len(video))
+        rows = temporal_starts(candidates(video), len(video))
         assert [row + first_images.get(video.name, 1) for row in rows] == expected[video.name]["computed"], video.name
     for name, spans in json.loads((extras / "otb100_init_omit.json").read_text()).items():
         first = first_images.get(name, 1)

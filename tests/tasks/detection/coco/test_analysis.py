@@ -144,7 +144,7 @@ def test_plots_and_tables():
     assert list(figures) == ["PR curves", "PR curves by class"]
     line = next(axes for axes in figures["PR curves"].axes if axes.get_title() == "IoU 0.50").lines
     assert result.metrics["AP50"] in [pytest.approx(np.mean(own.get_ydata())) for own in line]
-    assert result._analysis().breakdowns()[1].rows[0] == ["small", result.metrics["APs"], result.metrics["ARs"]]
+    assert result._analysis().breakdowns()[1].rows[0] == ("small", result.metrics["APs"], result.metrics["ARs"])
 
 
 def test_error_kinds_agree_with_tidecv(cases, monkeypatch):
