@@ -20,13 +20,14 @@ compile-oldest: .venv/dev .venv/oldest-triton
 	$(OLDEST) -c 'import triton; assert triton.__version__ == "3.3.1"'
 	OMP_NUM_THREADS=1 $(OLDEST) $(PYTEST) --sm 61 -m '(triton_on_cpu or full_size) and not gpu'
 	$(OLDEST) -m pytest -q tests/kernels/test_proofs.py -k 'compiles and 61'
+	$(OLDEST) -m gpueval doctor --device cpu
 
 # Every GPU proof and benchmark on this machine's card, as one file.
 gpu-report: .venv/dev
 	$(BIN)/python -m benchmarks.gpu_report
 
 .venv/oldest-triton: | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --no-deps --target $@ triton==3.3.1
+	$(BIN)/python -m pip install --quiet --no-deps --constraint docker/pascal.txt --target $@ triton==3.3.1 numpy
 
 .venv-oldest/ready: pyproject.toml docker/install.sh docker/pascal.txt
 	$(PYTHON) -m venv .venv-oldest

@@ -38,8 +38,8 @@ def main() -> int:
     arguments = parser.parse_args()
     if unknown := set(arguments.steps) - _steps(Path()).keys():
         parser.error(f"unknown step {', '.join(sorted(unknown))}")
-    if arguments.out.exists():
-        parser.error(f"{arguments.out} exists; name another file with --out")
+    if arguments.out.exists() or not arguments.out.parent.is_dir():
+        parser.error(f"{arguments.out} exists, or its folder does not; name another file with --out")
     path = os.pathsep.join(filter(None, [str(_CHECKOUT), os.environ.get("PYTHONPATH")]))
     environment, lines = os.environ | {"PYTHONPATH": path, "GPUEVAL_PHOTOGRAPHS": "32"}, []
     with tempfile.TemporaryDirectory() as scratch, zipfile.ZipFile(arguments.out, "w", zipfile.ZIP_DEFLATED) as report:
@@ -58,7 +58,8 @@ def main() -> int:
             print(lines[-1], flush=True)
             if name == "doctor" and done.returncode == 2:  # no GPU, without which the tests would skip and so pass
                 print(done.stdout.decode())
-                break
+                arguments.out.unlink()
+                return 2
         if figures.exists():
             report.write(figures, figures.name)
         report.writestr("summary.txt", "\n".join(lines) + "\n")

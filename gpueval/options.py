@@ -184,7 +184,7 @@ class Settings(Options):
     """The arguments that every benchmark takes."""
 
     root: Any = option(None, anything(), "the data set (default: $GPUEVAL_DATA, ./data or ~/data)")
-    split: str | None = option(None, anything(), "default: the one that papers report")
+    split: str | None = option(None, anything(), "default: the one that papers report, or val")
     limit: int | None = option(None, count(1), "score only the first N")
     save: PathLike | None = option(None, replace(PATH, wanted="a folder"), "a folder for the result and its files")
     name: str | None = option(None, anything(), "what reports and comparisons call the result")

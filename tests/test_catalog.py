@@ -16,6 +16,11 @@ from tests.scenes import EXAMPLE, make_scene, read_csv
 from tests.tasks.detection.voc import data
 
 
+@pytest.fixture(autouse=True)
+def _registered_for_one_test(monkeypatch):
+    monkeypatch.setattr("gpueval.catalog._BENCHMARKS", dict(gpueval.catalog._BENCHMARKS))
+
+
 def flags_shown(capsys, *words):
     with pytest.raises(SystemExit):
         main([*words, "--help"])
@@ -72,8 +77,7 @@ def test_a_plug_in_gives_the_numbers_of_the_same_boxes_in_the_protocols_own_form
         ([{"image_id": 1, "boxes": [[0, 0, 1, 1]], "labels": ["a", "b"]}], "must have the shapes"),
     ],
 )
-def test_a_plug_ins_bad_records_are_named(tmp_path, monkeypatch, records, message):
-    monkeypatch.setattr("gpueval.catalog._BENCHMARKS", dict(gpueval.catalog._BENCHMARKS))
+def test_a_plug_ins_bad_records_are_named(tmp_path, records, message):
     gpueval.register("odd", lambda root, split: records, protocol="voc07")
     with pytest.raises(GpuevalError, match=message):
         gpueval.score([], "odd", root=tmp_path)
@@ -104,3 +108,54 @@ def test_the_example_installs_and_runs_everywhere(tmp_path):
     assert "cannot be told apart" in python("-m", "gpueval", "compare", run, again).stdout  # without the plug-in
     assert json.loads((again / "result.json").read_text())["metrics"]["AP"] == scene.evaluate().metrics["AP"]
     assert "<image" in (run / "report.html").read_text()
+
+
+def score_registered(records, protocol, labels, tmp_path, **options):
+    gpueval.register("own", lambda root, split: records, protocol=protocol)
+    found = [{"boxes": [[1, 1, 50, 50]], "scores": [0.9], "labels": [label]} for label in labels]
+    return gpueval.score(found, "own", root=tmp_path, **options)
+
+
+def one_box_each(labels, **more):
+    return [{"image_id": n, "boxes": [[1, 1, 50, 50]], "labels": [own], **more} for n, own in enumerate(labels)]
+
+
+@pytest.mark.parametrize("protocol", ["voc12", "coco"])
+def test_a_plug_ins_classes_may_be_numbers_and_ignore_case(protocol, tmp_path):
+    for names, labels in ((range(1, 13), range(1, 13)), (["Dog", "dog", "cat"], [2, 2, 1])):
+        result = score_registered(one_box_each(names), protocol, labels, tmp_path)
+        assert next(iter(result.metrics.values())) == 1 and not result.warnings
+
+
+def test_numbered_classes_with_gaps_are_cocos_ids_and_get_a_warning_under_voc(tmp_path):
+    records = one_box_each(["0", "7"])
+    assert score_registered(records, "coco", [0, 7], tmp_path).metrics["AP"] == 1
+    result = score_registered(records, "voc12", [0, 7], tmp_path, classes={0: "0", 7: "7"})
+    assert result.metrics["mAP"] == 1 and "classes=" in result.warnings[0]
+
+
+@pytest.mark.parametrize(("protocol", "key"), [("voc12", "iscrowd"), ("coco", "difficult")])
+def test_the_other_protocols_flag_gets_a_warning(protocol, key, tmp_path):
+    assert key in score_registered(one_box_each(["dog"], **{key: [1]}), protocol, [1], tmp_path).warnings[0]
+
+
+def test_a_plug_ins_faults_are_named(tmp_path):
+    with pytest.raises(GpuevalError, match="gives the label nan"):
+        score_registered(one_box_each(["dog", float("nan")]), "coco", [1, 1], tmp_path)
+    with pytest.raises(GpuevalError, match="lists no images"):
+        score_registered(None, "coco", [], tmp_path)
+    with pytest.raises(GpuevalError, match=r"nope\.csv"):
+        gpueval.score([], "csv-boxes", root=tmp_path, split="nope")
+
+
+@pytest.mark.parametrize("separator", ",;\t")
+def test_the_example_reads_csv_as_spreadsheets_save_it(separator, tmp_path):
+    text = "\ufeffImage, Label,X1,Y1,X2,Y2\r\na.jpg,dog,1,2,3.5,4,\r\n,,,,,\r\nb.jpg,,,,,\r\n"
+    (tmp_path / "val.csv").write_text(text.replace(",", separator), newline="")
+    assert [(one["image_id"], one["boxes"]) for one in read_csv(tmp_path, "val")] == [
+        ("a.jpg", [[1, 2, 3.5, 4]]),
+        ("b.jpg", []),
+    ]
+    (tmp_path / "val.csv").write_text("image,label,x1,y1,x2,y2\nTotal,,1,2,3,4\n")
+    with pytest.raises(GpuevalError, match="line 2: the box has no label"):
+        read_csv(tmp_path, "val")

@@ -18,8 +18,11 @@ CORNERS = ("x1", "y1", "x2", "y2")
 def read(root: Path, split: str) -> list[dict[str, Any]]:
     path, images = root / f"{split}.csv", {}
     with open(path, encoding="utf-8-sig", newline="") as file:
-        rows = csv.DictReader(file, skipinitialspace=True, restval="")
-        if not {"image", "label", *CORNERS} <= set(rows.fieldnames or ()):
+        heading = file.readline()
+        separator = max(",;\t", key=heading.count)
+        columns = [name.strip().strip('"').lower() for name in heading.split(separator)]
+        rows = csv.DictReader(file, columns, restval="", delimiter=separator, skipinitialspace=True)
+        if not {"image", "label", *CORNERS} <= set(columns):
             raise gpueval.GpuevalError(f"{path} must start with the line image,label,x1,y1,x2,y2.")
         for row in rows:
             name, label = row["image"].strip(), row["label"].strip()
@@ -27,13 +30,15 @@ def read(root: Path, split: str) -> list[dict[str, Any]]:
                 continue
             image = images.setdefault(name, {"image_id": name, "image": name, "boxes": [], "labels": []})
             try:
-                if None in row:
-                    raise ValueError("too many cells")
+                if not name or any(row.get(None, ())):
+                    raise ValueError("too many cells" if name else "the image has no name")
                 if label:
                     image["boxes"].append([float(row[corner]) for corner in CORNERS])
                     image["labels"].append(label)
+                elif any(row[corner].strip() for corner in CORNERS):
+                    raise ValueError("the box has no label")
             except ValueError as error:
-                raise gpueval.GpuevalError(f"{path}, line {rows.line_num}: {error}.") from None
+                raise gpueval.GpuevalError(f"{path}, line {rows.line_num + 1}: {error}.") from None
     return list(images.values())
 
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -16,35 +17,44 @@ from gpueval.datasets.predictions import BOXES, LABELS, Field, dict_columns
 from gpueval.datasets.split import find_root, judge_size, require_distinct
 from gpueval.datasets.voc.split import VocSplit
 from gpueval.errors import DataError
-from gpueval.files import naming_failures
 from gpueval.options import Settings
 from gpueval.structures.coco import from_corners
 from gpueval.structures.tables import GroundTruth, Objects
 
+_IGNORED = "{}'s rules do not read `{}`, so those boxes count as any other. Their own flag is `{}`."
+_NUMBERED = "The class names are numbers, but a model's labels count from 1 through them unless classes= maps them."
 _FLAGS = (Field("difficult", default=0), Field("iscrowd", default=0), Field("area", default=math.nan))
 
 
 def open_custom(options: CustomFormat, settings: Settings, **needs: Any) -> VocSplit | CocoSplit:
     name = settings.split or "val"
     root = find_root(settings.root, [], Path.exists, "the data set")
-    with naming_failures("read the data set in", root):
-        records = list(options.read(root, name))
     source = f"{getattr(options.read, '__name__', 'read')}({str(root)!r}, {name!r})"
+    try:
+        records = list(options.read(root, name) or ())
+    except (OSError, UnicodeDecodeError) as error:
+        raise DataError(f"{source} cannot read its files: {error}.") from error
     ids, names, frame, box, label, difficult, crowd, area = _tabulate(records, source)
+    numbers = [int(own) for own in names] if all(map(str.isdecimal, names)) else list(range(1, len(names) + 1))
     files = [str(root / record["image"]) if record.get("image") else None for record in records]
     if "categories" in needs:
         objects = Objects(frame, label, box + box.new_tensor([1, 1, 0, 0]), difficult != 0)
-        return _CustomVocSplit(name, GroundTruth(objects, ids, names), files[: settings.limit], needs["categories"])
+        voc = _CustomVocSplit(name, GroundTruth(objects, ids, names), files[: settings.limit], needs["categories"])
+        voc.warnings += [_IGNORED.format("VOC", "iscrowd", "difficult")] * bool(crowd.any())
+        voc.warnings += [_NUMBERED] * (numbers != list(range(1, len(names) + 1)))
+        return voc
     columns = zip(*(column.tolist() for column in (frame, label, from_corners(box), crowd, area)), strict=True)
     content = {
         "images": [{"id": own, "file_name": file} for own, file in zip(ids, files, strict=True)],
-        "categories": [{"id": number, "name": own} for number, own in enumerate(names, 1)],
+        "categories": [{"id": number, "name": own} for number, own in zip(numbers, names, strict=True)],
         "annotations": [
-            {"image_id": ids[f], "category_id": c + 1, "bbox": b, "iscrowd": bool(many), "area": size}
+            {"image_id": ids[f], "category_id": numbers[c], "bbox": b, "iscrowd": bool(many), "area": size}
             for f, c, b, many, size in columns
         ],
     }
-    return CocoSplit(CocoFormat(images=root), replace(settings, root=content, split=name), **needs)
+    coco = CocoSplit(CocoFormat(images=root), replace(settings, root=content, split=name), **needs)
+    coco.warnings += [_IGNORED.format("COCO", "difficult", "iscrowd")] * bool(difficult.any())
+    return coco
 
 
 def _tabulate(records: Sequence[Mapping[str, Any]], source: str) -> tuple[Any, ...]:
@@ -54,18 +64,24 @@ def _tabulate(records: Sequence[Mapping[str, Any]], source: str) -> tuple[Any, .
             raise DataError(f"{source}[{index}] must be a dict with image_id, boxes and labels, not {record!r:.100}.")
     ids = [np.asarray(record["image_id"]).item() for record in records]
     require_distinct(list(map(str, ids)), source)
-    labels = [np.ravel(record["labels"]).astype(str).tolist() for record in records]
-    if not (names := sorted(set(chain(*labels)))):
-        raise DataError(f"{source} gives no boxes. Check root and split.")
-    numbers = {name: number for number, name in enumerate(names)}
-    numbered = [
-        {**record, "labels": [numbers[name] for name in own]} for record, own in zip(records, labels, strict=True)
-    ]
+    labels = [[_class_name(own, source) for own in np.ravel(np.asarray(r["labels"], object))] for r in records]
+    spellings = {name.casefold(): name for name in sorted(set(chain(*labels)))}
+    names = sorted(spellings.values(), key=lambda name: (int(name) if name.isdecimal() else math.inf, name))
+    numbers = {name.casefold(): number for number, name in enumerate(names)}
+    numbered = [{**r, "labels": [numbers[n.casefold()] for n in own]} for r, own in zip(records, labels, strict=True)]
     places, fields = [f"{source}, image {name!r}" for name in ids], (BOXES, LABELS, *_FLAGS)
     frame, box, label, *flags = dict_columns(numbered, fields, range(len(ids)), places, torch.device("cpu"))
+    if not names:
+        raise DataError(f"{source} gives no boxes. Check root and split.")
     if len(odd := frame[~(box.isfinite().all(1) & (box[:, 2:] >= box[:, :2]).all(1))]):
         raise DataError(f"{places[odd[0]]}: boxes must be finite corners x1, y1, x2, y2 that end after they start.")
     return ids, names, frame, box, label.long(), *flags
+
+
+def _class_name(label: object, source: str) -> str:
+    if not isinstance(label, str | Integral) or label == "":
+        raise DataError(f"{source} gives the label {label!r}. Each must be a class name or a whole number.")
+    return str(label)
 
 
 class _CustomVocSplit(VocSplit):

@@ -74,7 +74,7 @@ def _match_greedy(
 
         ends = active & (tl.load(ranks + pair + 1, active & (pair + 1 < pair_count), -1) != rank)
         tl.store(tl.where(again, matched_out + rank, hits_out + rank), served, ends)
-        pair = tl.where(ends & ~again, first, pair + 1)
+        pair = tl.where(again, pair + 1, tl.where(ends, first, pair + 1))
         first, served = tl.where(ends & again, pair, first), tl.where(ends & again, 0, served)
         again = again != ends
         active = tl.load(groups + pair, active & (pair < pair_count), -1) == group

@@ -120,8 +120,8 @@ class Result:
     def _require_evidence(self) -> Evidence:
         if self._evidence is None:
             raise DataError(
-                f"The result {self.name!r} has only its numbers. Plots, diagnosis and comparison need the "
-                f"{EVIDENCE} that save= (--save) wrote beside its {RESULT}."
+                f"The result {self.name!r} has only its numbers. Plots, diagnosis and comparison need a split with "
+                f"labels, and for a loaded result the {EVIDENCE} that save= (--save) wrote beside its {RESULT}."
             )
         return self._evidence
 

@@ -143,7 +143,8 @@ def image_folders(annotations: Path | None, split: str) -> list[Path]:
 def image_paths(index: Index, frames: int, folders: Sequence[Path]) -> list[Path]:
     names = [(image.file_name or "").replace("\\", "/") for image in index.images[:frames]]
     if not all(names):
-        raise DataError(f"{index.source}: image {show(index.image_ids[names.index('')])} has no file_name.")
+        image = show(index.image_ids[names.index("")])
+        raise DataError(f"{index.source}: image {image} has no file_name, which a plug-in gives as `image`.")
     if not folders:
         raise OptionError("Annotations in memory do not say where their images are. Pass images=FOLDER.")
     folder = next((folder for folder in folders if (folder / names[0]).is_file()), None)

@@ -94,7 +94,7 @@ class CocoAnalysis(Analysis):
 
         sections = [diagnosis.error_kinds()]
         if (gap := diagnosis.errors.baseline - self.metrics["AP"]) >= 0.0005:
-            loss = f"Stricter {self._overlap_name} thresholds take {gap:.3f} off AP: the hits do not fit closely."
+            loss = f"Stricter {self._overlap_name} thresholds take {gap:.3f} off AP: the hits fit too loosely."
             sections.append(Section("Closeness of the hits", [loss]))
         if self.settings.kind != KEYPOINTS:
             sections.append(diagnosis.box_bias(to_corners(rows.box), to_corners(truth.box)))
