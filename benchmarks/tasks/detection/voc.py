@@ -23,6 +23,7 @@ from gpueval.datasets.voc import results as voc_results
 from gpueval.networks.ssd300 import SSD300
 from gpueval.structures.tables import AnyTable, Detections, Objects
 from gpueval.tasks.detection.adapters.ssd import SsdDetector
+from gpueval.tasks.detection.options import Hooks
 from gpueval.tasks.detection.protocols.voc import VocScorer
 
 _PROTOCOL = VocScorer(voc.CLASSES, eleven_point=True)
@@ -107,7 +108,7 @@ def overhead(bench: Bench) -> None:
     frames, batch_size = (32, 8) if bench.on_gpu else (4, 4)
     torch.manual_seed(0)
     model = SSD300().eval().to(bench.device)
-    detector = SsdDetector(model, None, None, "auto")
+    detector = SsdDetector(model, Hooks(), "auto")
     paths = [voc.image_path(root, name) for name in voc.read_split(root, "test")[:frames]]
     batches = detector.preprocess([detector.prepare(read_rgb(path))[0].to(bench.device) for path in paths])
 
