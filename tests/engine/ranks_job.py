@@ -22,7 +22,8 @@ if __name__ == "__main__":
 
     dist.all_gather, dist.all_gather_object = map(off_the_default_group, (dist.all_gather, dist.all_gather_object))
     model, settings = data.FrameDetector(data.random_scene(3, 7)[1], 7), {"categories": data.NAMES}
-    print("mAP", gpueval.evaluate(model, "voc07", root=sys.argv[1], **settings).metrics["mAP"], flush=True)
+    result = gpueval.evaluate(model, "voc07", root=sys.argv[1], **settings)
+    print(f"mAP {result.metrics['mAP']}", flush=True)  # in one write, since the ranks share a pipe
     evaluator = gpueval.Evaluator("voc07", **settings)
     evaluator.update(model.outputs, model.outputs)
     evaluator.compute()
