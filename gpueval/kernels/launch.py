@@ -79,7 +79,7 @@ def program_rows(BLOCK: tl.constexpr) -> tl.tensor:
 @triton.jit
 def divide(top: tl.tensor, bottom: tl.tensor) -> tl.tensor:
     """Correctly rounded division: Triton's float32 `/` is an approximation."""
-    if top.dtype == _APPROXIMATED:
+    if _APPROXIMATED.value == top.dtype:  # in Triton 3.3 no dtype equals a constexpr
         # Not `tl.div_rn`, which flushes subnormal numbers to zero in Triton 3.3.
         quotient = tl.inline_asm_elementwise("div.rn.f32 $0, $1, $2;", "=f,f,f", [top, bottom], tl.float32, True, 1)
     else:
