@@ -1,9 +1,9 @@
 """`evaluate` and `score`."""
 
+import contextlib
 import inspect
 import os
 import re
-import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -15,14 +15,23 @@ from gpueval.datasets.split import Split
 from gpueval.default_device import shielded
 from gpueval.engine.building import load_model
 from gpueval.engine.devices import autocast_dtype, choose_device, require_precision, scoring_device
-from gpueval.engine.fingerprint import describe_setting, fingerprint, modules_in
+from gpueval.engine.fingerprint import describe_setting, fingerprint
 from gpueval.engine.journal import Journal
-from gpueval.engine.models import borrowed, devices_of, input_dtype, module_of, require_unsharded, unwrap
+from gpueval.engine.models import (
+    borrowed,
+    devices_of,
+    first_ranks_statistics,
+    input_dtype,
+    module_of,
+    modules_in,
+    require_unsharded,
+    unwrap,
+)
 from gpueval.engine.ranks import Ranks
-from gpueval.engine.saving import require_own, save_files
+from gpueval.engine.saving import PATIENCE_SECONDS, locked, require_no_less, require_own, save_files, set_aside
 from gpueval.engine.session import Session
-from gpueval.errors import GpuevalWarning, listing
-from gpueval.files import PathLike, require_writable
+from gpueval.errors import listing
+from gpueval.files import PathLike
 from gpueval.ops.backend import LARGE_SCORING_ROWS
 from gpueval.options import Settings
 from gpueval.pipeline import Pipeline, announce
@@ -91,21 +100,24 @@ def evaluate(
 
     with torch.cuda.device(session.device if session.device.type == "cuda" else -1):
         ranks = session.ranks = Ranks.join(session.device) if distributed else Ranks()
-        with ranks.together():
-            if sharing := ranks.sharing_warning(session.device):  # now, while the job can still be started again
-                session.warnings["device"] = sharing
-                warnings.warn(sharing, GpuevalWarning, stacklevel=3)
-            opened, folder = _open(pipeline, settings, session, with_files=True)
+        with contextlib.ExitStack() as held, ranks.together():
+            if sharing := ranks.sharing_warning(session.device):
+                session.warn("device", sharing)
+            opened, folder = _open(pipeline, settings, session, held, with_files=True)
+            if ranks.count > 1:
+                data = {"list of frames or ground truth": fingerprint(opened.value.truth)}
+                ranks.require_equal(pipeline.rules() | data | {"classes": describe_setting(classes)})
+            pipeline.check_images(opened.value, session)
             if folder is not None:
-                identity = _identity(pipeline, model, opened.value, settings, classes, session.autocast)
+                identity = _identity(pipeline, opened.value, settings, classes, session.autocast)
                 session.journal = Journal(folder, identity, ranks, settings.resume)
-            with borrowed(model, session.device):
+            with borrowed(model, session.device), first_ranks_statistics(model, ranks):
                 found = opened.then(lambda own: pipeline.task.run(own, model, classes, session))
             if folder is not None:  # first, so that nothing after the long part can lose it
                 found = found.adding(*ranks.on_first(lambda: _write(opened.value, found.value, folder)) or ())
             result = _finish(pipeline, opened.value, found, session, name, folder, with_model=True)
-    if session.journal is not None:
-        session.journal.discard()
+            if session.journal is not None:
+                session.journal.discard()
     return announce(result, ranks)
 
 
@@ -136,14 +148,23 @@ def score(
     # By name, Triton needs the GPU however small the scoring.
     least_rows = LARGE_SCORING_ROWS * (settings.backend == "triton")
     session = Session.on(scoring_device(device, least_rows)[0], settings.backend)
-    opened, folder = _open(pipeline, settings, session, with_files=False)
-    with session.stopwatch.on_host("reading"):
-        found = opened.then(lambda own: pipeline.task.read(own, predictions, classes, session.device))
-    session.device, notes = scoring_device(device, max(least_rows, len(found.value)))
-    session.stopwatch.device = session.device
     default = _name_of_files(Path(predictions)) if isinstance(predictions, str | os.PathLike) else "predictions"
-    result = _finish(pipeline, opened.value, found.adding(*notes), session, name or default, folder, with_model=False)
+    with contextlib.ExitStack() as held:
+        opened, folder = _open(pipeline, settings, session, held, with_files=False)
+        with session.stopwatch.on_host("reading"):
+            found = opened.then(lambda own: pipeline.task.read(own, predictions, classes, session.device))
+        session.device, notes = scoring_device(device, max(least_rows, len(found.value)))
+        session.stopwatch.device = session.device
+        if folder is not None and not _lies_in(predictions, folder):
+            notes += set_aside(folder, opened.value.result_files(folder))
+        result = _finish(pipeline, opened.value, found.adding(*notes), session, name or default, folder, False)
     return announce(result, session.ranks)
+
+
+def _lies_in(predictions: object, folder: Path) -> bool:
+    if not isinstance(predictions, str | os.PathLike):
+        return False
+    return Path(predictions).expanduser().resolve().is_relative_to(folder.resolve())
 
 
 def _name_of_files(path: Path) -> str:
@@ -163,9 +184,9 @@ def _pipeline(door: Callable[..., Result], name: str, options: Mapping[str, obje
 
 
 def _open(
-    pipeline: Pipeline, settings: Settings, session: Session, with_files: bool
+    pipeline: Pipeline, settings: Settings, session: Session, held: contextlib.ExitStack, with_files: bool
 ) -> tuple[Noted[Split[Movable]], Path | None]:
-    """The split, and the folder to save in, once that is known to be safe."""
+    """The split, and the folder to save in, once that is known to be safe. `held` keeps its lock."""
     with session.stopwatch.on_host("reading"):
         opened = pipeline.open(settings, session.ranks)
     if settings.save is None:
@@ -173,24 +194,24 @@ def _open(
     folder, split = Path(settings.save).expanduser(), opened.value
 
     def guard() -> None:
-        require_writable(folder)
+        held.enter_context(locked(folder, 0 if with_files else PATIENCE_SECONDS))
         require_own(folder, split.result_files(folder) if with_files else (), split.name if split.shares_ids else None)
+        require_no_less(folder, split.frames, opened.details | {"options": pipeline.spelled_options()})
 
     session.ranks.on_first(guard)
     return opened, folder
 
 
 def _identity(
-    pipeline: Pipeline, model: object, split: Split[Movable], settings: Settings, classes: object, autocast: object
+    pipeline: Pipeline, split: Split[Movable], settings: Settings, classes: object, autocast: object
 ) -> dict[str, str]:
-    """All that a run's predictions depend on. The batch size, the device and the rank count are not among it."""
+    """What a run's predictions depend on, but for the model, which is known by its output."""
     place = Path(settings.root).expanduser().resolve() if isinstance(settings.root, str | os.PathLike) else ""
     values = pipeline.benchmark.values(with_model=True)
     values |= {"classes": classes, "autocast": str(autocast), "limit": settings.limit}
     return {
         "version of gpueval": __version__,
-        "model": fingerprint(model),
-        "data set": f"{pipeline.benchmark.name} {split.name} {place} {fingerprint([split.truth, split.frames])}",
+        "data set": f"{pipeline.benchmark.name} {split.name} {place} {fingerprint(split.truth)}",
     } | {f"{name} setting": describe_setting(value) for name, value in values.items() if value is not None}
 
 
@@ -214,5 +235,5 @@ def _finish(
     scores = pipeline.score(split.truth if split.labelled else None, found.value, session)
     result = pipeline.conclude(scores, found, session, name, split.name, split.frames, with_model)
     if folder is not None:
-        session.ranks.on_first(lambda: result.save(folder))
+        session.ranks.on_first(lambda: result._save(folder))
     return result

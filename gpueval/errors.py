@@ -1,10 +1,18 @@
 """What gpueval raises and warns, and the wording that its messages share."""
 
+import re
 from collections.abc import Iterable
+
+# Control characters as they are, or as `repr` spells them, with all up to the last one nearby.
+_CONTROL = r"(?:[\x00-\x08\x0b\x0c\x0e-\x1f\x7f\ufffd]|\\x[0189][0-9a-f])"
+_BINARY = re.compile(rf"{_CONTROL}(?:.{{0,40}}?{_CONTROL})*")
 
 
 class GpuevalError(Exception):
     """Base of every error that bad input causes. Its message names the cause and the likely fix."""
+
+    def __init__(self, message: str = "") -> None:
+        super().__init__(printable(_BINARY.sub("<binary data>", str(message))))
 
 
 class OptionError(GpuevalError, ValueError):
@@ -29,6 +37,11 @@ class RankError(GpuevalError):
 
 class GpuevalWarning(UserWarning):
     """The number was computed, but may not mean what its reader expects."""
+
+
+def printable(text: str) -> str:
+    """A path's bytes that are not UTF-8 become escapes."""
+    return text.encode(errors="backslashreplace").decode()
 
 
 def listing(items: Iterable[object], most: int = 20) -> str:

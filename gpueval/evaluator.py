@@ -1,7 +1,9 @@
 """`Evaluator`: a benchmark's rules inside the user's own validation loop."""
 
+import contextlib
 import operator
 import pkgutil
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
@@ -12,7 +14,7 @@ import torch
 from torch import Tensor
 
 from gpueval.catalog import find_benchmark, known_benchmarks
-from gpueval.datasets.predictions import Batch
+from gpueval.datasets.predictions import LABELS, Batch, Field, unread_flag
 from gpueval.default_device import shielded
 from gpueval.engine.devices import choose_device
 from gpueval.engine.ranks import Ranks
@@ -79,10 +81,18 @@ class Evaluator:
         self._batches: list[tuple[Table, ...]] = []
         self._ids: list[_ImageId | Tensor] = []
         self._claimed_ids: list[_ImageId | Tensor] = []  # the predictions' own
+        self._flagged: list[tuple[str, Tensor]] = []  # counts of targets with a flag that the rules do not read
 
     @shielded()
-    def update(self, predictions: Sequence[Mapping[str, Any]], targets: Sequence[Mapping[str, Any]]) -> None:
+    def update(
+        self, predictions: Sequence[Mapping[str, Any]], targets: Sequence[Mapping[str, Any]] | None = None
+    ) -> None:
         """Add a batch: one dict of each kind for each image. It is copied and detached, with no host read."""
+        if targets is None:
+            raise DataError(
+                "update needs the targets too, as update(predictions, targets): an Evaluator reads no annotations. "
+                "To score against a data set's files, collect the predictions and call gpueval.score."
+            )
         for name, dicts in (("predictions", predictions), ("targets", targets)):
             if not isinstance(dicts, list | tuple):
                 raise DataError(f"{name} must be a list with one dict for each image, not a {type(dicts).__name__}.")
@@ -92,7 +102,7 @@ class Evaluator:
             return
         device = self._device or _device_of(predictions[0])
         frames = range(len(self._ids), len(self._ids) + len(targets))
-        tables = self._task.tabulate(Batch(predictions, targets, frames, device))
+        tables = self._task.tabulate(batch := Batch(predictions, targets, frames, device))
         ids, claimed = (
             [_image_id(one.get("image_id"), f"{name}[{index}]") for index, one in enumerate(dicts)]
             for name, dicts in (("targets", targets), ("predictions", predictions))
@@ -102,6 +112,11 @@ class Evaluator:
         self._batches.append(tables)
         self._ids += ids
         self._claimed_ids += claimed
+        flags = self._pipeline.protocol.flags
+        for flag in (flag for flag in flags[1:] if any(flag in target for target in targets)):
+            with contextlib.suppress(DataError):  # the key means something else here
+                *_, read, unread = batch.annotated(LABELS, Field(flags[0], default=0), Field(flag, default=0))
+                self._flagged.append((flag, ((unread != 0) & (read == 0)).sum()))
 
     @shielded()
     def compute(self) -> Result:
@@ -111,16 +126,26 @@ class Evaluator:
         with torch.cuda.device(device if device.type == "cuda" else -1):
             ranks = session.ranks = Ranks.join(device) if self._distributed else Ranks()
             with ranks.together():
+                ranks.require_equal(self._pipeline.rules())
                 with session.stopwatch.on_host("gathering"):
                     ids, claimed = zip(*ranks.exchange((_on_host(self._ids), _on_host(self._claimed_ids))), strict=True)
                     _require_pairs(chain(*ids), chain(*claimed))
                     names, frames, notes = _number_images(ids)
                     tables = self._gather(ranks, torch.tensor(frames[ranks.rank], dtype=torch.int64, device=device))
                 truth, found = self._task.assemble(tables, names, self._classes)
+                notes += self._unread_flags(ranks)
                 found = found.adding(*notes, Departure())  # nothing says that the loader gave an official split
                 scores = self._pipeline.score(truth, found.value, session)
                 result = self._pipeline.conclude(scores, found, session, self._name, "validation", len(names), False)
         return announce(result, ranks)
+
+    def _unread_flags(self, ranks: Ranks) -> list[str]:
+        protocol, totals = self._pipeline.protocol, Counter[str]()
+        counts = torch.stack([count for _, count in self._flagged]).tolist() if self._flagged else []
+        own = [(flag, count) for (flag, _), count in zip(self._flagged, counts, strict=True)]
+        for flag, count in chain(*ranks.exchange(own)):
+            totals[flag] += count
+        return [text for flag in totals for text in unread_flag(flag, totals[flag], protocol.title, protocol.flags[0])]
 
     def _gather(self, ranks: Ranks, frames: Tensor) -> list[Table]:
         """All ranks' tables in frame order, given the frame of each of this rank's images, or -1."""

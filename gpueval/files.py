@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from gpueval.errors import DataError
+from gpueval.errors import DataError, printable
 from gpueval.limits import FILE_BYTES
 
 PathLike = str | os.PathLike[str]
@@ -56,7 +56,7 @@ def write_file(path: Path, content: str | bytes) -> None:
     with naming_failures("write", path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            partial.write_bytes(content.encode() if isinstance(content, str) else content)
+            partial.write_bytes(printable(content).encode() if isinstance(content, str) else content)
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)

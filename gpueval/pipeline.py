@@ -7,18 +7,21 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from itertools import chain
 
+import numpy as np
+
 from gpueval.catalog import Benchmark
 from gpueval.datasets.split import Split
 from gpueval.engine.provenance import plain_options, provenance, spelled_options, tf32_settings
 from gpueval.engine.ranks import Ranks
 from gpueval.engine.session import Session
-from gpueval.errors import GpuevalWarning
+from gpueval.errors import GpuevalWarning, printable
 from gpueval.ops.backend import scoring_backend
 from gpueval.options import Options, Settings
 from gpueval.report.result import Result
 from gpueval.structures.scores import Departure, Noted, Scores
 from gpueval.structures.tables import GroundTruth, Movable
 from gpueval.tasks.base import BaseProtocol, Task
+from gpueval.tasks.checks.images import check_images
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,14 @@ class Pipeline:
         split = reader(dataset, settings, **self.protocol.needs())
         # Whether numbers would be comparable is idle talk where there are none.
         notes = [text for text in split.warnings if split.labelled or not isinstance(text, Departure)]
-        return Noted(split, notes + self.protocol.judge(split.truth))
+        opened = Noted(split, notes + self.protocol.judge(split.truth))
+        return opened.adding(limit=settings.limit) if settings.limit else opened
+
+    def check_images(self, split: Split[Movable], session: Session) -> None:
+        with session.stopwatch.on_host("checking"):
+            paths, objects = split.input_files()["images"], self.protocol.objects(split.truth)
+            for text in check_images(paths, objects, split.truth.size_of, session.ranks):
+                session.warn("images", text)
 
     def score(self, truth: GroundTruth[Movable] | None, predictions: Movable, session: Session) -> Scores:
         if truth is None:
@@ -52,7 +62,19 @@ class Pipeline:
         session.backend = scoring_backend(session.backend, session.device, len(predictions))
         with session.stopwatch.on_device("scoring"):
             on_device = replace(truth, rows=truth.rows.to(session.device)), predictions.to(session.device)
-            return self.protocol.score(*on_device, session.backend)
+            scores = self.protocol.score(*on_device, session.backend)
+        with session.stopwatch.on_host("checking"), np.errstate(all="ignore"):
+            suspicions = self.protocol.check(replace(truth, rows=truth.rows.to("cpu")), predictions.to("cpu"))
+        return replace(scores, warnings=suspicions + scores.warnings)
+
+    def spelled_options(self) -> str:
+        own = self.benchmark.values(with_model=False)
+        return spelled_options({name: value for name, value in self.given.items() if name in own})
+
+    def rules(self) -> dict[str, str]:
+        """What ranks must agree on to score alike."""
+        values = {f"{name} setting": str(value) for name, value in vars(self.benchmark.protocol).items()}
+        return {"benchmark": self.benchmark.name} | values
 
     def conclude(
         self,
@@ -70,20 +92,19 @@ class Pipeline:
         of_ranks = {kind: text for texts in session.ranks.exchange(session.warnings) for kind, text in texts.items()}
         texts = [*of_ranks.values(), *notes.warnings, *scores.warnings]
         values = self.benchmark.values(with_model)
-        spelled = {name: self.given[name] for name in self.given if name in self.benchmark.values(with_model=False)}
-        details = plain_options(values) | {"options": spelled_options(spelled), "tf32": tf32_settings()}
+        details = plain_options(values) | {"options": self.spelled_options(), "tf32": tf32_settings()}
         return Result(
             benchmark=self.benchmark.name,
             metrics=scores.metrics,
             curves=scores.curves,
-            warnings=list(dict.fromkeys(str(text) for text in texts if text)),
+            warnings=list(dict.fromkeys(printable(text) for text in texts if text)),
             timings={stage: max(one.get(stage, 0.0) for one in timings) for stage in chain(*timings)},
-            split=split,
+            split=printable(split),
             convention=self.protocol.convention,
             frames=frames,
             comparable=not any(isinstance(text, Departure) for text in texts),
             details={**details, **notes.details, **scores.details},
-            name=str(name),
+            name=printable(str(name)),
             _layouts=scores.layouts,
             _steps=steps[0],
             _evidence=scores.evidence,

@@ -1,9 +1,11 @@
 """A small data set and a model for each file format. Every benchmark in that format gets them."""
 
+import functools
 import runpy
 import shutil
 from dataclasses import dataclass, field
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -33,10 +35,26 @@ class Scene:
     name: str = ""
 
     def score(self, predictions, **options):
-        return gpueval.score(predictions, self.name, root=self.root, **self.options | options)
+        return gpueval.score(predictions, self.name, **{"root": self.root} | self.options | options)
 
     def evaluate(self, **options):
-        return gpueval.evaluate(self.model, self.name, root=self.root, progress=False, **self.options | options)
+        return gpueval.evaluate(self.model, self.name, progress=False, **{"root": self.root} | self.options | options)
+
+    def changing(self, change):
+        """Within this, the same model gives `change` of its boxes, masks or joints, once for each frame."""
+        method = next(name for name in ("track", "forward", "__call__") if hasattr(self.model, name))
+        real = getattr(type(self.model), method)
+
+        def changed(one):
+            key = next(key for key in ("masks", "keypoints", "lidar_boxes", "boxes", "bbox") if key in one)
+            return one | {key: change(torch.as_tensor(one[key]).double())}
+
+        @functools.wraps(real)
+        def spy(*arguments):
+            output = real(*arguments)
+            return changed(output) if isinstance(output, dict) else list(map(changed, output))
+
+        return mock.patch.object(type(self.model), method, spy)
 
 
 def _emptied(outputs):

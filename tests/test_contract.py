@@ -3,8 +3,12 @@
 import functools
 import json
 import math
+import os
 import random
+import re
 import shutil
+from functools import partial
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -142,3 +146,90 @@ def test_the_default_device_is_the_models_alone(scene, tmp_path, monkeypatch):
         assert gpueval.compare(again, tmp_path, replicates=2).findings and result.diagnose().findings
     assert_same(result, scene.result)
     assert set(seen) == {"meta"}
+
+
+def test_resuming_knows_the_model_by_its_output(scene, tmp_path, monkeypatch):
+    """The two models differ in nothing that can be seen from outside, and the first has changed since it ran."""
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("gpueval.api._write", mock.Mock(side_effect=KeyboardInterrupt))
+        scene.evaluate(save=tmp_path)
+    monkeypatch.setattr(scene.model, "cached_grid", torch.ones(3), raising=False)
+    with (
+        scene.changing(lambda values: values * 0.5),
+        pytest.raises(GpuevalError, match=r"Cannot resume.* another model"),
+    ):
+        scene.evaluate(save=tmp_path, resume=True)
+    with pytest.raises(GpuevalError, match="unfinished work of a longer run"):
+        scene.evaluate(save=tmp_path, limit=2)
+    assert_same(scene.evaluate(save=tmp_path, resume=True, batch_size=3), scene.result)
+
+
+def test_ranks_with_other_models_or_frames_are_refused(scene, ranks):
+    for own in ranks:
+        assert "different models" in own[f"{scene.name}, other model"]
+        assert "differs from rank 0 in its list of frames" in own[f"{scene.name}, other frames"]
+
+
+def test_a_subset_does_not_replace_a_full_run(scene, tmp_path):
+    full = shutil.copytree(scene.saved, tmp_path / "full")
+    before, short = contents(full), scene.evaluate(limit=2, save=tmp_path / "short")
+    for save in (partial(scene.evaluate, limit=2), partial(scene.score, scene.outputs, limit=2)):
+        with pytest.raises(GpuevalError, match="a subset chosen by limit"):
+            save(save=full)
+    with pytest.raises(GpuevalError, match="a subset chosen by limit"):
+        short.save(full)
+    assert contents(full) == before
+    assert_same(scene.evaluate(limit=2, save=tmp_path / "short"), short)
+    assert_same(scene.evaluate(save=tmp_path / "short"), scene.result)
+
+
+def test_two_jobs_do_not_mix_their_files(scene, tmp_path):
+    refusals = []
+
+    def second_job(values):
+        if not refusals:
+            with pytest.raises(GpuevalError) as caught:
+                refusals.append(caught)
+                scene.evaluate(save=tmp_path)
+        return values
+
+    with scene.changing(second_job):
+        scene.evaluate(save=tmp_path)
+    refusals[0].match("Another job is saving")
+    assert_same(scene.score(tmp_path, save=tmp_path), scene.result)
+    assert "now end in .old" in " ".join(scene.score(scene.nothing, save=tmp_path).warnings)
+
+
+def test_paths_that_are_not_utf8_save(scene, tmp_path):
+    odd = tmp_path / os.fsdecode(b"caf\xe9")
+    root = shutil.copytree(scene.root if scene.root.is_dir() else scene.root.parents[1], odd / "data")
+    scene.evaluate(save=odd, root=root)
+    result = scene.score(odd, root=root, save=odd)
+    assert_same(gpueval.load_result(odd), scene.result)
+    assert "caf" in result.name and repr(result).encode()
+
+
+def test_nan_ends_a_run_within_a_few_batches(scene, monkeypatch):
+    monkeypatch.setattr("gpueval.engine.finite._BATCHES", 2)  # the scenes are only a few batches long
+    calls = []
+
+    def broken_after_the_first(values):
+        calls.append(None)
+        return values * math.nan if len(calls) > 1 else values
+
+    with scene.changing(lambda values: calls.append(None) or values):
+        scene.evaluate(batch_size=1)
+    whole, calls[:] = len(calls), []
+    with scene.changing(broken_after_the_first), pytest.raises(GpuevalError, match=r"Frame .*NaN"):
+        scene.evaluate(batch_size=1)
+    assert len(calls) <= whole * 2 / 3
+
+
+def test_no_message_shows_binary_bytes(scene, tmp_path):
+    saved = shutil.copytree(scene.saved, tmp_path / "saved")
+    for junk in (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR" * 9, b"PK\3\4\x14\0\0\0\x08" * 9):
+        for path in (path for path in contents(saved) if path.suffix in (".txt", ".json")):
+            path.write_bytes(junk)
+        with pytest.raises(GpuevalError) as caught:
+            scene.score(saved)
+        assert str(caught.value).isprintable() and not re.search(r"\\x[0-9a-f]{2}", str(caught.value))

@@ -21,11 +21,11 @@ from gpueval.files import PathLike
 from gpueval.ops.backend import scoring_backend
 from gpueval.structures.kitti import NO_ANGLE
 from gpueval.structures.scores import Array
-from gpueval.tasks.detection3d.checks import slot_warnings
 from gpueval.tasks.detection3d.options import KittiRules
 from gpueval.tasks.detection3d.protocols.kitti.counting import Slots, average_precision
 from gpueval.tasks.detection3d.protocols.kitti.protocol import KittiProtocol
 from gpueval.tasks.detection3d.protocols.kitti.rules import DIFFICULTIES, LOOSE, MIN_OVERLAPS, STRICT, TESTS
+from gpueval.tasks.detection3d.protocols.kitti.survey import slot_warnings
 
 _Curves = dict[str, NDArray[np.float64]]  # [class, difficulty, strict or loose, slot]
 
@@ -45,7 +45,7 @@ def get_official_eval_result(
     """OpenPCDet's `(text, dict)` in percent, or with `style="sa-ssd"` that project's R11 text alone.
 
     The two lists hold one dict of arrays for each frame, and pair by position. Classes are names, or
-    0 for Car, 1 for Pedestrian, 2 for Cyclist, 3 for Van and 4 for Person_sitting. `PR_detail_dict`
+    0 for Car, 1 for Pedestrian, 2 for Cyclist, 3 for Van, 4 for Person_sitting and 5 for Truck. `PR_detail_dict`
     receives the precision arrays [class, difficulty, strict or loose, 41] of bbox, bev, 3d and aos.
     """
     require_choice("style", style, ("openpcdet", "sa-ssd"))

@@ -13,7 +13,7 @@ import torch
 
 from gpueval.datasets.coco.split import CocoSplit
 from gpueval.datasets.options import CocoFormat, CustomFormat
-from gpueval.datasets.predictions import BOXES, LABELS, Field, dict_columns
+from gpueval.datasets.predictions import BOXES, LABELS, Field, dict_columns, unread_flag
 from gpueval.datasets.split import find_root, judge_size, require_distinct
 from gpueval.datasets.voc.split import VocSplit
 from gpueval.errors import DataError
@@ -21,7 +21,6 @@ from gpueval.options import Settings
 from gpueval.structures.coco import from_corners
 from gpueval.structures.tables import GroundTruth, Objects
 
-_IGNORED = "{}'s rules do not read `{}`, so those boxes count as any other. Their own flag is `{}`."
 _NUMBERED = "The class names are numbers, but a model's labels count from 1 through them unless classes= maps them."
 _FLAGS = (Field("difficult", default=0), Field("iscrowd", default=0), Field("area", default=math.nan))
 
@@ -40,7 +39,7 @@ def open_custom(options: CustomFormat, settings: Settings, **needs: Any) -> VocS
     if "categories" in needs:
         objects = Objects(frame, label, box + box.new_tensor([1, 1, 0, 0]), difficult != 0)
         voc = _CustomVocSplit(name, GroundTruth(objects, ids, names), files[: settings.limit], needs["categories"])
-        voc.warnings += [_IGNORED.format("VOC", "iscrowd", "difficult")] * bool(crowd.any())
+        voc.warnings += unread_flag("iscrowd", int(crowd.count_nonzero()), "VOC", "difficult")
         voc.warnings += [_NUMBERED] * (numbers != list(range(1, len(names) + 1)))
         return voc
     columns = zip(*(column.tolist() for column in (frame, label, from_corners(box), crowd, area)), strict=True)
@@ -53,7 +52,7 @@ def open_custom(options: CustomFormat, settings: Settings, **needs: Any) -> VocS
         ],
     }
     coco = CocoSplit(CocoFormat(images=root), replace(settings, root=content, split=name), **needs)
-    coco.warnings += [_IGNORED.format("COCO", "difficult", "iscrowd")] * bool(difficult.any())
+    coco.warnings += unread_flag("difficult", int(difficult.count_nonzero()), "COCO", "iscrowd")
     return coco
 
 

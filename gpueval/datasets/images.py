@@ -13,6 +13,8 @@ from gpueval.files import naming_failures, read_bytes
 
 Image = NDArray[np.uint8]
 
+_ORIENTATION = 0x0112  # its EXIF tag
+
 
 def read_rgb(path: Path) -> Image:
     """[H, W, 3] as stored. An EXIF orientation is not applied, because the benchmarks' labels ignore it."""
@@ -34,6 +36,14 @@ def read_image_shape(path: Path) -> tuple[int, int]:
             return image.height, image.width
     except Image.DecompressionBombError as error:
         raise DataError(f"{path} may be damaged: {error}") from None
+
+
+def is_turned(path: Path) -> bool:
+    """Whether viewers show the photograph with its width and height exchanged."""
+    from PIL import Image
+
+    with naming_failures("read", path), Image.open(path) as image:
+        return image.getexif().get(_ORIENTATION) in (5, 6, 7, 8)
 
 
 def require_images(paths: Sequence[Path], advice: str = "Running a model needs every listed image.") -> None:

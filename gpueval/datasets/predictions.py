@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpueval.errors import DataError, listing
+from gpueval.errors import DataError, counted, listing
 from gpueval.structures.tables import Detections
 
 TARGETS = " (targets)"  # follows a frame's name in messages about its ground truth
@@ -93,7 +93,7 @@ def from_all_boxes(all_boxes: Sequence[Any], classes: int, names: Sequence[str],
     return Detections(cell_of_row % len(names), cell_of_row // len(names), rows[:, 4], rows[:, :4])
 
 
-def require_finite(detections: Detections, names: Sequence[object]) -> None:
+def require_finite(detections: Detections, names: Sequence[object], source: str = "") -> None:
     if (detections.score.sum() + detections.box.sum()).isfinite():  # ten times quicker than testing each
         return
     broken = ~(detections.score.isfinite() & detections.box.isfinite().all(1))
@@ -102,7 +102,7 @@ def require_finite(detections: Detections, names: Sequence[object]) -> None:
         score, box = first.score[0].item(), first.box[0].tolist()
         field = "boxes" if np.isfinite(score) else "scores"
         raise DataError(
-            f"Frame {names[int(first.frame[0])]}: {field} hold NaN or infinity (score {score}, box {box}). "
+            f"{source}Frame {names[int(first.frame[0])]}: {field} hold NaN or infinity (score {score}, box {box}). "
             "Check the weights, and try without autocast or half precision."
         )
 
@@ -178,11 +178,6 @@ def require_finite_targets(frame: Tensor, names: Sequence[object], **columns: Te
             )
 
 
-def inverted_targets(sizes: Tensor) -> list[str]:
-    """The warning about target boxes whose widths and heights [N, 2] are negative."""
-    if not (count := int((sizes < 0).any(1).sum())):
-        return []
-    return [
-        f"{count:,} of {len(sizes):,} target boxes end before they start. "
-        "They must be corners (x1, y1, x2, y2), not xywh (x, y, width, height)."
-    ]
+def unread_flag(flag: str, count: int, rules: str, own: str) -> list[str]:
+    marked = f"{rules}'s rules do not read `{flag}`, which marks {counted(count, 'objects')} here."
+    return [f"{marked} To have an object ignored, set `{own}`."] * bool(count)

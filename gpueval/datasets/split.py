@@ -58,9 +58,9 @@ class Split(ABC, Generic[AnyMovable]):
     def input_files(self) -> dict[str, list[Path]]:
         """What a model would be given, by kind."""
 
-    def image_warnings(self, paths: Sequence[Path]) -> list[str]:
-        """About images that are not the ones annotated."""
-        return []
+    def file_names(self) -> Sequence[str | None]:
+        """Of the images, where those are not their ids."""
+        return ()
 
     def other_results(self, folder: Path) -> list[str]:
         """The names of results there that belong to another part of this benchmark."""
@@ -79,7 +79,7 @@ class Split(ABC, Generic[AnyMovable]):
         if set(self.needed()) - set(found):
             raise DataError(
                 f"The predictions have unknown ids, such as {listing(unknown[:5])}. The split has ids such as "
-                f"{listing(map(repr, self.ids[:3]))}. Both must be of the same split and type."
+                f"{listing(map(repr, self.ids[:3]))}. {id_advice(names, self.ids, self.file_names())}"
             )
         note = f"Left out {counted(len(unknown), self.unit)} that the split lacks: {listing(unknown, 3)}."
         return Noted(found, [note])
@@ -146,6 +146,40 @@ def _own_id(output: object, keys: Sequence[str]) -> Hashable:
         return _own_id(output.get("metadata"), keys)
     values: list[Hashable] = np.ravel(value.tolist() if isinstance(value, Tensor) else value).tolist()
     return values[0] if values else None
+
+
+def id_advice(given: Iterable[object], ids: Sequence[object], files: Sequence[str | None] = ()) -> str:
+    """Why some of the `given` ids are none of `ids`."""
+    names, known = {_spelling(name) for name in given}, {_spelling(name) for name in ids}
+    if names <= known:
+        return "They differ only in type or spelling: a number is no string, with or without quotes and leading zeros."
+    if (stems := {file_stem(name) for name in names}) <= known:
+        return "They are file names. Leave out the folder and the ending."
+    if stems <= {file_stem(file) for file in files if file}:
+        return "They look like the images' file names. Look up each file's id in the annotations' `images`."
+    for step in (-1, 1) if all(map(str.isdecimal, names)) else ():
+        # Of consecutive ids that are shifted by one, only the first or the last is unknown.
+        is_next = len(names) == 1 and str(int(min(names)) + 2 * step) in known
+        if {str(int(name) + step) for name in names} <= known and (is_next or len(names) > len(known) / 2):
+            return (
+                "They may be off by one, as positions are, or of another split. Give each the id that this split has."
+            )
+    return "Both must be of the same split and type."
+
+
+def _spelling(name: object) -> str:
+    text = str(int(name) if isinstance(name, float) and name.is_integer() else name)
+    return text.lstrip("0") or "0" if text.isdecimal() else text
+
+
+def file_stem(file: str) -> str:
+    """Without its folder, its ending and a number's leading zeros."""
+    return _spelling(without_ending(file.replace("\\", "/").rpartition("/")[2]))
+
+
+def without_ending(name: str) -> str:
+    """For a list that was made by listing a folder."""
+    return re.sub(r"(?i)\.(jpe?g|png|bmp|webp|tiff?|xml|txt|bin)$", "", name)
 
 
 def judge_size(

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import sys
 import time
 import uuid
 import zipfile
@@ -19,6 +20,7 @@ from gpueval.files import write_file
 from gpueval.structures.tables import AnyTable, Table
 
 _LONGEST_GAP_SECONDS = 30
+_LIMIT = "limit setting"
 
 
 class Journal:
@@ -30,13 +32,17 @@ class Journal:
         self._pass = 0  # a run may go over its units more than once
         self._started = self._written = time.monotonic()
         if not resume:
+            self._keep_longer_run()
             self._clear()
             ranks.exchange(None)
 
-    def recover(self, empty: AnyTable) -> tuple[set[int], list[AnyTable]]:
-        """Begin a pass: the units that any rank has on disk, and the rows that this rank is to contribute."""
+    def recover(self, empty: AnyTable) -> tuple[set[int], list[tuple[list[int], AnyTable]]]:
+        """Begin a pass: the units that any rank has on disk, and the units and rows that this rank contributes."""
         self._pass += 1
-        parts = {path.name: part for path in self._folder.glob(f"{self._pass}-*.npz") if (part := self._read(path))}
+        parts = {path.name: part for path in self._folder.glob(f"{self._pass}-*.npz") if (part := _read(path))}
+        for identity in (part["identity"] for part in parts.values()):
+            if differing := [key for key in self._identity | identity if identity.get(key) != self._identity.get(key)]:
+                raise self.refusal([key for key in differing if key != "data set"] or differing)  # it follows settings
         visible = self._ranks.exchange({name: part["units"].tolist() for name, part in parts.items()})
         done: set[int] = set()
         tables = []
@@ -46,8 +52,14 @@ class Journal:
                     done.update(units)
                     if rank == self._ranks.rank:
                         columns = {key: torch.from_numpy(parts[name][f"column.{key}"]) for key in empty.columns()}
-                        tables.append(type(empty)(**columns).to(empty.device))
+                        tables.append((units, type(empty)(**columns).to(empty.device)))
         return done, tables
+
+    def refusal(self, differing: Sequence[str]) -> OptionError:
+        return OptionError(
+            f"Cannot resume: the work in {self._folder} was done with another {listing(differing)}. "
+            "Use another folder, or leave resume off to start afresh."
+        )
 
     def is_due(self) -> bool:
         """Often at first and then seldom: writing makes the host wait for the GPU."""
@@ -67,6 +79,14 @@ class Journal:
             with contextlib.suppress(OSError):
                 self._folder.parent.rmdir()
 
+    def _keep_longer_run(self) -> None:
+        part = next(filter(None, map(_read, self._folder.glob("1-*.npz"))), None)
+        if part and int(self._identity.get(_LIMIT, sys.maxsize)) < int(part["identity"].get(_LIMIT, sys.maxsize)):
+            raise OptionError(
+                f"{self._folder} holds the unfinished work of a longer run, which this one with a limit would delete. "
+                "Save elsewhere, or delete that folder."
+            )
+
     def _clear(self) -> None:
         """Only our own parts, whole or cut off: the user may have a folder of this name."""
         with contextlib.suppress(OSError):
@@ -74,17 +94,11 @@ class Journal:
                 path.unlink(missing_ok=True)
             self._folder.rmdir()
 
-    def _read(self, path: Path) -> dict[str, Any] | None:
-        try:
-            with open(path, "rb") as file:
-                part = dict(np.load(file, allow_pickle=False))
-            identity = json.loads(str(part["identity"]))
-        except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
-            return None  # damaged, as by a power cut: its units are simply run again
-        if differing := [key for key in self._identity | identity if identity.get(key) != self._identity.get(key)]:
-            differing = [key for key in differing if key != "data set"] or differing  # it follows some settings
-            raise OptionError(
-                f"Cannot resume: the work in {self._folder} was done with another {listing(differing)}. "
-                "Use another folder, or leave resume off to start afresh."
-            )
-        return part
+
+def _read(path: Path) -> dict[str, Any] | None:
+    try:
+        with open(path, "rb") as file:
+            part = dict(np.load(file, allow_pickle=False))
+        return part | {"identity": json.loads(str(part["identity"]))}
+    except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
+        return None  # damaged, as by a power cut: its units are simply run again

@@ -3,12 +3,15 @@
 import contextlib
 import inspect
 from collections.abc import Iterable, Iterator
+from functools import partial
 from itertools import chain
+from types import FunctionType, MethodType, ModuleType
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
+from gpueval.engine.ranks import Ranks
 from gpueval.errors import ModelError
 
 # Where `load_model` leaves the class names that came with the weights.
@@ -26,6 +29,28 @@ def module_of(model: object) -> nn.Module | None:
     """The module behind a module, its compiled form or one of its bound methods."""
     owner = getattr(model, "__self__", model)
     return getattr(owner, "_orig_mod", owner) if isinstance(owner, nn.Module) else None
+
+
+def modules_in(value: object, depth: int = 2) -> Iterator[nn.Module]:
+    """The modules that a model is or holds, as a function holds one in its closure."""
+    if isinstance(value, nn.Module):
+        yield value
+    elif depth > 0 and not isinstance(value, str | ModuleType | type):
+        members = _members(value)
+        for member in [*members, *(one for own in members if isinstance(own, list | tuple) for one in own)]:
+            yield from modules_in(member, depth - 1) if callable(member) else ()
+
+
+def _members(value: object) -> list[object]:
+    if isinstance(value, FunctionType):
+        used = (value.__globals__.get(name) for name in value.__code__.co_names)
+        cells = [cell.cell_contents for cell in value.__closure__ or () if "empty" not in repr(cell)]
+        return [value.__defaults__, cells, [one for one in used if isinstance(one, nn.Module)]]
+    if isinstance(value, MethodType):
+        return [value.__self__]
+    if isinstance(value, partial):
+        return [value.func, value.args, *value.keywords.values()]
+    return list(getattr(value, "__dict__", {}).values())
 
 
 def devices_of(model: object) -> set[torch.device]:
@@ -56,6 +81,20 @@ def borrowed(model: object, device: torch.device) -> Iterator[None]:
                 module.to(device)
             restore.callback(_restore_modes, [(part, part.training) for part in module.modules()])
             set_mode(module, training=False)
+        yield
+
+
+@contextlib.contextmanager
+def first_ranks_statistics(model: object, ranks: Ranks) -> Iterator[None]:
+    """Rank 0's batch-norm statistics on every rank. Training leaves them apart, until DDP's next forward pass."""
+    layers = (part for module in modules_in(model) for part in module.modules()) if ranks.count > 1 else ()
+    own = [buffer for part in layers if isinstance(part, nn.modules.batchnorm._NormBase) for buffer in part.buffers()]
+    first = ranks.on_first(lambda: [buffer.double().cpu().numpy() for buffer in own]) or []
+    with contextlib.ExitStack() as restore:
+        if ranks.rank and [buffer.shape for buffer in own] == [values.shape for values in first]:
+            for buffer, values in zip(own, first, strict=True):
+                restore.callback(setattr, buffer, "data", buffer.data)
+                buffer.data = torch.from_numpy(values).to(buffer.device, buffer.dtype)
         yield
 
 

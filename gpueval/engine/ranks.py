@@ -2,13 +2,14 @@
 
 import atexit
 import contextlib
+import logging
 import os
 import queue
 import socket
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -16,11 +17,12 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from gpueval.errors import GpuevalError, RankError
+from gpueval.errors import GpuevalError, RankError, listing
 from gpueval.structures.tables import AnyTable
 
 _TICK_SECONDS = 0.25
 _FAREWELL_SECONDS = 10
+_PATIENCE_SECONDS = 15
 
 Value = TypeVar("Value")
 
@@ -42,7 +44,8 @@ class Ranks:
             if device.type == "cuda":
                 torch.cuda.set_device(device)
             # NCCL is for the user's own collectives. It connects only when they first use it.
-            dist.init_process_group("nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo")
+            with _explaining_the_wait(int(os.environ["RANK"])):
+                dist.init_process_group("nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo")
             # Left open for later calls: a second rendezvous on the same store is not reliable.
             atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
         return cls(dist.get_rank(), dist.get_world_size())
@@ -53,8 +56,11 @@ class Ranks:
         if self.count == 1:
             yield
             return
-        self._watch = watch = Watch()
+        with _explaining_the_wait(self.rank):
+            self._watch = watch = Watch()
         try:
+            with _explaining_the_wait(self.rank):
+                watch.exchange(None)
             yield
         except BaseException as error:
             watch.close(error)
@@ -74,6 +80,15 @@ class Ranks:
             return [value]
         assert self._watch is not None, "ranks exchange values only within `together`"
         return self._watch.exchange(value)
+
+    def require_equal(self, facts: Mapping[str, str]) -> None:
+        first, *others = self.exchange(facts)
+        for rank, own in enumerate(others, 1):
+            if differing := [key for key in {**first, **own} if first.get(key) != own.get(key)]:
+                raise RankError(
+                    f"Rank {rank} differs from rank 0 in its {listing(differing)}. Give every rank the same arguments "
+                    "and the same files, with the frames in one order, or pass distributed=False."
+                )
 
     def gather(self, table: AnyTable) -> AnyTable:
         """All ranks' rows in rank order. They go over gloo, so that NCCL is not first tried after hours of work."""
@@ -109,6 +124,21 @@ class Ranks:
             if other is not None:
                 raise failure or other
         return outcomes[0][0]
+
+
+@contextlib.contextmanager
+def _explaining_the_wait(rank: int) -> Iterator[None]:
+    """No error, since the others may only be late. Logged, since the caller's thread is blocked."""
+    text = (
+        f"gpueval: rank {rank} has waited {_PATIENCE_SECONDS} s for the other ranks to make the same call, and goes on "
+        "waiting. If only this rank evaluates, as under `if rank == 0:`, pass distributed=False."
+    )
+    timer = threading.Timer(_PATIENCE_SECONDS, logging.getLogger("gpueval").warning, [text])
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 @dataclass(frozen=True)

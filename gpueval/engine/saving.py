@@ -2,16 +2,17 @@
 
 import contextlib
 import zlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import msgspec
 
 from gpueval.errors import DataError, listing
-from gpueval.files import naming_failures, read_bytes, staged, write_file
+from gpueval.files import naming_failures, read_bytes, require_writable, staged, write_file
 
 RESULT, EVIDENCE, REPORT, REPORT_FACTS = "result.json", "evidence.npz", "report.html", "report.json"
-_RECORD = ".gpueval-files"
+_RECORD, _LOCK = ".gpueval-files", ".gpueval-lock"
+PATIENCE_SECONDS = 20  # for another process to finish writing its result
 # A result's own files are told from a user's by their content, so that they can be copied without the record.
 _MARKS = {RESULT: b'"format_version"', EVIDENCE: b"about.npy", REPORT: b"gpueval", REPORT_FACTS: b'"sections"'}
 
@@ -25,6 +26,47 @@ class _Earlier(msgspec.Struct):
     split: str
     timings: dict[str, float]
     versions: dict[str, str]
+    frames: int = 0
+    details: dict[str, object] = {}
+
+
+@contextlib.contextmanager
+def locked(folder: Path, seconds: float = 0) -> Iterator[None]:
+    """Keep other jobs from saving there. The system frees the lock of a job that is killed."""
+    from filelock import FileLock, Timeout
+
+    require_writable(folder)
+    lock = FileLock(folder / _LOCK, timeout=seconds)
+    with naming_failures("lock", folder):
+        try:
+            lock.acquire()
+        except Timeout:
+            raise DataError(f"Another job is saving to {folder}. Give each job a folder of its own.") from None
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            (folder / _LOCK).unlink()
+        lock.release()
+
+
+def require_no_less(folder: Path, frames: int, details: Mapping[str, object]) -> None:
+    """Raise if a result of part of a split would replace one of more frames. Sequences may be added one by one."""
+    if not details.get("limit") and not _of_some_sequences(details):
+        return
+    try:
+        earlier = msgspec.json.decode(read_bytes(folder / RESULT), type=_Earlier)
+    except (DataError, msgspec.DecodeError):
+        return
+    if frames < earlier.frames and not (_of_some_sequences(details) and _of_some_sequences(earlier.details)):
+        raise DataError(
+            f"Saving would replace the result of {earlier.frames:,} frames in {folder} with one of {frames:,}, "
+            "a subset chosen by limit or sequences. Save elsewhere, or delete that folder."
+        )
+
+
+def _of_some_sequences(details: Mapping[str, object]) -> bool:
+    return "sequences=" in str(details.get("options"))
 
 
 def require_own(folder: Path, files: Iterable[Path] = (), split: str | None = None) -> None:
@@ -58,11 +100,22 @@ def save_files(folder: Path, write: Callable[[Path], list[str]], earlier: Sequen
             record[path.relative_to(folder).as_posix()] = _Written(split, [checksum, *before])
         write_file(folder / _RECORD, msgspec.json.encode(record))
         forget_saved(folder)
+    return warnings + _rename_old(folder, [path for path in present if path not in new])
+
+
+def set_aside(folder: Path, files: Iterable[Path]) -> list[str]:
+    """Rename those of the files that an earlier run wrote, before another's result is saved beside them."""
+    record = _read_record(folder, present := [path for path in files if path.is_file()])
+    written = ((path, record.get(path.relative_to(folder).as_posix())) for path in present)
+    return _rename_old(folder, [path for path, own in written if own and _checksum(path) in own.checksums])
+
+
+def _rename_old(folder: Path, old: Sequence[Path]) -> list[str]:
     with naming_failures("rename files in", folder):
-        for path in (old := [path for path in present if path not in new]):
+        for path in old:
             path.replace(path.with_suffix(".old"))
     names = listing((path.name for path in old), 3)
-    return warnings + [f"An earlier run's other files were renamed, and now end in .old: {names}."] * bool(old)
+    return [f"An earlier run's other files were renamed, and now end in .old: {names}."] * bool(old)
 
 
 def forget_saved(folder: Path) -> None:

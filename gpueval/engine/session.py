@@ -1,6 +1,7 @@
 """The settings of one call, and the stream of batches that a model runs on."""
 
 import contextlib
+import warnings
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
@@ -15,6 +16,7 @@ from gpueval.engine.journal import Journal
 from gpueval.engine.loader import Item, choose_workers, load
 from gpueval.engine.ranks import Ranks
 from gpueval.engine.timing import Stopwatch
+from gpueval.errors import GpuevalWarning
 from gpueval.ops.backend import resolve_backend
 
 if TYPE_CHECKING:
@@ -40,6 +42,12 @@ class Session:
     def on(cls, device: torch.device, backend: str) -> "Session":
         resolve_backend(backend, device)  # a backend that cannot run should say so before any work
         return cls(device, backend, Stopwatch(device))
+
+    def warn(self, kind: str, text: str) -> None:
+        """Now, while the job can still be started again, and in the result."""
+        if kind not in self.warnings:
+            self.warnings[kind] = text
+            warnings.warn(text, GpuevalWarning, stacklevel=2)
 
     @contextlib.contextmanager
     def running_model(self) -> Iterator[None]:

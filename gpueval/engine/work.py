@@ -4,16 +4,21 @@ import contextlib
 import heapq
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate
 from typing import Generic
 
 import torch
 from torch import Tensor
 
+from gpueval.engine.agreement import reproduces
 from gpueval.engine.session import Session
+from gpueval.errors import RankError
 from gpueval.structures.tables import AnyTable
 
 # Dropping padding needs a host read, so it waits until this many rows (about 60 MB) have piled up.
 _PADDED_ROWS = 1 << 20
+_MOST_TRIES = 4  # to find frames on which the model gives anything to compare
 
 
 @dataclass(frozen=True)
@@ -37,8 +42,15 @@ def share_work(
     `empty` has the columns' types and row shapes, which must be the same on every rank.
     """
     journal, ranks = session.journal, session.ranks
-    done, tables = journal.recover(empty) if journal else (set(), [])
+    done, parts = journal.recover(empty) if journal else (set(), [])
     left, recent = [unit for unit in range(len(costs)) if unit not in done], list[Piece[AnyTable]]()
+    tables, run = [rows for _, rows in parts], partial(_run_once, session, empty, work)
+    if journal and parts:
+        units, rows = min(parts, key=lambda part: (not len(part[1]), sum(costs[unit] for unit in part[0])))
+        if not reproduces(session, rows, run(units), partial(run, units)):
+            raise journal.refusal(["model, or other steps around it"])
+    if ranks.count > 1:
+        recent, left = _compare_ranks(session, left, costs, run)
 
     def settle() -> None:
         piece = _joined(empty, recent)
@@ -47,6 +59,8 @@ def share_work(
         if journal and piece.units:
             journal.write(piece.units, piece.rows)
 
+    if recent:
+        settle()
     with contextlib.closing(work(_split(left, costs, ranks.count)[ranks.rank])) as pieces:
         for piece in pieces:
             recent.append(piece)
@@ -57,6 +71,45 @@ def share_work(
     settle()
     with session.stopwatch.on_host("gathering"):
         return ranks.gather(empty.cat(tables)).by_frame()
+
+
+def _run_once(
+    session: Session,
+    empty: AnyTable,
+    work: Callable[[list[int]], Generator[Piece[AnyTable], None, None]],
+    units: list[int],
+) -> AnyTable:
+    """A few units, which are not worth starting loader workers for."""
+    usual, session.num_workers, session.progress = (session.num_workers, session.progress), 0, False
+    try:
+        with contextlib.closing(work(units)) as pieces:
+            return _joined(empty, list(pieces)).rows
+    finally:
+        session.num_workers, session.progress = usual
+
+
+def _compare_ranks(
+    session: Session, units: list[int], costs: Sequence[int], run: Callable[[list[int]], AnyTable]
+) -> tuple[list[Piece[AnyTable]], list[int]]:
+    """Every rank runs the same few units, and must get rank 0's output. Gives that output, and the other units."""
+    ranks, left, pieces = session.ranks, sorted(units, key=costs.__getitem__), []
+    budget = min(*ranks.exchange(session.batch_size), sum(costs[unit] for unit in units) // (8 * ranks.count))
+    for _ in range(_MOST_TRIES):
+        count = max(1, sum(total <= budget for total in accumulate(costs[unit] for unit in left)))
+        if not (chosen := left[:count]):
+            break
+        rows, left = run(chosen), left[count:]
+        first = ranks.gather(rows if ranks.rank == 0 else rows.take(rows.frame[:0]))
+        verdicts = ranks.exchange(ranks.rank == 0 or reproduces(session, first, rows, partial(run, chosen)))
+        if not all(verdicts):
+            raise RankError(
+                f"The ranks run different models: on the same frames, rank {verdicts.index(False)} gives other outputs "
+                "than rank 0. Load the same weights on every rank, or pass distributed=False to score each apart."
+            )
+        pieces += [Piece(chosen, rows)] * (ranks.rank == 0)
+        if len(first):
+            break
+    return pieces, sorted(left)
 
 
 def _split(units: Sequence[int], costs: Sequence[int], ranks: int) -> list[list[int]]:

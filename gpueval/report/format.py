@@ -12,8 +12,9 @@ from typing import Any, cast
 import msgspec
 import numpy as np
 import torch
+from torch.utils._pytree import tree_map_only
 
-from gpueval.errors import DataError
+from gpueval.errors import DataError, printable
 from gpueval.files import read_bytes, read_lines
 from gpueval.structures.evidence import Columns, Evidence
 
@@ -55,7 +56,11 @@ class SavedResult(_Version):
 
 
 def to_json(content: object) -> bytes:
-    return msgspec.json.encode(content, enc_hook=lambda array: array.tolist())
+    try:
+        return msgspec.json.encode(content, enc_hook=lambda array: array.tolist())
+    except UnicodeEncodeError:  # a path whose bytes are not UTF-8
+        plain = msgspec.to_builtins(content, enc_hook=lambda array: array.tolist())
+        return msgspec.json.encode(tree_map_only(str, printable, plain))
 
 
 def read_result(path: Path) -> SavedResult:

@@ -11,7 +11,17 @@ import numpy as np
 import torch
 
 from gpueval.default_device import shielded
-from gpueval.engine.saving import EVIDENCE, REPORT, REPORT_FACTS, RESULT, forget_saved, require_own
+from gpueval.engine.saving import (
+    EVIDENCE,
+    PATIENCE_SECONDS,
+    REPORT,
+    REPORT_FACTS,
+    RESULT,
+    forget_saved,
+    locked,
+    require_no_less,
+    require_own,
+)
 from gpueval.errors import DataError, OptionError, counted, require_choice
 from gpueval.files import PathLike, staged, write_file
 from gpueval.report import ANALYSES, sheets
@@ -80,8 +90,12 @@ class Result:
     @shielded()
     def save(self, folder: PathLike) -> Path:
         """Write `result.json`, `evidence.npz`, `report.html` and `report.json`, and return the first one's path."""
-        folder = Path(folder).expanduser()
+        with locked(folder := Path(folder).expanduser(), PATIENCE_SECONDS):
+            return self._save(folder)
+
+    def _save(self, folder: Path) -> Path:
         require_own(folder)
+        require_no_less(folder, self.frames, self.details)
         archive = None if self._evidence is None else pack(self._evidence)
         with staged(folder) as scratch:
             write_file(scratch / RESULT, self._encode(hashlib.sha256(archive).hexdigest() if archive else None))

@@ -83,4 +83,5 @@ class CocoResults:
         return len(self.rows)
 
     def to(self, device: torch.device | str) -> "CocoResults":
-        return replace(self, rows=self.rows.to(device))
+        listed = self.mask_overlaps and {name: column.to(device) for name, column in self.mask_overlaps.items()}
+        return replace(self, rows=self.rows.to(device), mask_overlaps=listed)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from gpueval.structures.tables import Detections, Table
 
-# A table's `label` is a position in this list. The first five can be scored.
+# A table's `label` is a position in this list. The first six can be scored.
 TYPES = ("Car", "Pedestrian", "Cyclist", "Van", "Person_sitting", "Truck", "Tram", "Misc", "DontCare")
 CAR, PEDESTRIAN, CYCLIST, VAN, PERSON_SITTING, _, _, MISC, DONT_CARE = range(len(TYPES))
 

@@ -27,6 +27,15 @@ class Table:
     def columns(self) -> dict[str, Tensor]:
         return dict(vars(self))
 
+    def outputs(self) -> list[Tensor]:
+        """What one model gives alike each time that it runs."""
+        return list(self.columns().values())
+
+    def broken(self) -> Tensor:
+        """The rows that hold NaN or infinity."""
+        floats = (column.unsqueeze(1).flatten(1) for column in self.columns().values() if column.is_floating_point())
+        return ~torch.cat(list(floats), 1).sum(1).isfinite()
+
     def map(self: AnyTable, change: Callable[[Tensor], Tensor]) -> AnyTable:
         return type(self)(**{name: change(column) for name, column in self.columns().items()})
 
@@ -91,3 +100,4 @@ class GroundTruth(Generic[AnyMovable]):
     ids: Sequence[object]  # of the scored frames or sequences
     categories: Sequence[str] = ()
     facts: dict[str, object] = field(default_factory=dict)  # JSON values for the evidence, such as where the images are
+    size_of: Callable[[int], tuple[float, float]] | None = field(default=None, kw_only=True)  # width, height or NaN

@@ -13,6 +13,9 @@ TAGS = ("camera_motion", "illum_change", "motion_change", "size_change", "occlus
 SKIPPED, STARTED, FAILED, BOX, POLYGON = 0, 1, 2, 4, 8
 
 
+_STEADY_ROWS = 30
+
+
 @dataclass(frozen=True)
 class Regions(Table):
     kind: Tensor  # int8
@@ -32,6 +35,12 @@ class Tracks(Regions):
 
     run: Tensor  # int64, rising from 0 without gaps
     seconds: Tensor  # float64, NaN where unknown
+
+    def outputs(self) -> list[Tensor]:
+        """The start of each run alone, since tracking magnifies rounding from frame to frame."""
+        rows = self.by_frame()
+        early = rows.where(torch.arange(len(rows), device=self.device) - rows.first_rows() < _STEADY_ROWS)
+        return [early.frame, early.kind, early.region]
 
     def first_rows(self) -> Tensor:
         """For each row, the row at which its run begins."""

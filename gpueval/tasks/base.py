@@ -10,7 +10,7 @@ from gpueval.datasets.predictions import Batch
 from gpueval.engine.session import Session
 from gpueval.options import AnyOptions
 from gpueval.structures.scores import Noted, Scores
-from gpueval.structures.tables import Table
+from gpueval.structures.tables import Objects, Table
 from gpueval.tasks.labels import Classes
 
 AnyProtocol = TypeVar("AnyProtocol", bound="BaseProtocol[Any]")
@@ -21,6 +21,8 @@ class BaseProtocol(ABC, Generic[AnyOptions]):
 
     convention = ""  # unless that is an option
     headline: str  # the metric that the field ranks by
+    flags: tuple[str, ...] = ()  # the key that marks targets to ignore, and then others' keys, which are not read
+    title = ""  # of the rules, in the warning about those
 
     def __init__(self, options: AnyOptions) -> None:
         self.options, self.convention = options, getattr(options, "convention", self.convention)
@@ -35,6 +37,14 @@ class BaseProtocol(ABC, Generic[AnyOptions]):
 
     @abstractmethod
     def score(self, truth: Any, predictions: Any, backend: str) -> Scores: ...
+
+    @abstractmethod
+    def objects(self, truth: Any) -> Objects:
+        """The ground truth as boxes with corners, for the checks."""
+
+    @abstractmethod
+    def check(self, truth: Any, predictions: Any) -> list[str]:
+        """The mistakes that would make the score mislead, from the tables on the host. See `tasks.checks`."""
 
 
 class Task(ABC, Generic[AnyOptions, AnyProtocol]):

@@ -5,9 +5,11 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,35 +17,50 @@ from gpueval.datasets import typed_json
 from gpueval.datasets.coco import masks as coco_masks
 from gpueval.datasets.coco import records as coco_json
 from gpueval.datasets.coco.records import Box, Numbering, Record, Segmentation, floats, show
-from gpueval.datasets.images import read_rgb
-from gpueval.datasets.split import data_folders
+from gpueval.datasets.predictions import unread_flag
+from gpueval.datasets.split import data_folders, id_advice
 from gpueval.errors import DataError, OptionError, counted, listing
 from gpueval.files import PathLike
 from gpueval.structures.coco import BOXES, KEYPOINTS, MASKS, CocoObjects, Id, Mask, box_area, numbered
+from gpueval.structures.scores import Departure
 
 USUAL_SPLIT = "val2017"
 _SHORT_NAMES = {"val": USUAL_SPLIT, "train": "train2017", "test-dev": "test-dev2017", "test": "test2017"}
 _MOST_OVERHANGING = 0.25
+_LVIS = (
+    "These are LVIS's annotations, whose images have neg_category_ids, and COCO's rules count detections of classes "
+    "that nobody looked for as false. Use LVIS's own evaluator for its federated AP."
+)
 _WANTED = "COCO annotations: an object with images, categories and annotations"
 
 
 class Image(Record):
     id: Id
-    file_name: str | None = None
-    height: float | None = None
-    width: float | None = None
+    # Scoring boxes reads none of these, so they may hold anything.
+    file_name: Any = None
+    height: Any = None
+    width: Any = None
+    neg_category_ids: Any = None
+
+    def __post_init__(self) -> None:
+        self.file_name = self.file_name if isinstance(self.file_name, str) else None
+
+    def size(self) -> tuple[float, float]:
+        return typed_json.number_or_nan(self.width), typed_json.number_or_nan(self.height)
 
 
-class _Category(Record):
+class Category(Record):
     id: Id
-    name: Id | None = None
+    name: Any = None
 
 
 class _Annotation(Record, kw_only=True):
     image_id: Id
     category_id: Id
     area: float | None = None
-    iscrowd: int | bool | None = None
+    iscrowd: float | bool | None = None
+    ignore: Any = None
+    difficult: Any = None
 
 
 class _Boxed(_Annotation):
@@ -56,7 +73,7 @@ class _Masked(_Annotation, kw_only=True):
 
 class _Posed(_Boxed):
     keypoints: list[float]
-    num_keypoints: int | None = None
+    num_keypoints: float | None = None
 
 
 _Row = TypeVar("_Row")
@@ -64,7 +81,7 @@ _Row = TypeVar("_Row")
 
 class _File(Record, Generic[_Row]):
     images: list[Image]
-    categories: list[_Category]
+    categories: list[Category]
     annotations: list[_Row] | None = None  # the test splits have none
 
 
@@ -85,7 +102,7 @@ class Index:
         return [image.id for image in self.images]
 
     def size(self, frame: int) -> coco_masks.Size:
-        height, width = self.images[frame].height or 0, self.images[frame].width or 0
+        width, height = self.images[frame].size()
         if not (height >= 1 and width >= 1 and height * width < 2**32):
             raise DataError(f"{self.source}: image {show(self.image_ids[frame])} needs its height and width for masks.")
         return int(height), int(width)
@@ -153,19 +170,6 @@ def image_paths(index: Index, frames: int, folders: Sequence[Path]) -> list[Path
     return [folder / name for name in names]
 
 
-def resized_images(index: Index, paths: Sequence[Path]) -> list[str]:
-    """The warning about files of another size than the annotations give, from a sample of them."""
-    step = len(paths) // 8 + 1
-    for image, path in zip(index.images[::step], paths[::step], strict=False):
-        height, width, _ = read_rgb(path).shape
-        if image.width and image.height and (image.width, image.height) != (width, height):
-            return [
-                f"{path} is {width} x {height} pixels, but annotated as {image.width:g} x {image.height:g}. "
-                "Predictions are in the file's pixels, so a resized or rotated copy scores too low."
-            ]
-    return []
-
-
 def in_memory(root: object) -> Mapping[str, Any] | None:
     """The content of a `COCO` object or of an annotation dict, or None for a path."""
     if root is None or isinstance(root, str | os.PathLike):
@@ -179,7 +183,7 @@ def read_truth(source: Path | Mapping[str, Any], kind: str, joints: int) -> Trut
     schema = _SHAPES[kind]
     wanted = _WANTED + ", as in person_keypoints_val2017.json" * (kind == KEYPOINTS)
     if isinstance(source, Path):
-        name, content = str(source), typed_json.decode(typed_json.read_json(source), schema, source, wanted)
+        name, content = str(source), typed_json.read_json(source, schema, wanted)
     else:
         name, content = "The annotations", typed_json.convert(source, schema, "The annotations", wanted)
     images, categories = _by_id(content.images), _by_id(content.categories)
@@ -193,13 +197,12 @@ def read_truth(source: Path | Mapping[str, Any], kind: str, joints: int) -> Trut
     label = Numbering(index.category_ids).of_records(records, "category_id")
     listed = (frame < len(images)) & (label < len(categories))
     rows: Sequence[int] = range(len(records))
-    notes = []
+    notes = _shared_ids(content.images, images, "image", "file_name")
+    notes += _shared_ids(content.categories, categories, "category", "name")
+    if images[0].neg_category_ids is not None:
+        notes.append(Departure(_LVIS))
     if not listed.all():
-        stray = records[int((~listed).nonzero()[0])]
-        notes.append(
-            f"Left out {int((~listed).sum()):,} annotations whose image or category is not listed, "
-            f"such as image_id {show(stray.image_id)} with category_id {show(stray.category_id)}."
-        )
+        notes.append(_unlisted([records[row] for row in (~listed).nonzero().squeeze(1).tolist()], index))
         rows = listed.nonzero().squeeze(1).tolist()
         records, frame, label = [records[row] for row in rows], frame[listed], label[listed]
 
@@ -226,8 +229,10 @@ def read_truth(source: Path | Mapping[str, Any], kind: str, joints: int) -> Trut
             notes.append("Some annotations have no area, so OKS uses their boxes', which is larger and more lenient.")
     if (broken := ~(box.isfinite().all(1) & shape.unsqueeze(1).flatten(1).isfinite().all(1))).any():
         raise DataError(f"{place(int(broken.nonzero()[0]))} holds NaN or infinity. Correct or remove it.")
-    if len(area) and not area.any():
-        notes.append("Every annotation has the area 0, so sizes and OKS mean nothing. Correct the field, or remove it.")
+    for flag in ("ignore", "difficult"):
+        if any(values := list(map(attrgetter(flag), records))):
+            unread = torch.tensor([value in (1, "1") for value in values]) & ~ignored
+            notes += unread_flag(flag, int(unread.sum()), "COCO", "iscrowd")
     objects = CocoObjects(frame, label, box, torch.where(area.isnan(), own_area, area), shape, crowd, ignored)
     return Truth(index, objects, masks, notes + _overhanging(index, objects), bool(area.isnan().any()), labelled)
 
@@ -237,8 +242,38 @@ def _by_id(records: Sequence[Any]) -> list[Any]:
     return [distinct[name] for name in sorted(distinct, key=lambda name: (isinstance(name, str), name))]
 
 
+def _shared_ids(records: Sequence[Any], distinct: Sequence[Any], kind: str, field: str) -> list[str]:
+    """As in pycocotools, the last record with an id stands."""
+    if len(distinct) == len(records):
+        return []
+    kept = {own.id: getattr(own, field) for own in distinct}
+    if not (lost := [own for own in records if getattr(own, field) != kept[own.id]]):
+        return []
+    return [
+        Departure(
+            f"The annotations use {len({own.id for own in lost}):,} {kind} ids more than once, as {show(lost[0].id)} "
+            f"for {getattr(lost[0], field)} and {kept[lost[0].id]}, so those count as one {kind}. "
+            "Give each a unique id, as merging two exports requires."
+        )
+    ]
+
+
+def _unlisted(strays: Sequence[Any], index: Index) -> str:
+    images, first = {own.image_id for own in strays} - set(index.image_ids), strays[0]
+    if images:
+        advice = id_advice(images, index.image_ids, [image.file_name for image in index.images])
+    elif first.category_id == -1:
+        advice = "They may be padding: remove them."
+    else:
+        advice = id_advice({own.category_id for own in strays}, index.category_ids)
+    return (
+        f"Left out {len(strays):,} annotations whose image or category is not listed, "
+        f"such as image_id {show(first.image_id)} with category_id {show(first.category_id)}. {advice}"
+    )
+
+
 def _overhanging(index: Index, objects: CocoObjects) -> list[str]:
-    sizes = torch.stack([floats(index.images, side) for side in ("width", "height")], 1)[objects.frame]
+    sizes = torch.from_numpy(np.array([image.size() for image in index.images]))[objects.frame]
     past = ((objects.box[:, :2] + objects.box[:, 2:] > sizes * 1.05) & (sizes > 0)).any(1)
     if (count := int(past.sum())) <= _MOST_OVERHANGING * len(past):
         return []

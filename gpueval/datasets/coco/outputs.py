@@ -35,18 +35,32 @@ class MaskLines(Table):
     opens: Tensor  # bool: a mask's first line
     text: Tensor  # uint8 [N, _LINE], padded with zeros
 
+    def outputs(self) -> list[Tensor]:
+        """Each mask by its area and the span of its runs: one other pixel changes all the text after it."""
+        firsts, texts = self.where(self.opens), self.texts()
+        span, area = coco_masks.measure([{"size": [1, 2**31], "counts": text} for text in texts])
+        return [firsts.frame, firsts.label, firsts.score, span, area]
 
-def binary_masks(one: Mapping[str, object], count: int, place: str) -> Tensor:
-    """bool [count, H, W] from a dict's masks, which may be probabilities and may have a channel axis."""
+    def texts(self) -> list[bytes]:
+        parts = np.split(self.text.cpu().numpy(), self.opens.nonzero().squeeze(1).tolist())[1:]
+        return [text.tobytes().rstrip(b"\0") for text in parts]
+
+
+def binary_masks(one: Mapping[str, object], count: int, place: str) -> tuple[Tensor, Tensor]:
+    """bool [count, H, W] from a dict's masks, which may be probabilities and may have a channel axis.
+
+    Also says which masks held NaN, which the threshold hides.
+    """
     if one.get("masks") is None:
         raise DataError(f"{place} has no masks. For boxes the benchmark is coco.")
     masks = as_tensor(one["masks"], f"{place}: masks")
     masks = masks.squeeze(1) if masks.ndim == 4 else masks
     if not count and not masks.numel():
-        return masks.new_zeros(0, 1, 1, dtype=torch.bool)
-    if masks.ndim != 3 or len(masks) != count or not masks.numel():
+        masks = masks.new_zeros(0, 1, 1)
+    elif masks.ndim != 3 or len(masks) != count or not masks.numel():
         raise DataError(f"{place}: masks must be [N, H, W] or [N, 1, H, W] with N = {count}, not {list(masks.shape)}.")
-    return masks if masks.dtype == torch.bool else masks > 0.5
+    broken = masks.amax((1, 2)).isnan() if masks.is_floating_point() else masks.new_zeros(count, dtype=torch.bool)
+    return masks if masks.dtype == torch.bool else masks > 0.5, broken
 
 
 @dataclass(frozen=True)
@@ -72,15 +86,17 @@ class Outputs:
 
     def _mask_lines(self, dicts: Sequence[Any], frames: Sequence[int], places: Sequence[str]) -> MaskLines:
         frame, score, label = dict_columns(dicts, (SCORES, LABELS), frames, places, self.device)
-        texts = []
+        texts, broken = [], [frame[:0].bool()]
         for one, own, place in zip(dicts, frames, places, strict=True):
-            masks, size = binary_masks(one, len(one["scores"]), place), self._size(own)
+            (masks, has_nan), size = binary_masks(one, len(one["scores"]), place), self._size(own)
+            broken.append(send(has_nan, self.device))
             if len(masks) and masks.shape[1:] != size:
                 raise DataError(
                     f"{place}: the masks are {list(masks.shape[1:])}, but the annotations give the image the height "
-                    f"and width {list(size)}. Pass decode= to resize them."
+                    f"and width {list(size)}. Pass decode= to resize them, or apply the file's EXIF rotation."
                 )
             texts += coco_masks.compress(masks)
+        score = score.masked_fill(torch.cat(broken), torch.nan)
         lines = [-(-len(text) // _LINE) for text in texts]
         padded = b"".join(text.ljust(count * _LINE, b"\0") for text, count in zip(texts, lines, strict=True))
         owners = np.repeat(np.arange(len(texts)), lines)
@@ -94,8 +110,7 @@ class Outputs:
             return table, []
         firsts = table.opens.nonzero().squeeze(1)
         frame, label, score = (column[firsts] for column in (table.frame, table.label, table.score))
-        texts = np.split(table.text.cpu().numpy(), firsts.tolist())[1:]
-        sized = zip(map(cache(self._size), frame.tolist()), texts, strict=True)
-        masks = [{"size": list(size), "counts": text.tobytes().rstrip(b"\0")} for size, text in sized]
+        sized = zip(map(cache(self._size), frame.tolist()), table.texts(), strict=True)
+        masks = [{"size": list(size), "counts": text} for size, text in sized]
         box, area = (column.to(self.device) for column in coco_masks.measure(masks))
         return CocoDetections(frame, label, score, box, area, numbered(frame)), masks

@@ -4,6 +4,7 @@ import codecs
 import contextlib
 import os
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -20,6 +21,7 @@ from gpueval.datasets.coco import records as coco_json
 from gpueval.datasets.coco.annotations import Index
 from gpueval.datasets.coco.records import Box, Numbering, PlainBox, Record, Segmentation, floats, plain_columns, show
 from gpueval.datasets.predictions import as_tensor
+from gpueval.datasets.split import file_stem, id_advice
 from gpueval.errors import DataError, counted, listing
 from gpueval.files import naming_failures, size_of, write_file
 from gpueval.structures.coco import (
@@ -44,10 +46,8 @@ _COLUMNS: list[int | slice] = [0, slice(1, 5), 5, 6]  # of a row of seven: image
 _BETWEEN_RECORDS = re.compile(rb"\}\s*,\s*\{")
 
 
-CLASS_INDICES = (
-    "The category ids look like contiguous class indices from {}, but must be the annotations' own ids. "
-    "Map them, or for a model pass classes=[names by label]"
-)
+CLASS_INDICES = "The category ids look like contiguous class indices from {}"
+MAP_THEM = "Map them to the annotations' own ids, or for a model pass classes=[names by label]"
 
 
 class _Result(Record):
@@ -78,6 +78,8 @@ _Row = TypeVar("_Row")
 
 class _Wrapped(Record, Generic[_Row]):
     annotations: list[_Row]
+    images: Any = None
+    categories: Any = None
 
 
 _FORMS: dict[str, Any] = {
@@ -98,7 +100,7 @@ class ResultReader:
     def __init__(self, index: Index, kind: str, joints: int) -> None:
         self.index, self.kind, self.joints = index, kind, joints
         self.frames, self.labels = Numbering(index.image_ids), Numbering(index.category_ids)
-        self.source, self.masks = "The results", list[Mask]()
+        self.source, self.masks, self.warnings = "The results", list[Mask](), list[str]()
         self.wanted = f"one list of results, each with image_id, category_id, score and {_KEYS[self.kind]}"
         self.listed, wrapped = _FORMS[self.kind]
         self.whole = self.listed | wrapped
@@ -118,8 +120,8 @@ class ResultReader:
         # The quick way serves a well-formed list. The other takes the rarer forms, and says where a fault is.
         with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
             return self._from_pieces(msgspec.json.decode, _cut(path), size // _SHORTEST_RECORD)
-        content = typed_json.decode(typed_json.read_json(path), self.whole, path, self.wanted)
-        return self._from_records(_in_pieces(content))
+        content = typed_json.read_json(path, self.whole, self.wanted)
+        return self._from_records(_in_pieces(self._unwrapped(content)))
 
     def _from_objects(self, given: object) -> CocoDetections:
         content = getattr(given, "dataset", given)
@@ -128,9 +130,19 @@ class ResultReader:
         if self.kind == BOXES and isinstance(content, list):
             with contextlib.suppress(msgspec.ValidationError):
                 return self._from_pieces(msgspec.convert, _in_pieces(content), len(content))
-        pieces = _in_pieces(typed_json.convert(content, self.whole, self.source, self.wanted))
+        pieces = _in_pieces(self._unwrapped(typed_json.convert(content, self.whole, self.source, self.wanted)))
         # loadRes has given each result the area that it is judged by, and a box whether it had one or not.
         return self._from_records(pieces, trust_area=content is not given)
+
+    def _unwrapped(self, content: Any) -> Any:
+        """Results that come as a whole data set say what their ids mean."""
+        if not isinstance(content, _Wrapped):
+            return content
+        files = {image.file_name: image.id for image in self.index.images}
+        names = dict(zip(self.index.names, self.index.category_ids, strict=True))
+        self.warnings += _other_ids(content.images, "file_name", files, "image", file_stem)
+        self.warnings += _other_ids(content.categories, "name", names, "category", str.casefold)
+        return content.annotations
 
     def _from_pieces(self, parse: Callable[..., Any], pieces: Iterable[Any], most: int) -> CocoDetections:
         if self.kind == BOXES and self.frames.fits_floats() and self.labels.fits_floats():
@@ -189,10 +201,29 @@ class ResultReader:
     def _require_known_images(self) -> None:
         if len(self.frames) > len(self.index.images):
             unknown, known = list(self.frames)[len(self.index.images) :], self.index.image_ids
+            files = [image.file_name for image in self.index.images]
             raise DataError(
                 f"{self.source}: unknown image ids, such as {listing(map(show, unknown[:5]))}. The annotations have "
-                f"ids such as {listing(map(show, known[:3]))}. Both must be of the same split and type."
+                f"ids such as {listing(map(show, known[:3]))}. {id_advice(unknown, known, files)}"
             )
+
+
+def _other_ids(
+    listed: object, field: str, ids: Mapping[Any, Id], kind: str, spelling: Callable[[str], str]
+) -> list[str]:
+    """The warning about records of the results whose `field` has another id in the annotations."""
+    known: defaultdict[str, list[Id]] = defaultdict(list)
+    for name in filter(None, ids):
+        known[spelling(name)].append(ids[name])
+    records = [own for own in listed if isinstance(own, Mapping)] if isinstance(listed, list | tuple) else []
+    pairs = ((own.get(field), own.get("id"), known.get(spelling(str(own.get(field))))) for own in records)
+    if not (odd := [(name, given, right[0]) for name, given, right in pairs if right and given not in right]):
+        return []
+    name, given, right = odd[0]
+    return [
+        f"The results' own list has {len(odd):,} other {kind} ids than the annotations: {name} is {show(given)} there "
+        f"and {show(right)} here. Results pair by id, so give them the annotations' {kind} ids."
+    ]
 
 
 def _cut(path: Path) -> Iterator[bytes]:
@@ -207,8 +238,7 @@ def _cut(path: Path) -> Iterator[bytes]:
     yield b"".join(waiting)
 
 
-def _in_pieces(content: Any) -> list[Sequence[Any]]:
-    records = content.annotations if isinstance(content, _Wrapped) else content
+def _in_pieces(records: Sequence[Any]) -> list[Sequence[Any]]:
     return [records[first : first + _PIECE_RECORDS] for first in range(0, len(records) or 1, _PIECE_RECORDS)]
 
 
@@ -241,7 +271,7 @@ def unknown_categories(results: CocoResults, known: int) -> list[str]:
     if not (unknown := [show(name) for name in ids[known:] if name in used]):
         return []
     fitting = [first for first in (0, 1) if used <= set(range(first, first + known))]
-    hint = f" {CLASS_INDICES.format(' or '.join(map(str, fitting)))}." if fitting else ""
+    hint = f" {CLASS_INDICES.format(' or '.join(map(str, fitting)))}. {MAP_THEM}." if fitting else ""
     if not {show(name).strip("'") for name in ids[:known]}.isdisjoint(show(name).strip("'") for name in ids[known:]):
         hint = " An id that is a string differs from the number."
     return [f"Dropped {counted(sum(counts[known:]), 'detections')} of unknown category ids: {listing(unknown)}.{hint}"]

@@ -13,12 +13,11 @@ from gpueval.datasets.options import CocoFormat
 from gpueval.datasets.predictions import require_finite
 from gpueval.datasets.split import Split, data_folders, judge_size
 from gpueval.options import Settings
-from gpueval.structures.coco import KEYPOINTS, CocoDetections, CocoResults, CocoTruth
+from gpueval.structures.coco import KEYPOINTS, CocoResults, CocoTruth
 from gpueval.structures.scores import Departure, Noted
 
 _OFFICIAL_FRAMES = {"val2017": 5000, "val2014": 40504, "train2017": 118287, "train2014": 82783}
 OFFICIAL_IDS = sorted(set(range(1, 91)) - {12, 26, 29, 30, 45, 66, 68, 69, 71, 83})
-_MOST_SILENT = 0.3
 
 
 class CocoSplit(Split[CocoResults]):
@@ -38,7 +37,16 @@ class CocoSplit(Split[CocoResults]):
         facts: dict[str, object] = {"files": files, "folders": list(map(str, self.folders))}
         names, objects = distinct_names(index.names, index.category_ids), read.objects.before(len(files), len(self.ids))
         ids = self.ids[: self.scored]
-        self.truth = CocoTruth(objects, ids, names, facts, index.category_ids, read.masks, index.size)
+        self.truth = CocoTruth(
+            objects,
+            ids,
+            names,
+            facts,
+            index.category_ids,
+            read.masks,
+            index.size,
+            size_of=lambda frame: index.images[frame].size(),
+        )
 
         official = self.index.category_ids == OFFICIAL_IDS or (kind == KEYPOINTS and self.index.names == ["person"])
         usual = self.name if self.name in _OFFICIAL_FRAMES else annotations.USUAL_SPLIT
@@ -54,10 +62,10 @@ class CocoSplit(Split[CocoResults]):
         return not (isinstance(first, Mapping) and "scores" in first)
 
     def read(self, given: Any) -> Noted[CocoResults]:
-        found = results.ResultReader(self.index, self.kind, self.joints).read(given)
+        found = (reader := results.ResultReader(self.index, self.kind, self.joints)).read(given)
         found = replace(found, rows=found.rows.before(self.scored, len(self.ids)))
-        require_finite(found.rows, self.ids)
-        return Noted(found, self._sparse_coverage(found.rows) + unknown_categories(found, len(self.index.names)))
+        require_finite(found.rows, self.ids, f"{reader.source}: ")
+        return Noted(found, reader.warnings + unknown_categories(found, len(self.index.names)))
 
     def write(self, folder: Path, predictions: CocoResults) -> list[str]:
         results.write_results(folder, predictions, self.index, self.kind)
@@ -69,18 +77,8 @@ class CocoSplit(Split[CocoResults]):
     def input_files(self) -> dict[str, list[Path]]:
         return {"images": annotations.image_paths(self.index, self.scored, self.folders)}
 
-    def image_warnings(self, paths: Sequence[Path]) -> list[str]:
-        return annotations.resized_images(self.index, paths)
-
-    def _sparse_coverage(self, detections: CocoDetections) -> list[str]:
-        detected, labelled = (t.frame.bincount(minlength=self.scored).cpu() > 0 for t in (detections, self.truth.rows))
-        silent, total = int((labelled & ~detected).sum()), int(labelled.sum())
-        if total < 10 or not _MOST_SILENT * total < silent < total:
-            return []
-        return [
-            f"{silent:,} of the {total:,} images with objects have no detection at all. "
-            "The results may be those of one rank, or of a run with a limit."
-        ]
+    def file_names(self) -> Sequence[str | None]:
+        return [image.file_name for image in self.index.images]
 
 
 def distinct_names(names: Sequence[str], ids: Sequence[object]) -> list[str]:

@@ -39,6 +39,7 @@ def from_annos(annos: object, role: str, required: Sequence[str]) -> Lines:
 
     numbers = np.tile(np.array(_PLACEHOLDERS, np.float64), (len(names), 1))
     given = [key for key in COLUMNS if filled and (key in required or any(key in annos[index] for index in filled))]
+    given = [key for key in given if key in required or key not in ("truncated", "occluded")]  # unused in results
     if 0 < len(lacking := [key for key in _SOLID_KEYS if key not in given]) < len(_SOLID_KEYS):
         raise DataError(f"{role}[{filled[0]}] has no {lacking[0]}. A 3D box needs all of {listing(_SOLID_KEYS)}.")
     shapes = {shape: [(counts[index], *shape) for index in filled] for shape in set(map(np.shape, COLUMNS.values()))}

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from gpueval.datasets.split import data_folders, find_root, require_distinct
+from gpueval.datasets.split import data_folders, find_root, require_distinct, without_ending
 from gpueval.errors import DataError, listing
 from gpueval.files import PathLike, naming_failures, read_lines
 
@@ -42,10 +42,11 @@ def read_split(part: Path, split: str) -> list[str]:
     for path in paths:
         if path.is_file():
             return read_ids(path)
-    whole = {"trainval": ["label_2"], "test": ["calib", "image_2"]}.get(split, [])
-    for folder in (part / name for name in whole if (part / name).is_dir()):
-        if ids := sorted(Path(name).stem for name in file_names(folder) if re.fullmatch(r"\d+\.\w+", name)):
-            return ids
+    whole = {"trainval": {"label_2": ".txt"}, "test": {"calib": ".txt", "image_2": ".png"}}.get(split, {})
+    for folder, ending in ((part / name, ending) for name, ending in whole.items() if (part / name).is_dir()):
+        stems = sorted(name[: -len(ending)] for name in file_names(folder) if name.endswith(ending) and name[0] != ".")
+        if stems:  # among numbered frames, a name without any digit is a file such as classes.txt
+            return [stem for stem in stems if re.search(r"\d", stem)] or stems
     others = listing(sorted(other.stem for folder in folders for other in folder.glob("*.txt"))) or "none"
     raise DataError(
         f"There is no split {split!r}: {paths[0]} is missing. Splits there: {others}. KITTI's download has no lists; "
@@ -54,8 +55,8 @@ def read_split(part: Path, split: str) -> list[str]:
 
 
 def frame_id(value: object) -> str:
-    """Six digits, however many zeros a spreadsheet or an integer has lost."""
-    text = str(value).strip()
+    """Six digits, however many zeros a spreadsheet or an integer has lost, and no file ending."""
+    text = without_ending(str(value).strip())
     return text.zfill(6) if text.isdigit() else text
 
 

@@ -12,7 +12,7 @@ from torch.utils.data import Dataset
 
 from gpueval.datasets.images import read_image_shape, read_rgb
 from gpueval.datasets.kitti.layout import frame_files
-from gpueval.datasets.kitti.text import to_number
+from gpueval.datasets.typed_json import number_or_nan
 from gpueval.errors import DataError, ModelError
 from gpueval.files import PathLike, read_bytes, read_lines
 from gpueval.structures.cameras import Cameras
@@ -34,7 +34,7 @@ def read_calibration(path: PathLike) -> dict[str, Tensor]:
         key, *words = line.replace(":", " ", 1).split() or [""]
         if key in _MATRICES:
             rows, columns = _MATRICES[key]
-            values = np.array(list(map(to_number, words)))
+            values = np.array(list(map(number_or_nan, words)))
             if len(values) != rows * columns or not np.isfinite(values).all():
                 raise DataError(f"{path}, line {number}: {key} needs {rows * columns} finite numbers between spaces.")
             matrices[key] = torch.from_numpy(values.reshape(rows, columns))
@@ -93,7 +93,7 @@ class KittiFrames(Dataset[Any]):
             shape = read_image_shape(self.images[index]) if self.images else USUAL_SHAPE
         item["image_shape"] = torch.tensor(shape)
         if self.clouds:
-            cloud = read_cloud(self.clouds[index])
+            cloud, item["fault"] = _checked(read_cloud(self.clouds[index]), self.clouds[index])
             points = torch.from_numpy(cloud if self.full_cloud else _in_view(cloud, item["calib"], shape))
             if "points" in self.fields:
                 item["points"] = points
@@ -114,6 +114,24 @@ def cloud_folder(part: Path) -> Path:
 
 def image_files(part: Path, ids: Sequence[str]) -> list[Path]:
     return list(map(Path, frame_files(part / "image_2", ids, ".png", "Each frame of the split needs its image.")))
+
+
+def _checked(cloud: NDArray[np.float32], path: str) -> tuple[NDArray[np.float32], str]:
+    """The finite points, and a warning if the cloud is not what a lidar gives."""
+    if not len(cloud):
+        return cloud, f"The point cloud {path} is empty, so nothing can be found in it. Copy the data set again."
+    if not np.isfinite(cloud.sum()) and (count := int((~(finite := np.isfinite(cloud).all(1))).sum())):
+        fault = f"The point cloud {path} holds NaN or infinity in {count:,} of {len(cloud):,} points"
+        return cloud[finite], f"{fault}, which were left out. Check the converter that wrote it."
+    _, across, up = np.median(np.abs(cloud[:: len(cloud) // 256 + 1, :3]), 0)
+    # In a camera's frame z is the depth, and y is the height of the road.
+    if up > max(3, 1.5 * across):
+        fault = f"The point cloud {path} is not in the lidar's frame: its median z is {up:.1f} m from the sensor"
+        return cloud, f"{fault}. It needs x forward, y left and z up in metres, and four numbers for each point."
+    if (cloud[:, 0] <= 0).all():
+        fault = f"The point cloud {path} is not in the lidar's frame: no point lies ahead"
+        return cloud, f"{fault}. It needs x forward, y left and z up in metres."
+    return cloud, ""
 
 
 def _in_view(cloud: NDArray[np.float32], calib: Mapping[str, Tensor], shape: Sequence[int]) -> NDArray[np.float32]:

@@ -53,7 +53,9 @@ class KittiSplit(Split[KittiDetections]):
     def read(self, given: Any) -> Noted[KittiDetections]:
         if isinstance(given, str | os.PathLike):
             self.folder("Scoring result files")
-            lines = text.read_objects(layout.result_files(Path(given).expanduser(), self.ids[: self.scored]))
+            lines = text.read_objects(
+                layout.result_files(Path(given).expanduser(), self.ids[: self.scored]), as_results=True
+            )
         else:
             lines = from_annos(given, "predictions", ())
         return Noted(lines.as_detections(), lines.warnings(as_results=True))

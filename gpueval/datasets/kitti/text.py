@@ -1,6 +1,7 @@
 """Label and result files, which have one line for each object."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from gpueval.datasets.typed_json import number_or_nan
 from gpueval.errors import DataError, listing
 from gpueval.files import PathLike, naming_failures, read_bytes, write_file
 from gpueval.structures.kitti import MISC, TYPES, KittiDetections, KittiLabels
@@ -17,6 +19,7 @@ from gpueval.structures.kitti import MISC, TYPES, KittiDetections, KittiLabels
 _FIELDS = (
     "type", "truncated", "occluded", "alpha", "x1", "y1", "x2", "y2", "h", "w", "l", "x", "y", "z", "ry", "score",
 )  # fmt: skip
+_UNUSED_IN_RESULTS, _NO_NUMBERS = 2, ("nan", "inf", "none", "null")
 _TYPE_NUMBERS = {name.casefold(): number for number, name in enumerate(TYPES)}
 
 # Where each array of an annotation lies among a line's numbers. `dimensions` is l, h, w.
@@ -71,21 +74,39 @@ class Lines:
         return torch.from_numpy(self.numbers.take(columns, 1))
 
 
-def read_objects(paths: Sequence[PathLike]) -> Lines:
+def read_objects(paths: Sequence[PathLike], as_results: bool = False) -> Lines:
     """Every line has a score or none has: among lines with one, a line without was cut short."""
-    files = list(map(_lines, paths))
+    files, unused = list(map(_lines, paths)), _UNUSED_IN_RESULTS * as_results
+    try:
+        return _tabulate(files)
+    except ValueError:
+        files = [[_tidied(line, unused) for line in lines] for lines in files]
+    try:
+        return _tabulate(files)
+    except ValueError as error:
+        raise _fault(paths, files) or DataError(f"Cannot read the files beside {paths[0]}: {error}") from None
+
+
+def _tabulate(files: Sequence[list[str]]) -> Lines:
     filled = [list(filter(str.strip, lines)) for lines in files]
     lines, counts = list(chain.from_iterable(filled)), list(map(len, filled))
     if not lines:
         return Lines(counts, [], np.zeros((0, 15)), True)
     scored = len(lines[0].split()) > 15
-    try:
-        rows = np.loadtxt(lines, [("name", object), ("numbers", np.float64, (14 + scored,))], comments=None, ndmin=1)
-    except ValueError as error:
-        raise _fault(paths, files) or DataError(f"Cannot read the files beside {paths[0]}: {error}") from None
+    rows = np.loadtxt(lines, [("name", object), ("numbers", np.float64, (14 + scored,))], comments=None, ndmin=1)
     if not np.isfinite(rows["numbers"]).all():
-        raise _fault(paths, files) or DataError(f"The files beside {paths[0]} hold NaN or infinity.")
+        raise ValueError("they hold NaN or infinity")
     return Lines(counts, rows["name"].tolist(), np.pad(rows["numbers"], ((0, 0), (0, 1 - scored))), scored)
+
+
+def _tidied(line: str, unused: int) -> str:
+    """With a type of several words as one, and placeholders in the fields after it that are not scored."""
+    words = line.split()
+    while len(words) >= len(_FIELDS) and words[1][0].isalpha() and words[1].lower() not in _NO_NUMBERS:
+        words[:2] = ["_".join(words[:2])]
+    if len(words) >= len(_FIELDS) - 1:
+        words[1 : 1 + unused] = ["-1"] * unused
+    return " ".join(words)
 
 
 def write_results(folder: Path, detections: KittiDetections, ids: Sequence[str]) -> None:
@@ -108,7 +129,8 @@ def _lines(path: PathLike) -> list[str]:
 
 def _fault(paths: Sequence[PathLike], files: Sequence[list[str]]) -> DataError | None:
     """Names the first line at fault."""
-    fields = _FIELDS if any(len(line.split()) == len(_FIELDS) for lines in files for line in lines) else _FIELDS[:-1]
+    widths = Counter(len(line.split()) for lines in files for line in lines)
+    fields = _FIELDS if widths[len(_FIELDS)] >= max(widths[len(_FIELDS) - 1], 1) else _FIELDS[:-1]
     for path, lines in zip(paths, files, strict=True):
         for number, line in enumerate(lines, 1):
             words, place = line.split(), f"{path}, line {number}"
@@ -118,13 +140,6 @@ def _fault(paths: Sequence[PathLike], files: Sequence[list[str]]) -> DataError |
                     f"but found {len(words)}: {line.strip()[:120]!r}."
                 )
             for field, word in zip(fields[1:], words[1:], strict=False):
-                if not math.isfinite(to_number(word)):
+                if not math.isfinite(number_or_nan(word)):
                     return DataError(f"{place}: {field} must be a finite number with a decimal point: {word!r:.40}.")
     return None
-
-
-def to_number(word: str) -> float:
-    try:
-        return float(word)
-    except ValueError:
-        return math.nan

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from gpueval.datasets import matlab
 from gpueval.datasets.posetrack.documents import Polygon, PoseFile, join, read_pose_file
 from gpueval.datasets.split import find_root
 from gpueval.errors import DataError, OptionError
@@ -62,6 +63,7 @@ def find_annotations(root: PathLike | None, year: str, split: str | None) -> tup
     return folder, split or (folder.name if folder.name in _SPLITS else "val")
 
 
+@matlab.one_reader()
 def read_split(folder: Path, files: dict[str, Path]) -> Sequences:
     parts = [_checked(read_pose_file(path, is_truth=True)) for path in files.values()]
     sizes = [len(part.listing.names) for part in parts]

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from gpueval.datasets.posetrack import schema
-from gpueval.datasets.typed_json import convert
+from gpueval.datasets.typed_json import convert, number_or_nan
 from gpueval.errors import DataError, OptionError, listing
 from gpueval.structures.joints import COUNT, JOINTS, Skeleton
 from gpueval.structures.poses import NO_SCORE, NO_TRACK, People
@@ -133,7 +133,7 @@ def _from_annolist(entries: list[schema.Entry], source: str) -> PoseFile:
     spare[owner[others], slot] = values[others]
 
     tracks = [rect.track_id[0] if rect.track_id else NO_TRACK for _, rect, _ in listed]
-    heads = _boxes([rect.x1 + rect.y1 + rect.x2 + rect.y2 for _, rect, _ in listed])
+    heads = _boxes([_head(rect) for _, rect, _ in listed])
     notes = ["Points with an id outside 0..14 are not scored."] if len(scored) < len(flat) else []
     return PoseFile(
         frames,
@@ -190,7 +190,8 @@ def _within_images(mentioned: Listing, frame: Array, images: list[schema.Image])
     keys = list(zip(mentioned.names, mentioned.ids, strict=True))
     if unknown := [mentioned.label(row) for row, key in enumerate(keys) if key not in place]:
         raise DataError(f"{source} has annotations of frames that its `images` lacks: {listing(unknown, 5)}. Add them.")
-    names = [image.file_name or name for image, name in zip(images, listed.names, strict=True)]
+    files = (image.file_name if isinstance(image.file_name, str) else "" for image in images)
+    names = [file or name for file, name in zip(files, listed.names, strict=True)]
     return replace(listed, names=names, complete=True), np.array([place[key] for key in keys], np.int64)[frame]
 
 
@@ -257,8 +258,13 @@ def _matrix(rows: list[schema.Numbers], width: int) -> Array:
     return np.fromiter(chain.from_iterable(rows), np.float64, len(rows) * width).reshape(-1, width)
 
 
-def _boxes(rows: list[schema.Numbers]) -> Array:
-    return _matrix([row if len(row) == 4 else _NO_BOX for row in rows], 4)
+def _head(rect: schema.Rect) -> schema.Unused:
+    return sum((side for side in (rect.x1, rect.y1, rect.x2, rect.y2) if isinstance(side, tuple)), ())
+
+
+def _boxes(rows: list[schema.Unused]) -> Array:
+    values = chain.from_iterable(row if isinstance(row, tuple) and len(row) == 4 else _NO_BOX for row in rows)
+    return np.fromiter(map(number_or_nan, values), np.float64, 4 * len(rows)).reshape(-1, 4)
 
 
 def _people(frame: Array, tracks: list[int], *columns: Array) -> People:

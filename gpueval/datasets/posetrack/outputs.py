@@ -32,9 +32,14 @@ class Candidates(Table):
         whole = torch.zeros(0, dtype=torch.int64, device=device)
         return cls(whole, whole, whole.double().view(0, len(KNOWN), 3), whole.double(), whole.double().view(0, 4))
 
+    def outputs(self) -> list[Tensor]:
+        return [self.frame, self.points, self.score, self.box]  # a tracker may number on from its last sequence
+
+    def broken(self) -> Tensor:
+        return self.points.isinf().flatten(1).any(1) | ~(self.score.isfinite() & self.box.isfinite().all(1))
+
     def require_finite(self, names: Sequence[str]) -> None:
-        broken = self.points.isinf().flatten(1).any(1) | ~(self.score.isfinite() & self.box.isfinite().all(1))
-        if broken.any():
+        if (broken := self.broken()).any():
             raise DataError(
                 f"Frame {names[int(self.where(broken).frame[0])]}: keypoints, scores or boxes hold NaN or infinity, "
                 "or a track id is no whole number. Check the weights, and try without autocast or half precision. "

@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 import torch
 
+from gpueval.datasets import matlab
 from gpueval.datasets.posetrack import schema
 from gpueval.datasets.posetrack.annotations import Sequences, sequence_files
 from gpueval.datasets.posetrack.documents import Listing, PoseFile, join, read_pose_file, repeated_track
@@ -25,6 +26,7 @@ Json = dict[str, object]
 _MARK = {"generator": "gpueval"}
 
 
+@matlab.one_reader()
 def read_results(path: Path, pairing: Pairing, skeleton: Skeleton | None) -> tuple[Poses, list[str]]:
     """From a folder with a file for each sequence, or one file for all. Also gives notes on how they were read."""
     if not path.is_dir():

@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import io
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,12 +9,12 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Struct
 
-from gpueval.datasets.typed_json import convert, decode, read_json
-from gpueval.errors import DataError
-from gpueval.files import read_bytes
+from gpueval.datasets import matlab
+from gpueval.datasets.typed_json import convert, read_json
 
 Whole = Annotated[int, msgspec.Meta(gt=-(2**63), lt=2**63 - 1)]
 Numbers = tuple[float, ...]
+Unused = tuple[float | str | None, ...] | float | str | None  # in predictions, so anything goes
 
 
 # No struct is tracked by the garbage collector, which would spend longer on them than the parser does.
@@ -33,10 +32,10 @@ class Points(Struct, gc=False):
 class Rect(Struct, gc=False):
     annopoints: tuple[Points, ...] = ()
     track_id: tuple[Whole, ...] = ()
-    x1: Numbers = ()
-    y1: Numbers = ()
-    x2: Numbers = ()
-    y2: Numbers = ()
+    x1: Unused = ()
+    y1: Unused = ()
+    x2: Unused = ()
+    y2: Unused = ()
 
 
 class Named(Struct, gc=False):
@@ -56,7 +55,7 @@ class Image(Struct, gc=False):
     """A frame of 2018 and 2021."""
 
     id: int | str
-    file_name: str = ""
+    file_name: str | float | None = ""
     is_labeled: bool | None = None
     ignore_regions_x: tuple[Numbers, ...] = ()
     ignore_regions_y: tuple[Numbers, ...] = ()
@@ -67,8 +66,8 @@ class Annotation(Struct, gc=False):
     keypoints: Numbers
     scores: Numbers = ()
     track_id: Whole | None = None
-    bbox_head: Numbers = ()
-    bbox: Numbers = ()
+    bbox_head: Unused = ()
+    bbox: Unused = ()
 
 
 class Category(Struct, gc=False):
@@ -106,18 +105,9 @@ def collector_paused() -> Iterator[None]:
 
 def parse_file(path: Path, kind: object, wanted: str) -> Any:
     if path.suffix.lower() == ".mat":
-        return convert(_matlab_tree(read_bytes(path), path), kind, str(path), wanted)
-    return decode(read_json(path), kind, path, wanted)
-
-
-def _matlab_tree(data: bytes, path: Path) -> dict[str, object]:
-    from scipy.io import loadmat
-
-    try:
-        variables = loadmat(io.BytesIO(data), variable_names=["annolist"])
-    except Exception as error:  # a damaged file fails in the parser with any kind of exception
-        raise DataError(f"{path} is not a readable MATLAB file ({error}). Save it again with -v7.") from None
-    return {"annolist": _plain(variables["annolist"])} if "annolist" in variables else {}
+        annolist = matlab.read_variable(path, "annolist")
+        return convert({} if annolist is None else {"annolist": _plain(annolist)}, kind, str(path), wanted)
+    return read_json(path, kind, wanted)
 
 
 def _plain(array: Any) -> Any:

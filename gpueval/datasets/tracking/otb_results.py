@@ -1,6 +1,5 @@
 """OTB's result files: text for one pass, and MATLAB's or JSON's lists of runs for any protocol."""
 
-import io
 import json
 import re
 from collections import defaultdict
@@ -11,12 +10,14 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from gpueval.datasets import matlab
 from gpueval.datasets.split import name_key
 from gpueval.datasets.tracking.otb import without_unscored
 from gpueval.datasets.tracking.otb_catalogue import ENDS_INVALID, TARGETS, TIGER1_ROWS, TIGER1_UNSCORED
 from gpueval.datasets.tracking.otb_starts import SHIFTS
 from gpueval.datasets.tracking.rows import BOXES, Rows, read_rows, rows_from
-from gpueval.datasets.tracking.videos import Seconds, Video, entries, read_json, times_text
+from gpueval.datasets.tracking.videos import Seconds, Video, entries, times_text
+from gpueval.datasets.typed_json import read_json
 from gpueval.errors import DataError, listing
 from gpueval.files import read_bytes, write_file
 
@@ -29,6 +30,7 @@ class _Run(msgspec.Struct):
     shiftType: str | None = None
 
 
+@matlab.one_reader()
 def read_results(path: Path, videos: Sequence[Video], protocol: str) -> list[tuple[str, list[Rows]]]:
     """Each video's file name and runs. `path` is a folder, or a pattern with {} for the sequence's name."""
     files = _find_files(path, videos, (".txt", ".mat", ".json") if protocol == "ope" else (".json", ".mat", ".txt"))
@@ -49,7 +51,7 @@ def fit_runs(video: Video, source: str, runs: list[Rows], protocol: str) -> list
             which = f"Run {number + 1} in {source}" if len(runs) > 1 else source
             raise DataError(
                 f"{which} has {len(run)} rows, but {video.name} has {len(video)} frames. "
-                f"Check that the run finished, and that protocol={protocol!r} is the one that it followed."
+                f"Check that the run finished, was written once, and followed protocol={protocol!r}."
             )
     return runs
 
@@ -114,13 +116,7 @@ def _read_runs(path: Path, protocol: str) -> list[Rows]:
 
 
 def _matlab_runs(path: Path) -> list[tuple[str, Any, Any]]:
-    from scipy.io import loadmat
-
-    content = io.BytesIO(read_bytes(path))
-    try:
-        runs = loadmat(content, simplify_cells=True, variable_names=["results"]).get("results")
-    except Exception as error:  # a damaged file fails anywhere in the reader
-        raise DataError(f"Cannot read {path} ({error}). Save it again in MATLAB with save(..., '-v7').") from error
+    runs = matlab.read_variable(path, "results", simplify=True)
     runs = runs if isinstance(runs, list) else [runs]
     if not all(isinstance(run, Mapping) and "res" in run for run in runs):
         raise DataError(f"{path} needs a variable 'results': a cell array of structs, with the boxes in 'res'.")

@@ -62,7 +62,7 @@ def _rounded(value: float) -> float:
 def check_starts(videos: Sequence[Video], runs: Sequence[Sequence[Rows]], protocol: str) -> list[str]:
     """Warn of runs that do not start as the toolkit's do. As a run covers the last frames, a short one is shifted."""
     if protocol == "ope":
-        return _box_form(videos, runs)
+        return []
 
     def fits(video: Video, own: Sequence[Rows]) -> bool:
         starts = sorted(len(video) - len(run) for run in own)
@@ -76,14 +76,3 @@ def check_starts(videos: Sequence[Video], runs: Sequence[Sequence[Rows]], protoc
     if protocol == "tre" and all(name in TARGETS and "otb2013" not in TARGETS[name].benchmarks for name in names):
         return [f"{fault}. Published runs of targets added in 2015 start elsewhere too."]
     return [Departure.because(fault)]
-
-
-def _box_form(videos: Sequence[Video], runs: Sequence[Sequence[Rows]]) -> list[str]:
-    """The warning about one-pass runs whose first box is the ground truth's in another form."""
-    first = np.stack([own[0].region[0, :4] for own in runs])
-    corner, size = np.split(np.stack([video.truth.region[0, :4] for video in videos]), 2, 1)
-    forms = {"": (corner, size), "corners x1, y1, x2, y2": (corner, corner + size)}
-    forms["a centre and a size"] = (corner + size / 2, size)
-    shares = {form: (np.abs(first - np.hstack(box)) <= 1.5).all(1).mean() for form, box in forms.items()}
-    form = max(shares, key=shares.__getitem__)
-    return [f"The boxes look like {form}, but must be x, y, w, h."] if form and shares[form] > 0.5 else []

@@ -45,12 +45,15 @@ class Rows:
 
 
 def read_rows(path: Path, widths: Sequence[int]) -> Rows:
-    """The non-blank lines of a file, each of one of `widths` numbers between commas, tabs or spaces."""
+    """The non-blank lines of a file, each of one of `widths` numbers between commas, semicolons, tabs or spaces."""
 
     def place(row: int) -> str:
         return f"{path}, line {line_of_row(path, row)}"
 
     text = "\n".join(read_lines(path))
+    if ";" in text:
+        # Between semicolons a comma is a decimal one, as spreadsheets save in much of Europe.
+        text = re.sub(r"(?m)^.*;[ \t]*[^\s;].*$", lambda line: line[0].replace(",", "."), text).replace(";", " ")
     if POLYGON in widths and "." not in text and re.search(r"\d[ \t]+-?\d", text):
         for found in _DECIMAL_COMMAS.finditer(text):
             if found[0].count(",") == BOX:

@@ -5,9 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
-from typing import TypeVar
 
-import msgspec
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -15,11 +13,10 @@ from numpy.typing import NDArray
 from gpueval.datasets.split import find_root
 from gpueval.datasets.tracking.rows import Rows
 from gpueval.errors import DataError
-from gpueval.files import PathLike, naming_failures, read_lines
+from gpueval.files import PathLike, naming_failures
 from gpueval.structures.scores import Array
 from gpueval.structures.tracks import Targets, Tracks
 
-Content = TypeVar("Content")
 Seconds = NDArray[np.float64]
 
 _IMAGE_NAME = re.compile(r"\d+\.(?:jpe?g|png|bmp)", re.IGNORECASE)
@@ -89,17 +86,6 @@ def find_data(root: PathLike | None, titles: Sequence[str], truth_file: str, inn
     below = [str(Path(outer, step)) for outer in [*spellings, ""] for step in inner if outer or step]
     folder = find_root(root, below, fits, f"{titles[0]}.json, or sequence folders with {truth_file}")
     return next(iter(descriptions(folder)), folder)
-
-
-def read_json(path: Path, form: type[Content], what: str) -> Content:
-    # Python's own writer spells NaN in a way that JSON lacks; as a string it is read as a number again.
-    text = "\n".join(read_lines(path))
-    if "NaN" in text or "Infinity" in text:
-        text = re.sub(r"(?<=[\[,:\s])(NaN|-?Infinity)(?=\s*[\],}])", r'"\1"', text)
-    try:
-        return msgspec.json.decode(text, type=form, strict=False)
-    except msgspec.DecodeError as error:
-        raise DataError(f"{path} is not {what}: {error}.") from None
 
 
 def require_rows(truth: Rows, source: object) -> Rows:

@@ -17,9 +17,9 @@ from gpueval.datasets.tracking.videos import (
     find_data,
     listed_images,
     numbered_images,
-    read_json,
     require_rows,
 )
+from gpueval.datasets.typed_json import read_json
 from gpueval.errors import DataError
 from gpueval.files import PathLike, read_lines
 from gpueval.ops.pixel_iou import LARGEST_IMAGE

@@ -49,7 +49,7 @@ def checked_run(video: Video, source: str, run: Rows) -> Rows:
     if len(run) != len(video):
         raise DataError(
             f"{source} has {len(run)} rows, but {video.name} has {len(video)} frames. "
-            "Check that the run finished, and that it is of this year's data."
+            "Check that the run finished, was written once, and is of this year's data."
         )
     if run.kind[0] != STARTED:
         raise DataError(

@@ -5,13 +5,15 @@ import math
 import re
 from collections import Counter
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
-from xml.etree import ElementTree
+from typing import Any
 
 import numpy as np
 import torch
 
-from gpueval.datasets.split import data_folders, find_root, require_distinct
+from gpueval.datasets.split import data_folders, find_root, require_distinct, without_ending
+from gpueval.datasets.typed_json import number_or_nan
 from gpueval.errors import DataError, listing
 from gpueval.files import PathLike, read_bytes, read_lines
 from gpueval.structures.tables import Objects
@@ -26,9 +28,11 @@ OFFICIAL_FRAMES = {
     "2012": {"train": 5717, "val": 5823, "trainval": 11540, "test": 10991},
 }
 
+_OBJECT = ("object", "Object", "OBJECT")
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 _FLAGS = {"": False, "0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
 _IMAGE_SUFFIXES = [case(suffix) for case in (str.lower, str.upper) for suffix in (".jpg", ".jpeg", ".png", ".bmp")]
+_EXPORTED = ("train", "valid", "val", "test")
 _CLASS_FLAG = re.compile(r"\s+(-1|0|1)$")
 
 
@@ -36,10 +40,37 @@ def find_voc(root: PathLike | None, year: str) -> Path:
     return find_root(
         root,
         [f"VOC{year}", f"VOCdevkit/VOC{year}", f"VOC/VOCdevkit/VOC{year}"],
-        lambda folder: (folder / "ImageSets").is_dir(),
-        f"VOC{year}, a folder that holds Annotations and ImageSets",
+        lambda folder: (folder / "ImageSets").is_dir() or (root is not None and _is_export(folder)),
+        f"VOC{year}, a folder that holds Annotations and ImageSets, or XML files beside their images",
         " download=True (--download) fetches it.",
     )
+
+
+def _is_export(folder: Path) -> bool:
+    """Labelling tools write no lists. Roboflow has a folder for each split, with each XML beside its photograph."""
+    return any(_annotated(folder / name) for name in ("Annotations", "", *_EXPORTED))
+
+
+def _annotated(folder: Path) -> list[str]:
+    return sorted(path.stem for path in folder.glob("*.xml") if not path.name.startswith("."))
+
+
+def open_split(root: Path, split: str | None, usual: str) -> tuple[Path, str, list[str]]:
+    """The folder to read the split from, its name, and its ids."""
+    if (root / "ImageSets").is_dir():
+        return root, split or usual, read_split(root, split or usual)
+    names = [split or usual, *["valid"] * (split in (None, "val")), *["val", "test"] * (split is None)]
+    for name in names:
+        if ids := _annotated(root / name):
+            return root / name, name, ids
+    if (ids := _annotated(_below(root, "Annotations"))) and split in (None, root.name):
+        return root, root.name, ids
+    there = listing(name for name in _EXPORTED if _annotated(root / name)) or "none, so leave split out"
+    raise DataError(f"There is no split {names[0]!r} in {root}. Splits there: {there}.")
+
+
+def _below(root: Path, name: str) -> Path:
+    return root / name if (root / name).is_dir() or (root / "ImageSets").is_dir() else root
 
 
 def download_voc(root: PathLike | None, year: str, split: str) -> None:
@@ -71,7 +102,10 @@ def read_split(root: Path, split: str) -> list[str]:
         others = sorted((other.stem for other in path.parent.glob("*.txt")), key=lambda name: ("_" in name, name))
         there = listing(others, 8) or "none"
         raise DataError(f"There is no split {split!r}: {path} is missing. Splits there: {there}.")
-    return read_image_list(path)
+    ids = read_image_list(path)
+    if without_ending(ids[0]) == ids[0] or Path(annotation_paths(root, ids[:1])[0]).is_file():
+        return ids
+    return require_distinct([without_ending(re.split(r"[/\\]", name)[-1]) for name in ids], path)
 
 
 def read_image_list(path: Path) -> list[str]:
@@ -82,13 +116,14 @@ def read_image_list(path: Path) -> list[str]:
 
 
 def annotation_paths(root: Path, ids: Sequence[str]) -> list[str]:
-    return [f"{root}/Annotations/{name}.xml" for name in ids]
+    folder = _below(root, "Annotations")
+    return [f"{folder}/{name}.xml" for name in ids]
 
 
 def image_path(root: Path, name: str) -> Path:
     """The image's file, or where it should be."""
-    spellings = (root / "JPEGImages" / f"{name}{suffix}" for suffix in _IMAGE_SUFFIXES)
-    return next(filter(Path.is_file, spellings), root / "JPEGImages" / f"{name}.jpg")
+    spellings = (folder / f"{name}{suffix}" for folder in (root / "JPEGImages", root) for suffix in _IMAGE_SUFFIXES)
+    return next(filter(Path.is_file, spellings), None) or _below(root, "JPEGImages") / f"{name}.jpg"
 
 
 def read_objects(paths: Sequence[str], categories: Sequence[str]) -> tuple[Objects, Counter[str]]:
@@ -97,7 +132,7 @@ def read_objects(paths: Sequence[str], categories: Sequence[str]) -> tuple[Objec
     rows: list[tuple[float, ...]] = []
     others: Counter[str] = Counter()
     for frame, path in enumerate(paths):
-        for number, element in enumerate(_parse(path).findall("object"), 1):
+        for number, element in enumerate(_parse(path).iterchildren(*_OBJECT), 1):
             try:
                 name, *values = _read_object(element)
             except ValueError as error:
@@ -111,28 +146,52 @@ def read_objects(paths: Sequence[str], categories: Sequence[str]) -> tuple[Objec
     return Objects(table[:, 0].long(), table[:, 1].long(), table[:, 3:].contiguous(), table[:, 2].bool()), others
 
 
-def _parse(path: str) -> ElementTree.Element:
+def read_size(path: str) -> tuple[float, float]:
+    """The width and height that an annotation states, or NaN."""
+    size = _children(_children(_parse(path)).get("size", ()))
+    return number_or_nan(_text(size, "width")), number_or_nan(_text(size, "height"))
+
+
+@cache
+def _parser() -> Any:
+    from lxml import etree
+
+    return etree.XMLParser(remove_comments=True, remove_pis=True, remove_blank_text=True)
+
+
+def _parse(path: str) -> Any:
+    from lxml import etree
+
     try:
-        annotation = ElementTree.fromstring(read_bytes(path).lstrip(b" \t\r\n"))
-    except (ElementTree.ParseError, LookupError, ValueError) as error:
-        if isinstance(error, DataError):
-            raise DataError(f"{error} Every id in the image list needs an annotation file.") from None
-        raise DataError(f"{path} is not valid XML ({error}). It may be cut short, or not in UTF-8.") from None
-    if annotation.tag != "annotation":
+        annotation = etree.fromstring(read_bytes(path).lstrip(b" \t\r\n"), _parser())
+    except DataError as error:
+        raise DataError(f"{error} Every id in the image list needs an annotation file.") from None
+    except etree.XMLSyntaxError as error:
+        advice = "It may be cut short, or in another encoding than UTF-8 and not declare it."
+        raise DataError(f"{path} is not valid XML ({' '.join(error.msg.split())}). {advice}") from None
+    if annotation.tag.lower() != "annotation":
         raise DataError(f"{path} is not a VOC annotation: it starts with <{annotation.tag}>, not <annotation>.")
     return annotation
 
 
-def _read_object(element: ElementTree.Element) -> tuple[str, bool, float, float, float, float]:
-    # Only direct children count: a <part> has a name and a box of its own.
-    name, box = element.findtext("name", "").strip(), element.find("bndbox")
-    if not name or box is None:
+def _children(element: Any) -> dict[str, Any]:
+    """The first of each name, in whatever case. Not their own children: a <part> has a name and a box too."""
+    return {child.tag.lower(): child for child in reversed(element)}
+
+
+def _text(children: dict[str, Any], name: str) -> str:
+    return (children[name].text or "") if name in children else ""
+
+
+def _read_object(element: Any) -> tuple[str, bool, float, float, float, float]:
+    children = _children(element)
+    if not (name := _text(children, "name").strip()) or "bndbox" not in children:
         raise ValueError("it needs a <name> and a <bndbox>.")
-    flag = element.findtext("difficult", "")
+    flag, box = _text(children, "difficult"), _children(children["bndbox"])
     difficult = _FLAGS.get(flag.strip().lower())
     if difficult is None:
         raise ValueError(f"<difficult> must be 0 or 1, not {flag!r}.")
-    corners = [box.findtext(corner, "") for corner in _CORNERS]
+    corners = [_text(box, corner) for corner in _CORNERS]
     try:
         x1, y1, x2, y2 = map(float, corners)
     except ValueError:

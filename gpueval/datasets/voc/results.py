@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from gpueval.datasets.split import without_ending
 from gpueval.datasets.text_rows import line_of_row, read_named_rows
 from gpueval.errors import DataError, listing
 from gpueval.files import write_file
@@ -47,6 +48,8 @@ def read_class_files(files: Sequence[Path], ids: Sequence[str]) -> Detections:
     parts = []
     for label, file in enumerate(files):
         names, numbers = read_named_rows(file, _CLASS_LINE)
+        if names and names[0] not in frames and without_ending(names[0]) in frames:
+            names = list(map(without_ending, names))
         parts.append(_table(_look_up(names, frames, file, "image id", advice), label, numbers))
     return Detections.cat(parts)
 

@@ -19,27 +19,29 @@ from gpueval.structures.scores import Noted
 from gpueval.structures.tables import Detections, GroundTruth, Objects
 
 _USUAL_SPLITS = {"2007": "test", "2012": "val"}
-_USUAL_COVERAGE = 0.7  # a detector leaves few frames without even a weak detection
 
 
 class VocSplit(Split[Detections]):
     ids: list[str]
     truth: GroundTruth[Objects]
+    advice = ""  # follows an error in the results
 
     def __init__(self, options: VocFormat, settings: Settings, categories: Sequence[str] | None) -> None:
-        self.year, self.name = options.year, settings.split or _USUAL_SPLITS[options.year]
-        self.root = annotations.find_voc(settings.root, self.year)
-        self.ids = annotations.read_split(self.root, self.name)
+        self.year, top = options.year, annotations.find_voc(settings.root, options.year)
+        self.root, self.name, self.ids = annotations.open_split(top, settings.split, _USUAL_SPLITS[self.year])
         self.scored = self.frames = len(scored := self.ids[: settings.limit])
         names, paths = list(categories or annotations.CLASSES), annotations.annotation_paths(self.root, scored)
         # VOC2012's test archive has annotations for a few images, which are those of its other challenges.
         self.labelled = (self.year, self.name) != ("2012", "test") or sum(map(os.path.isfile, paths)) > len(paths) / 2
         objects, others = annotations.read_objects(paths if self.labelled else [], names)
-        self.truth, self.warnings = GroundTruth(objects, scored, names, {"root": str(self.root)}), []
+        size_of = (lambda frame: annotations.read_size(paths[frame])) if self.labelled else None
+        self.truth, self.warnings = GroundTruth(objects, scored, names, {"root": str(self.root)}, size_of=size_of), []
         if others:
             counts = listing(f"{other} ({count})" for other, count in others.most_common())
             if not len(objects) and categories is None:
                 raise DataError(f"{self.root} has no VOC classes, only {counts}. Pass categories= (--categories).")
+            if categories is None:
+                self.advice = f" The annotations also have {counts}: for your own classes pass categories=."
             self.warnings.append(f"Objects outside the categories were left out: {counts}. categories= adds them.")
         sizes = [size for name, size in annotations.OFFICIAL_FRAMES[self.year].items() if name == self.name]
         standard = sorted(name.casefold() for name in names) == list(annotations.CLASSES)
@@ -63,14 +65,11 @@ class VocSplit(Split[Detections]):
             # Every tool that builds all_boxes adds 1 to all four coordinates when it writes them.
             return Noted(replace(found, box=found.box + 1).before(self.scored, len(self.ids)))
         path = Path(given).expanduser()
-        found = results.read_results(path, self.ids, self.truth.categories, self.year, self.name, self.scored)
-        found = found.before(self.scored, len(self.ids))
-        if self.scored < 10 or not 0 < (covered := len(found.frame.unique())) < self.scored * _USUAL_COVERAGE:
-            return Noted(found)
-        return Noted(found).adding(
-            f"Only {covered:,} of the {self.scored:,} frames have any detection. "
-            "The result files may be those of another split, or of a run with a limit."
-        )
+        try:
+            found = results.read_results(path, self.ids, self.truth.categories, self.year, self.name, self.scored)
+        except DataError as error:
+            raise DataError(f"{error}{self.advice}") from None
+        return Noted(found.before(self.scored, len(self.ids)))
 
     def write(self, folder: Path, predictions: Detections) -> list[str]:
         results.write_class_files(folder, predictions, self.ids, self.truth.categories, self.name)

@@ -8,6 +8,7 @@ from typing import Any
 
 from gpueval.datasets.images import ImageFiles, read_image_shape
 from gpueval.datasets.predictions import require_finite
+from gpueval.engine.finite import FiniteCheck
 from gpueval.engine.session import Session
 from gpueval.engine.work import Piece, share_work
 from gpueval.errors import DataError
@@ -67,6 +68,7 @@ class DetectionRun:
         self, detector: Detector, share: list[int], check: Callable[[Table], object]
     ) -> Generator[Piece[Table], None, None]:
         session, timed, checked = self.session, self.session.stopwatch.on_device, False
+        finite = FiniteCheck(self.names.__getitem__)
 
         def step(frames: list[int], samples: list[Sample]) -> Piece[Table]:
             nonlocal checked
@@ -83,6 +85,7 @@ class DetectionRun:
                 if not checked:  # wrong labels should stop the run now, not after the last frame
                     check(piece.rows if piece.real is None else piece.rows.where(piece.real))
                     checked = True
+                finite.add(piece.rows.frame, piece.rows.broken() & (True if piece.real is None else piece.real))
             return piece
 
         with session.stopwatch.on_host("loading"):

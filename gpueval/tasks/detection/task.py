@@ -35,10 +35,9 @@ class DetectionTask(BatchTask[Detection, DetectionProtocol[Any]]):
 
     def run(self, split: Split[Any], model: Any, classes: Classes | None, session: Session) -> Noted[Any]:
         require_images(paths := split.input_files()["images"])
-        warnings = split.image_warnings(paths)
         classes = own_classes(model) if classes is None and self.protocol.labels_are_ids else classes
         run = DetectionRun(session, self.options, paths, split.ids, self.protocol.reader(split.truth, session.device))
-        return run.detect(model, classes, partial(self.protocol.from_model, split.truth)).adding(*warnings)
+        return run.detect(model, classes, partial(self.protocol.from_model, split.truth))
 
     def tabulate(self, batch: Batch) -> tuple[Table, ...]:
         return self.protocol.tabulate(batch)

@@ -20,7 +20,7 @@ from gpueval.options import (
 from gpueval.tasks.detection.options import CATEGORIES, Detection
 
 TOOLKITS = ("openpcdet", "mmdet3d", "second", "sa-ssd")
-_SCORED = ("Car", "Pedestrian", "Cyclist", "Van", "Person_sitting")
+_SCORED = ("Car", "Pedestrian", "Cyclist", "Van", "Person_sitting", "Truck")
 
 
 def _types(given: Iterable[str]) -> list[str] | None:

@@ -14,7 +14,6 @@ from gpueval.datasets.predictions import (
     Batch,
     Field,
     as_tensor,
-    inverted_targets,
     require_finite_targets,
     send,
 )
@@ -23,6 +22,7 @@ from gpueval.structures import cameras as geometry
 from gpueval.structures.kitti import NO_ANGLE, KittiDetections, KittiLabels, no_box_3d
 from gpueval.structures.scores import Noted
 from gpueval.structures.tables import GroundTruth
+from gpueval.tasks.checks.truth import without_padded_predictions, without_padding
 from gpueval.tasks.detection3d.adapters import outputs
 from gpueval.tasks.detection3d.adapters.outputs import ALPHA, CAMERA, LIDAR, ModelRows
 from gpueval.tasks.labels import Classes, LabelMap
@@ -55,10 +55,11 @@ def assemble_batches(
 ) -> tuple[GroundTruth[KittiLabels], Noted[KittiDetections]]:
     columns = {"boxes": labels.box, "camera_boxes": labels.box_3d, "alpha": labels.alpha}
     require_finite_targets(labels.frame, ids, **columns, truncated=labels.truncated, occluded=labels.occluded)
-    found = outputs.relabel(rows, classes, ids)
+    targets = without_padding(labels, "targets", (labels.box_3d[:, 3:6] <= 0).all(1))
+    found = without_padded_predictions(rows).then(lambda own: outputs.relabel(own, classes, ids))
     own = outputs.FORMS["plain"].classes if classes is None else outputs.as_counted(classes, rows)
-    labels = outputs.as_types(LabelMap(own, outputs.KNOWN_NAMES).apply(labels, ids, TARGETS))
-    notes = inverted_targets(labels.box[:, 2:] - labels.box[:, :2])
+    labels = outputs.as_types(LabelMap(own, outputs.KNOWN_NAMES).apply(targets.value, ids, TARGETS))
+    notes = list(targets.warnings)
     if len(labels) and ((labels.truncated == _UNKNOWN).all() | (labels.occluded == _UNKNOWN).all()):
         notes.append("The targets lack truncated or occluded, so the difficulties take in more than KITTI's do.")
     return GroundTruth(labels, ids, facts={"root": None}), found.adding(*notes)

@@ -16,6 +16,7 @@ from gpueval.datasets.kitti.split import KittiSplit
 from gpueval.datasets.predictions import Batch
 from gpueval.datasets.split import pair_frames
 from gpueval.default_device import as_users
+from gpueval.engine.finite import FiniteCheck
 from gpueval.engine.session import Session
 from gpueval.engine.work import Piece, share_work
 from gpueval.errors import ModelError, OptionError
@@ -30,9 +31,9 @@ from gpueval.tasks.detection3d.adapters import outputs
 from gpueval.tasks.detection3d.adapters.heads import AnchorHead
 from gpueval.tasks.detection3d.adapters.inputs import Detector3d, is_2d
 from gpueval.tasks.detection3d.adapters.toolkits import ADAPTERS
-from gpueval.tasks.detection3d.checks import lacks_image_box
 from gpueval.tasks.detection3d.options import Detection3d
 from gpueval.tasks.detection3d.protocols.kitti.protocol import KittiProtocol
+from gpueval.tasks.detection3d.protocols.kitti.survey import lacks_image_box
 from gpueval.tasks.detection3d.targets import assemble_batches, tabulate_batch
 from gpueval.tasks.labels import Classes, refuse_classes
 
@@ -108,6 +109,7 @@ def _detect(
     head = None if options.head is None else AnchorHead(options.head, options.anchors, session.device, session.backend)
     data = KittiFrames(part, ids, adapter.fields, options.voxelize, options.full_cloud)
     timed, decode = session.stopwatch.on_device, as_users(options.decode)
+    finite = FiniteCheck(ids.__getitem__)
 
     def tabulate(output: object, frames: list[int], cameras: Callable[[], Cameras]) -> outputs.ModelRows:
         if head is not None:
@@ -125,6 +127,9 @@ def _detect(
         return outputs.tabulate(output, frames, places, session.device, cameras, options.projection)
 
     def step(share: list[int], frames: list[int], items: list[Any]) -> Piece[outputs.ModelRows]:
+        for item in items:
+            if fault := item.pop("fault", None):
+                session.warn("point cloud", fault)
         with timed("preprocessing"):
             batch = adapter.batch(items, [ids[frame] for frame in frames])
             arguments = (adapter.preprocess or adapter.arguments)(batch)
@@ -134,6 +139,7 @@ def _detect(
             rows = tabulate(decode(output, batch) if decode else output, frames, cache(partial(cameras_of, items)))
             if frames[0] == share[0]:  # wrong labels should stop the run now, not after the last frame
                 outputs.relabel(rows, classes, ids)
+            finite.add(rows.frame, rows.broken() & rows.kept)
         return Piece(frames, rows, rows.kept)
 
     empty = outputs.no_rows(session.device)

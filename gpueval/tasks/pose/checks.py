@@ -1,19 +1,55 @@
-"""What makes a pose score suspect."""
+"""The checks under PoseTrack's rules."""
 
+from collections.abc import Callable
+
+import numpy as np
 import torch
+from torch import Tensor
 
-from gpueval.structures.poses import NO_SCORE, Poses
+from gpueval.structures.poses import NO_SCORE, NO_TRACK, Poses, Truth
+from gpueval.structures.scores import Array
+from gpueval.structures.tables import Detections, Objects
+from gpueval.tasks.checks import coverage, readings
+from gpueval.tasks.checks.inputs import Inputs
+from gpueval.tasks.checks.rereading import Rereading
+from gpueval.tasks.checks.truth import check_truth
+
+_SHORTEST_RUN = 0.1  # of all frames; in a video, a detector may lose everyone for a while
 
 
-def check_poses(poses: Poses) -> list[str]:
-    x, y, score = poses.points.unbind(2)
-    flags = ~x.isnan(), score == NO_SCORE, (x.abs() <= 1.5) & (y.abs() <= 1.5)
-    joints, unscored, tiny = torch.stack([flag.sum() for flag in flags]).tolist()
-    if not joints:
+def around(poses: Poses) -> Tensor:
+    """The corners of each pose's box, NaN where it has no joint."""
+    x, y = np.ascontiguousarray(poses.points.numpy()[..., :2].T)
+    return torch.from_numpy(np.stack([np.fmin.reduce(x), np.fmin.reduce(y), np.fmax.reduce(x), np.fmax.reduce(y)], 1))
+
+
+def check_poses(truth: Truth, objects: Objects, poses: Poses, mean_ap: Callable[[Poses], float]) -> list[str]:
+    scores = poses.points.numpy()[..., 2]
+    if not (joints := int((~np.isnan(poses.points.numpy()[..., 0])).sum())):
         return ["There are no predicted joints at all."]
-    notes = []
-    if unscored:
+    found = Detections(
+        poses.frame, torch.zeros_like(poses.frame), torch.from_numpy(np.nansum(scores, 1)), around(poses)
+    )
+    inputs = Inputs(found, objects, truth.names)
+    notes = check_truth(inputs, may_be_empty=True)
+    if unscored := int((scores == NO_SCORE).sum()):
         notes.append(f"{unscored:,} of {joints:,} predicted joints have no score of their own, and rank last.")
-    if tiny > 0.9 * joints:
-        notes.append("The joints look normalised to 0..1, but must be in pixels: multiply by each image's size.")
-    return notes
+    others = [readings.y_first(), *readings.shifted_frames(len(truth.names))]
+    notes += Rereading(inputs, "mAP", lambda own: mean_ap(own.apply(poses, points="points")), others).warnings()
+    return notes + coverage.missing_frames(inputs, _SHORTEST_RUN) + coverage.repeats(inputs) + _untracked(truth, poses)
+
+
+def _untracked(truth: Truth, poses: Poses) -> list[str]:
+    found, labelled = (_track_lengths(truth, own) for own in (poses, truth.people))
+    if found.sum() < 10 or (once := int((found == 1).sum())) < 0.9 * found.sum() or labelled.sum() < 2 * len(labelled):
+        return []
+    return [
+        f"{once:,} of {found.sum():,} poses have a track_id that occurs only once, so every match is an identity "
+        "switch and MOTA says nothing of the model. Link the poses into tracks, or leave track_id out to get AP alone."
+    ]
+
+
+def _track_lengths(truth: Truth, poses: Poses) -> Array:
+    track, sequence = poses.track.numpy(), truth.frames.sequence.numpy()[poses.frame.numpy()]
+    keys = track * len(truth.names) + sequence
+    return np.unique(keys[track != NO_TRACK], return_counts=True)[1]

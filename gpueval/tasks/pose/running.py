@@ -12,6 +12,7 @@ from torch import Tensor
 
 from gpueval.datasets.images import ImageFiles
 from gpueval.datasets.posetrack.outputs import Candidates, from_pose_dicts, mark_broken
+from gpueval.engine.finite import FiniteCheck
 from gpueval.engine.session import Session
 from gpueval.engine.work import Piece, share_work
 from gpueval.errors import ModelError
@@ -98,6 +99,7 @@ class PoseRun:
 
         ready: dict[int, Candidates] = {}  # by the last frame of each part
         seen: set[int] = set()
+        finite = FiniteCheck(self.names.__getitem__)
 
         def by_sequence(frames: list[int], samples: list[Sample]) -> None:
             """One loader serves all sequences, so a batch is cut where one ends.
@@ -107,10 +109,12 @@ class PoseRun:
             fresh = [row for row, frame in enumerate(frames) if frame not in seen]
             for part in (list(rows) for _, rows in groupby(fresh, lambda row: sequence_of[frames[row]])):
                 own = [frames[row] for row in part]
-                ready[own[-1]] = step(own, [samples[row] for row in part])
+                ready[own[-1]] = people = step(own, [samples[row] for row in part])
                 seen.update(own)
+                finite.add(people.frame, people.broken())
 
         def work(share: list[int]) -> Generator[Piece[Candidates], None, None]:
+            seen.clear()
             if idle := [sequence for sequence in share if not shown[sequence]]:
                 yield Piece(idle, Candidates.empty(session.device))
             order, waiting = [frame for sequence in share for frame in shown[sequence]], []

@@ -14,8 +14,7 @@ from gpueval.datasets.posetrack.results import read_boxes, require_distinct_trac
 from gpueval.datasets.posetrack.split import PoseTrackSplit
 from gpueval.datasets.split import pair_frames
 from gpueval.engine.building import load_model
-from gpueval.engine.fingerprint import modules_in
-from gpueval.engine.models import borrowed, require_unsharded, unwrap
+from gpueval.engine.models import borrowed, modules_in, require_unsharded, unwrap
 from gpueval.engine.session import Session
 from gpueval.errors import OptionError
 from gpueval.structures.joints import Skeleton

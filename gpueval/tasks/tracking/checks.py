@@ -1,8 +1,88 @@
-"""What makes a tracker's score suspect."""
+"""The checks on a tracker's boxes."""
 
-from gpueval.structures.tracks import BOX, Tracks
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpueval.structures.tables import Detections, Objects
+from gpueval.structures.tracks import BOX, POLYGON, Regions, Tracks, VideoTruth
+from gpueval.tasks.checks import readings
+from gpueval.tasks.checks.inputs import Inputs, spread
+from gpueval.tasks.checks.readings import Reading
+from gpueval.tasks.checks.rereading import Rereading
+from gpueval.tasks.checks.truth import check_truth
+
+_SAMPLE = 300  # frames
 
 
-def blank_boxes(tracks: Tracks) -> list[str]:
-    count = int(((tracks.kind >= BOX) & ~tracks.region[:, :BOX].isfinite().all(1)).sum())
-    return [f"{count:,} of the tracker's {len(tracks):,} boxes are NaN or infinite."] * bool(count)
+def corners(rows: Regions) -> Tensor:
+    """Of each box, or of the box around each polygon. Markers give NaN."""
+    x, y, width, height = (region := rows.region.numpy()).T[:BOX]
+    box = np.stack([x, y, x + width, y + height], 1)
+    if len(polygons := np.flatnonzero(rows.kind.numpy() == POLYGON)):
+        x, y = np.ascontiguousarray(region[polygons].T).reshape(4, 2, -1).swapaxes(0, 1)
+        box[polygons] = np.stack([x.min(0), y.min(0), x.max(0), y.max(0)], 1)
+    return torch.from_numpy(box)
+
+
+class _FrameNames(Sequence[str]):
+    def __init__(self, truth: VideoTruth) -> None:
+        self.truth = truth
+
+    def __len__(self) -> int:
+        return len(self.truth.rows)
+
+    def __getitem__(self, frame: Any) -> Any:
+        sequence = self.truth.rows.sequence.numpy()
+        return f"{frame - np.searchsorted(sequence, sequence[frame]) + 1} of {self.truth.ids[sequence[frame]]}"
+
+
+def check_tracks(
+    truth: VideoTruth, objects: Objects, tracks: Tracks, metric: str, score: Callable[[Tracks], float]
+) -> list[str]:
+    kind, region = tracks.kind.numpy(), tracks.region.numpy()
+    blank = int(((kind >= BOX) & ~np.isfinite(region[:, 0] + region[:, 1] + region[:, 2] + region[:, 3])).sum())
+    notes = [f"{blank:,} of the tracker's {len(tracks):,} boxes are NaN or infinite."] * bool(blank)
+    notes += check_truth(Inputs(Detections.empty("cpu"), objects, _FrameNames(truth)), may_be_empty=True)
+
+    # Each sampled row is a frame of its own, with the rows before and after it in the frames beside it.
+    rows = spread(len(tracks), _SAMPLE)
+    near = tracks.take(torch.from_numpy((rows[:, None] + np.arange(-1, 2)).clip(0, len(tracks) - 1).ravel()))
+    frames = torch.arange(len(near), device="cpu")
+    found = Detections(frames, frames * 0, frames.double(), corners(near))
+    sampled = replace(objects.take(near.frame[1::3]), frame=frames[1::3])
+    if not (~sampled.difficult).any():
+        return notes
+    shapes = readings.box_forms(xywh=True) if (kind != POLYGON).all() else [readings.y_first()]
+    others = [*shapes, *_shifts(tracks, len(near))]
+    inputs = Inputs(found, sampled, range(len(near)))
+    return notes + Rereading(inputs, metric, lambda own: score(_read_so(tracks, own)), others).warnings()
+
+
+def _shifts(tracks: Tracks, frames: int) -> Iterator[Reading]:
+    early, late = readings.shifted_frames(frames)
+    yield replace(early, cause="The rows look one frame early", fix="Begin each file with the start box")
+    # A sound tracker may trail its target, so that needs more evidence.
+    region, firsts = tracks.region.numpy()[:, :BOX], np.flatnonzero(np.diff(tracks.run.numpy()[:-1], prepend=-1))
+    if (region[firsts] == region[firsts + 1]).all(1).sum() > 0.9 * len(firsts):
+        yield replace(late, cause="The rows look one frame late", fix="Write the start box only once")
+
+
+def _read_so(tracks: Tracks, reading: Reading) -> Tracks:
+    """But for the markers, and for start boxes, which a script copies from the ground truth."""
+    kind, given, run = tracks.kind.numpy(), tracks.region.numpy(), tracks.run.numpy()
+    region, rows = given.copy(), np.arange(len(tracks))
+    if reading.frames is not None:
+        source = (rows - (reading.frames[1] - 1)).clip(0, len(rows) - 1)
+        region = given[np.where((run[source] == run) & (kind[source] == kind), source, rows)]
+    boxes, polygons = (kind == BOX) & (np.diff(run, prepend=-1) == 0), kind == POLYGON
+    frame = np.zeros_like(rows)
+    moved = reading.move(region[boxes, :BOX].reshape(-1, 2, 2).cumsum(1), frame[boxes])
+    region[boxes, :BOX] = np.diff(moved, axis=1, prepend=0).reshape(-1, BOX)
+    if polygons.any():
+        region[polygons] = reading.move(region[polygons].reshape(-1, 4, 2), frame[polygons]).reshape(-1, POLYGON)
+    return replace(tracks, region=torch.from_numpy(region))

@@ -22,12 +22,14 @@ from torch.utils.data import Dataset
 
 from gpueval.datasets.images import Image, read_rgb
 from gpueval.datasets.predictions import send
+from gpueval.engine.finite import FiniteCheck
 from gpueval.engine.session import Session
 from gpueval.engine.work import Piece
 from gpueval.errors import GpuevalError, ModelError
 from gpueval.ops.pixel_iou import box_corners, pixel_overlap
 from gpueval.structures.scores import Array
 from gpueval.structures.tracks import BOX, FAILED, POLYGON, SKIPPED, STARTED, Tracks
+from gpueval.tasks.tracking.adapters.siamrpn import SiamRpnTracker
 from gpueval.tasks.tracking.adapters.single import SingleTracker
 from gpueval.tasks.tracking.protocols.vot_eao import RESTART_DELAY
 
@@ -111,6 +113,8 @@ class Lockstep:
         self.restarts = runs[0].truth is not None
         self.open: dict[int, _Progress] = {}
         self.unjudged: list[tuple[list[_Seat], Tensor, list[tuple[int, int]]]] = []
+        self.finite = FiniteCheck(self._name_of)
+        self.lost_at_once = torch.zeros(1, dtype=torch.bool, device=self.device)  # after the latest start
 
     def pieces(self) -> Generator[Piece[Tracks], None, None]:
         """Each run's rows as it ends. Their `frame` is the row's place among those of all runs."""
@@ -136,6 +140,7 @@ class Lockstep:
                     yield from map(self._piece, ended)
                     ended.clear()
                 bar.update(len(seats))
+        self.finite.finish()
 
     def _seat(self, slot: int, unit: int, row: int) -> _Seat:
         if row == 0:
@@ -161,6 +166,7 @@ class Lockstep:
             output, frames = call(self.tracker.step, moving)
             regions = self._checked(output, moving)
             self._record(moving, regions, regions.shape[1])
+            self._expect_finite(moving, regions)
             if self.restarts:
                 polygons = box_corners(regions) if regions.shape[1] == BOX else regions
                 self.unjudged.append((moving, polygons, [_size(frame) for frame in frames]))
@@ -175,6 +181,24 @@ class Lockstep:
                 f"{' or a polygon of 8 numbers' * self.restarts} for each slot, as a tensor {list(shapes[0])}."
             )
         return output.detach().to(self.device, torch.float64, copy=True)  # the tracker may go on changing its own
+
+    def _expect_finite(self, seats: list[_Seat], regions: Tensor) -> None:
+        """A tracker may mean NaN for a lost target, but not right after each of two starts. A network never does."""
+        if self.single and self.tracker.reports_loss:
+            return
+        if isinstance(self.tracker, SiamRpnTracker):
+            broken = ~regions.sum(1).isfinite()
+        elif fresh := [row for row, seat in enumerate(seats) if seat.row == seat.progress.next_start + 1]:
+            seats, lost = [seats[row] for row in fresh], ~regions[self._to_device(np.array(fresh))].sum(1).isfinite()
+            broken, self.lost_at_once = lost & torch.cat([self.lost_at_once, lost[:-1]]), lost[-1:]
+        else:
+            self.finite.advance()
+            return
+        self.finite.add(self._to_device(np.array([self.first_rows[seat.unit] + seat.row for seat in seats])), broken)
+
+    def _name_of(self, row: int) -> str:
+        unit = bisect_right(self.first_rows, row) - 1
+        return f"{self.runs[unit].paths[row - self.first_rows[unit]].name} of {self.runs[unit].name}"
 
     def _record(self, seats: list[_Seat], regions: Tensor, kind: int) -> None:
         places = [seat.progress.region[seat.row, : regions.shape[1]] for seat in seats]

@@ -76,7 +76,6 @@ def run_tracker(session: Session, model: Any, options: Tracking, runs: Sequence[
                 tracker.renew()
 
         def work(share: list[int]) -> Generator[Piece[Tracks], None, None]:
-            _seed_all(session.device, seed, session.ranks.rank)
             while share:
                 lockstep = Lockstep(session, tracker, runs, share, begin)
                 try:
@@ -88,6 +87,7 @@ def run_tracker(session: Session, model: Any, options: Tracking, runs: Sequence[
                     if not session.halve_batch(lockstep.slots):
                         raise
 
+        _seed_all(session.device, seed, session.ranks.rank)
         rows = share_work(session, lengths, empty_tracks(session.device), work)
     frames = np.concatenate([np.arange(run.first_frame, run.first_frame + len(run)) for run in runs])
     name = tracker.name if isinstance(tracker, SingleTracker | SiamRpnTracker) else "batched"

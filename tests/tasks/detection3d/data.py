@@ -7,7 +7,7 @@ import cv2
 import numpy as np
 import torch
 
-from gpueval.datasets.kitti.annos import from_annos
+from gpueval.datasets.kitti.annos import LABEL_KEYS, from_annos
 
 SIZES = {"Car": (3.9, 1.5, 1.6), "Pedestrian": (0.8, 1.7, 0.6), "Cyclist": (1.8, 1.7, 0.6)}  # l, h, w
 NO_3D = (-1000, -1000, -1000, -1, -1, -1, -10)
@@ -94,7 +94,7 @@ def annos(scene):
 
 
 def tables(scene, device="cpu"):
-    truth, found = (from_annos(own, "", ()) for own in annos(scene))
+    truth, found = (from_annos(own, "", LABEL_KEYS) for own in annos(scene))
     return found.as_detections().to(device), truth.as_labels().to(device)
 
 

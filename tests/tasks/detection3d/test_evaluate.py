@@ -34,6 +34,7 @@ def test_a_lidar_detector_needs_no_pixels_and_its_saved_files_score_the_same(str
 
 def test_a_short_run_is_not_scored_together_with_an_earlier_one(street, tmp_path):
     street.evaluate(save=tmp_path / "out")
+    (tmp_path / "out" / "result.json").unlink()
     assert any("000003.txt, 000004.txt" in text for text in street.evaluate(save=tmp_path / "out", limit=3).warnings)
     with pytest.raises(GpuevalError, match=r"lacks 000003\.txt, 000004\.txt"):
         street.score(tmp_path / "out")

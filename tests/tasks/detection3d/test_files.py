@@ -82,7 +82,7 @@ def test_other_lists_of_frames(street, tmp_path):
         ("\nCar 0 0 0 1 2 3\n", r"000001\.txt, line 2: expected the 16 fields .* found 7"),
         ("Car" + " 1" * 14, r"000001\.txt, line 1: expected the 16 fields .* found 15"),
         ("Car" + " 1" * 14 + " nan", r"000001\.txt, line 1: score must be a finite number"),
-        ("Car" + " 1,5" * 15, "line 1: truncated must be a finite number with a decimal point"),
+        ("Car" + " 1,5" * 15, "line 1: alpha must be a finite number with a decimal point"),
     ],
 )
 def test_a_missing_file_or_bad_line_is_named(street, text, message):
@@ -95,7 +95,7 @@ def test_a_missing_file_or_bad_line_is_named(street, text, message):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"categories": ["Truck"]}, "Car, Pedestrian, Cyclist, Van, Person_sitting"),
+        ({"categories": ["Tram"]}, "Car, Pedestrian, Cyclist, Van, Person_sitting, Truck"),
         ({"split": "train"}, "Splits there: val"),
         ({"projection": "mine"}, "exact, openpcdet"),
         ({"classes": ["Car"]}, "categories"),

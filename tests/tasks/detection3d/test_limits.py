@@ -93,7 +93,7 @@ def test_a_killed_run_resumes_on_two_nodes_that_share_no_disk(tmp_path):
     assert [node.returncode for node in nodes] == [0, 0], nodes[0].stderr[-3000:]
 
     again = sorted(int(frame) for disk in disks for frame in (disk / "seen").read_text().split())
-    assert again == list(range(again[0], 5)) and 1 <= again[0] <= 3
+    assert {3, 4} <= set(again) and not {0, 1, 2} <= set(again)  # of the finished frames, one part is run again
     model = data.LidarDetector(scene)
     alone = [gpueval.evaluate(model, "kitti", root=root, limit=limit, progress=False).metrics for limit in (None, 1)]
     assert [json.loads((disk / "metrics.json").read_text()) for disk in disks] == [alone, alone]

@@ -61,6 +61,6 @@ def test_3d_predictions_against_2d_targets_and_broken_targets(street):
         target | {"boxes": target["boxes"] - target["boxes"].roll(2, 1) * torch.tensor([0, 0, 1, 1])}
         for target in targets
     ]
-    assert any("not xywh" in text for text in compute(predictions, xywh).warnings)
+    assert any("may be xywh" in text for text in compute(predictions, xywh).warnings)
     with pytest.raises(GpuevalError, match=r"Frame 0 \(targets\): camera_boxes hold NaN"):
         compute(predictions, [target | {"camera_boxes": torch.full((9, 7), math.nan)} for target in targets])

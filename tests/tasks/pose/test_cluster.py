@@ -24,13 +24,13 @@ def test_a_killed_run_resumes_on_two_nodes_that_take_whole_sequences_and_share_n
     whole, part = (files.evaluate(data.Replay(files.sequences), limit=limit) for limit in (None, 3))
     for report in reports:
         assert report["all"] == whole.metrics and report["one sequence"] == part.metrics
-    # The longest sequence was finished before the kill, and the one that was cut short starts again.
-    expected = [["reset", *([sequence, time] for time in range(count))] for sequence, count in ((2, 4), (1, 3))]
-    assert [report["seen"] for report in reports] == expected
+    # The first node runs its finished sequence again, both compare on the shortest, and the one cut short starts again.
+    longest, shortest, rest = (["reset", *([n, time] for time in range(count))] for n, count in enumerate((5, 3, 4)))
+    assert [report["seen"] for report in reports] == [longest + shortest + rest, shortest]
     assert same(files.score(disks[0] / "saved"), whole) and not (disks[0] / "saved" / "unfinished").exists()
 
 
-def test_a_top_down_run_resumes_without_its_detector_and_refuses_other_settings(files, tmp_path, monkeypatch):
+def test_a_top_down_run_resumes_with_one_batch_of_its_detector_and_refuses_other_settings(files, tmp_path, monkeypatch):
     monkeypatch.setattr("gpueval.engine.journal.Journal.is_due", lambda self: True)
     network, calls = heatmap_network(), {"detector": 0, "network": 0}
 
@@ -53,4 +53,4 @@ def test_a_top_down_run_resumes_without_its_detector_and_refuses_other_settings(
         files.evaluate(network, save=tmp_path, resume=True, flip_test=True, **options)
     calls["detector"] = 0
     resumed = files.evaluate(network, save=tmp_path, resume=True, **options)
-    assert calls == {"detector": 0, "network": 5} and same(resumed, expected) and resumed.details["poses"] == 12
+    assert calls == {"detector": 1, "network": 6} and same(resumed, expected) and resumed.details["poses"] == 12

@@ -180,7 +180,7 @@ FAULTS = {
     "`images` lacks: id 3": lambda f: f.rows()[0].update(image_id=3),
     "lists the image id 10000000000 twice": lambda f: f.documents[0]["images"][1].update(id=10**10),
     "51 keypoints values and 17 scores, not 34 and 17": lambda f: f.rows()[0].update(keypoints=[1] * 34),
-    r"000000_test\.json, line 1, .*no NaN": lambda f: f.rows()[0].update(scores=[float("nan")] * 17),
+    r"000000_test\.json, frame .*holds NaN": lambda f: f.rows()[0].update(scores=[float("nan")] * 17),
     "a joint holds NaN": lambda f: [f.rows()[0] | {"scores": [float("nan")] * 17}],
     r"\$\.annotations\[0\]\.track_id": lambda f: f.rows()[0].update(track_id="a"),
     "categories: The joint names lack right_ankle": lambda f: f.documents[0]["categories"][0]["keypoints"].remove(

@@ -83,7 +83,7 @@ def test_matlab_files_read_and_two_trackers_need_a_pattern(otb, tmp_path):
     with pytest.raises(GpuevalError, match="ivtAff"):
         otb("mat/{}_IVT.mat")
     (tmp_path / "mat/Human4_IVT.mat").write_bytes(b"MATLAB 5.0")
-    with pytest.raises(GpuevalError, match=r"Cannot read .*Human4_IVT"):
+    with pytest.raises(GpuevalError, match=r"Human4_IVT.* is not a readable MATLAB file"):
         otb("mat/{}_IVT.mat")
 
 

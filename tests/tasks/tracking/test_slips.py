@@ -44,7 +44,7 @@ def test_runs_that_are_cut_short_are_named(tmp_path):
 
 @pytest.mark.parametrize(
     ("form", "change"), [("corners", [[1, 0, 1, 0], [0, 1, 0, 1], [0, 0, 1, 0], [0, 0, 0, 1]]),
-                         ("a centre", [[1, 0, 0, 0], [0, 1, 0, 0], [0.5, 0, 1, 0], [0, 0.5, 0, 1]])],
+                         ("cxcywh", [[1, 0, 0, 0], [0, 1, 0, 0], [0.5, 0, 1, 0], [0, 0.5, 0, 1]])],
 )  # fmt: skip
 def test_other_forms_of_box_are_named(tmp_path, form, change):
     assert f"look like {form}" in " ".join(otb(tmp_path, {"one": np.array(BOXES) @ change}).warnings)

@@ -17,7 +17,6 @@ from gpueval.datasets.predictions import (
     TARGETS,
     Batch,
     Field,
-    inverted_targets,
     require_finite,
     require_finite_targets,
 )
@@ -31,6 +30,7 @@ from gpueval.ops.matching import match_first
 from gpueval.structures.evidence import Evidence
 from gpueval.structures.scores import IGNORED, TRUE_POSITIVE, Curve, Departure, Layout, Noted, Scores, ratio
 from gpueval.structures.tables import Detections, GroundTruth, Objects
+from gpueval.tasks.checks.truth import without_padded_predictions, without_padding
 from gpueval.tasks.detection.checks import check_voc
 from gpueval.tasks.detection.options import VocRules
 from gpueval.tasks.detection.protocols import DetectionProtocol
@@ -153,7 +153,7 @@ class VocScorer:
 
 
 class VocProtocol(DetectionProtocol[VocRules]):
-    headline = "mAP"
+    headline, title, flags = "mAP", "VOC", ("difficult", "ignore", "iscrowd")
 
     def needs(self) -> dict[str, object]:
         return {"categories": self.options.categories}
@@ -180,10 +180,10 @@ class VocProtocol(DetectionProtocol[VocRules]):
         (detections, objects), categories = tables, self.options.categories or CLASSES
         require_finite_targets(objects.frame, ids, boxes=objects.box)
         truth = GroundTruth(objects, ids, categories, {"root": None})
-        notes = inverted_targets(objects.box[:, 2:] - objects.box[:, :2])
-        found = self.from_model(truth, detections, classes).adding(*notes)
+        targets, found = without_padding(objects, "targets"), without_padded_predictions(detections)
+        found = found.then(lambda rows: self.from_model(truth, rows, classes)).adding(*targets.warnings)
         # Annotations are in the devkit's pixels under every convention.
-        objects = replace(objects, box=CONVENTIONS["devkit"].from_continuous(objects.box))
+        objects = replace(targets.value, box=CONVENTIONS["devkit"].from_continuous(targets.value.box))
         return replace(truth, rows=LabelMap(classes, categories).apply(objects, ids, TARGETS)), found
 
     def score(self, truth: GroundTruth[Objects], predictions: Detections, backend: str) -> Scores:
@@ -195,7 +195,17 @@ class VocProtocol(DetectionProtocol[VocRules]):
         scores, facts = scorer.score(predictions, objects, backend), truth.facts | {"ids": list(map(str, truth.ids))}
         return replace(
             scores,
-            warnings=check_voc(scorer, scores, predictions, objects, backend) + scores.warnings,
             details={"categories": list(truth.categories), "detections": len(predictions)},
             evidence=Evidence.of("voc", {"objects": objects}, {"detections": predictions}, settings, **facts),
         )
+
+    def objects(self, truth: GroundTruth[Objects]) -> Objects:
+        return truth.rows
+
+    def check(self, truth: GroundTruth[Objects], predictions: Detections) -> list[str]:
+        def mean_ap(detections: Detections) -> float:
+            """Over the classes that have objects, since the others may make it NaN."""
+            metrics, labels = self.score(truth, detections, "torch").metrics, truth.rows.label[~truth.rows.difficult]
+            return float(np.fmax([metrics[f"AP/{truth.categories[own]}"] for own in labels.unique()], 0).mean())
+
+        return check_voc(truth, predictions, mean_ap)

@@ -38,6 +38,7 @@ class SingleTracker:
     name: str
     methods: tuple[str, ...]  # by which the toolkit's trackers are known
     usual_image = "bgr"
+    reports_loss = False  # which becomes a NaN box
 
     def __init__(
         self, tracker: Any, factory: Callable[[], Any] | None, polygons: bool, device: torch.device, image: str | None
@@ -117,7 +118,7 @@ class _Pytracking(SingleTracker):
 
 
 class _OpenCv(SingleTracker):
-    name, methods, started = "opencv", ("init", "update"), False
+    name, methods, started, reports_loss = "opencv", ("init", "update"), False, True
 
     def renew(self) -> None:
         super().renew()

@@ -8,15 +8,29 @@ from gpueval.datasets.tracking.split import VideoSplit
 from gpueval.options import AnyOptions
 from gpueval.structures.evidence import Evidence, Tables
 from gpueval.structures.scores import Noted, Scores
+from gpueval.structures.tables import Objects
 from gpueval.structures.tracks import Tracks, VideoTruth
 from gpueval.tasks.base import BaseProtocol
-from gpueval.tasks.tracking.checks import blank_boxes
+from gpueval.tasks.checks.inputs import of_one_class
+from gpueval.tasks.tracking.checks import check_tracks, corners
 from gpueval.tasks.tracking.lockstep import Run
 
 
 class TrackingProtocol(BaseProtocol[AnyOptions]):
+    overlap_metric: str  # the one that tells most plainly how well the boxes fit
+
     @abstractmethod
     def runs(self, split: VideoSplit, model: object) -> Noted[list[Run]]: ...
+
+    def objects(self, truth: VideoTruth) -> Objects:
+        box = corners(truth.rows)
+        return of_one_class(truth.rows.frame, box, ~(box[:, 2] > box[:, 0]))
+
+    def check(self, truth: VideoTruth, predictions: Tracks) -> list[str]:
+        def score(tracks: Tracks) -> float:
+            return self.score(truth, tracks, "torch").metrics[self.overlap_metric]
+
+        return check_tracks(truth, self.objects(truth), predictions, self.overlap_metric, score)
 
 
 def with_evidence(
@@ -24,5 +38,4 @@ def with_evidence(
 ) -> Scores:
     tables: Tables = {"targets": truth.rows, **{name: {name: column} for name, column in truth.columns.items()}}
     evidence = Evidence.of(family, tables, {"tracks": tracks}, settings, sequences=truth.ids, **truth.facts, **facts)
-    warnings, details = blank_boxes(tracks) + scores.warnings, {**scores.details, "sequences": truth.ids}
-    return replace(scores, warnings=warnings, details=details, evidence=evidence)
+    return replace(scores, details={**scores.details, "sequences": truth.ids}, evidence=evidence)

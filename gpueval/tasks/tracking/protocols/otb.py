@@ -25,7 +25,7 @@ HEADLINES = ("success_auc", "precision@20", "success@0.5")
 
 
 class OtbProtocol(TrackingProtocol[OtbRules]):
-    headline = "success_auc"
+    headline = overlap_metric = "success_auc"
 
     def needs(self) -> dict[str, object]:
         return {"experiment": self.options.protocol}

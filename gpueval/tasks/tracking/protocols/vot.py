@@ -42,7 +42,7 @@ def start_boxes(polygons: NDArray[np.float64]) -> NDArray[np.float64]:
 
 
 class VotProtocol(TrackingProtocol[VotRules]):
-    convention, headline = "pysot", "eao"
+    convention, headline, overlap_metric = "pysot", "eao", "accuracy"
 
     def __init__(self, options: VotRules) -> None:
         super().__init__(options)

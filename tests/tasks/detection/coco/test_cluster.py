@@ -19,9 +19,10 @@ def test_two_nodes_without_a_shared_disk_get_the_reference_number(tmp_path):
 
 
 @each_benchmark
-def test_an_interrupted_run_resumes(benchmark, tmp_path):
+def test_an_interrupted_run_resumes(benchmark, tmp_path, monkeypatch):
     truth, results, dicts = scene_on_disk(benchmark, tmp_path)
     model, calls = data.Model(dicts), []
+    monkeypatch.setattr("gpueval.engine.journal.Journal.is_due", lambda self: True)
 
     def stop_once(*_):
         calls.append(None)
@@ -33,7 +34,9 @@ def test_an_interrupted_run_resumes(benchmark, tmp_path):
     with pytest.raises(KeyboardInterrupt):
         gpueval.evaluate(model, benchmark, **options)
     result = gpueval.evaluate(model, benchmark, **options)
-    assert len(calls) - 3 < len(truth["images"])
+    assert (
+        len(calls) - 3 == len(truth["images"]) - 1
+    )  # with one of the two finished frames, which shows that the model is the same
     data.assert_agrees(result.metrics, data.reference(benchmark, truth, results))
 
 

@@ -128,7 +128,7 @@ def test_a_slip_is_named(fields, message):
         ("coco", {"image_id": str}, r"such as '\d+'.* have ids such as \d"),
         ("coco", {"score": None}, r"missing required field `score` - at `\$\[3\]`"),
         ("coco", {"bbox": lambda b: b[:3]}, r"length 4.*\$\[3\].bbox"),
-        ("coco", {"score": lambda s: math.nan}, "line 5, near .*NaN"),
+        ("coco", {"score": lambda s: math.nan}, r"Frame \d+: scores hold NaN"),
         ("coco-keypoints", {"keypoints": lambda k: k[:34]}, "result 3 .* 34 numbers .* sigmas="),
         ("coco-segm", {"segmentation": lambda m: m | {"size": [5, 5]}}, r"result 3 .*\[5, 5\], but the image's"),
         ("coco-segm", {"segmentation": lambda m: m | {"counts": m["counts"][:-1]}}, "result 3 .* do not add up"),

@@ -30,7 +30,7 @@ def warned(results, truth):
 def test_slips_in_files_are_named():
     truth, results = tidy_scene()
     assert warned(results, truth) == ""
-    assert "6 of the 12 images with objects have no detection" in warned(results[:6], truth)
+    assert "6 of the 12 frames with objects have no detection" in warned(results[:6], truth)
     assert "cxcywh" in warned(changed(results, bbox=lambda b: [b[0] + 15, b[1] + 15, *b[2:]]), truth)
     assert "is a string" in warned(changed(results, category_id=str), truth)
     corners = changed(results, bbox=lambda b: [*b[:2], b[0] + b[2], b[1] + b[3]])
@@ -78,8 +78,8 @@ def test_evaluators_fed_in_another_order_can_be_compared():
 @pytest.mark.parametrize(
     ("benchmark", "options", "box", "message"),
     [
-        ("coco", {}, [50, 50, 30, 30], "1 of 1 target boxes end before they start"),
-        ("voc07", {}, [50, 50, 30, 30], "1 of 1 target boxes end before they start"),
+        ("coco", {}, [50, 50, 30, 30], "1 of 1 ground-truth boxes end before they start"),
+        ("voc07", {}, [50, 50, 30, 30], "1 of 1 ground-truth boxes end before they start"),
         ("coco", {"classes": ["cat", "dog"]}, [50, 50, 80, 80], "no name for the labels 2"),
     ],
 )
@@ -92,7 +92,8 @@ def test_slips_in_targets_are_named(benchmark, options, box, message):
 def test_nan_masks_are_named():
     evaluator, mask = gpueval.Evaluator("coco-segm"), np.ones((1, 9, 9))
     evaluator.update([{"masks": mask * np.nan, "scores": [1], "labels": [1]}], [{"masks": mask, "labels": [1]}])
-    assert "check for NaN" in " ".join(evaluator.compute().warnings)
+    with pytest.raises(GpuevalError, match=r"Frame 0: .* NaN"):
+        evaluator.compute()
 
 
 def test_loose_hits_are_diagnosed_at_a_threshold_that_was_scored():

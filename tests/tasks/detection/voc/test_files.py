@@ -40,9 +40,9 @@ def test_the_named_folder_wins_and_stale_files_do_not(scene):
         scene.score()
 
 
-def test_files_that_cover_few_frames_get_a_warning(scene):
+def test_frames_with_neither_objects_nor_detections_get_no_warning(scene):
     data.write_data_set(scene.root, scene.objects, 20)
-    assert "of the 20 frames have any detection" in scene.score().warnings[0]
+    assert scene.score().warnings == []
 
 
 def test_one_file_for_each_image(scene, tmp_path):

@@ -14,10 +14,10 @@ from gpueval.datasets.coco.results import unknown_categories
 from gpueval.datasets.predictions import Batch, require_finite, send
 from gpueval.errors import OptionError, listing
 from gpueval.limits import require_frame_sizes
-from gpueval.structures.coco import BOXES, MASKS, CocoResults, CocoTruth, Id, from_corners, scored_boxes
+from gpueval.structures.coco import BOXES, MASKS, CocoResults, CocoTruth, Id, from_corners, scored_boxes, to_corners
 from gpueval.structures.evidence import Columns, Evidence
 from gpueval.structures.scores import Departure, Noted, Scores
-from gpueval.structures.tables import AnyTable, Table
+from gpueval.structures.tables import AnyTable, Objects, Table
 from gpueval.tasks.detection.checks import check_coco
 from gpueval.tasks.detection.options import CocoRules
 from gpueval.tasks.detection.protocols import DetectionProtocol
@@ -30,6 +30,7 @@ from gpueval.tasks.labels import Classes, LabelMap
 
 class CocoProtocol(DetectionProtocol[CocoRules]):
     convention, headline, labels_are_ids = "pycocotools", "AP", True
+    title, flags = "COCO", ("iscrowd", "ignore", "difficult")
 
     def __init__(self, options: CocoRules) -> None:
         super().__init__(options)
@@ -90,15 +91,25 @@ class CocoProtocol(DetectionProtocol[CocoRules]):
         names = [truth.categories[label] for label in chosen]
         scorer = CocoScorer(self.settings, names, len(truth.ids), masks)
         scores = scorer.score(detections, targets, backend)
-        ids = [int(own) if isinstance(own, float) and own.is_integer() else own for own in predictions.category_ids]
-        whole, repairable = replace(scorer, categories=truth.categories), replace(predictions, category_ids=ids)
         details = self.settings.details() | {"categories": names}
         settings = details | {"kind": self.settings.kind}
         return replace(
             scores,
-            warnings=check_coco(whole, scores.metrics["AP"], repairable, objects, backend) + scores.warnings,
             details=details | {"detections": len(rows), "summary": summary_text(self.settings, scores.metrics)},
             evidence=Evidence.of("coco", labelled, predicted, settings, ids=truth.ids, **truth.facts),
+        )
+
+    def objects(self, truth: CocoTruth) -> Objects:
+        rows, unchosen = truth.rows, torch.ones(len(truth.categories), dtype=torch.bool, device="cpu")
+        unchosen[self._chosen(truth)] = False
+        return Objects(rows.frame, rows.label, to_corners(rows.box), rows.ignored | unchosen[rows.label])
+
+    def check(self, truth: CocoTruth, predictions: CocoResults) -> list[str]:
+        def ap(results: CocoResults) -> float:
+            return self.score(truth, results, "torch").metrics["AP"]
+
+        return check_coco(
+            truth, self.objects(truth), predictions, self.settings.kind, self.settings.max_detections[-1], ap
         )
 
     def _outputs(self, truth: CocoTruth, device: torch.device) -> Outputs:

@@ -17,7 +17,6 @@ from gpueval.datasets.predictions import (
     TARGETS,
     Batch,
     Field,
-    inverted_targets,
     require_finite,
     require_finite_targets,
     send,
@@ -38,6 +37,7 @@ from gpueval.structures.coco import (
 )
 from gpueval.structures.scores import Noted
 from gpueval.structures.tables import Table
+from gpueval.tasks.checks.truth import without_padded_predictions, without_padding
 from gpueval.tasks.detection.protocols.coco.matching import ListedOverlaps
 from gpueval.tasks.detection.protocols.coco.summary import CocoSettings
 from gpueval.tasks.labels import Classes, LabelMap, names_by_label
@@ -82,10 +82,14 @@ def assemble_batches(
     detections, objects, *pairs = tables
     require_finite(detections, frames)
     require_finite_targets(objects.frame, frames, boxes=objects.box, area=objects.area, keypoints=objects.shape)
-    overlaps, notes = None, inverted_targets(objects.box[:, 2:])
+    overlaps = None
     if pairs:
         overlaps = vars(_list_overlaps(detections, objects, pairs[0], len(frames)))
         detections, objects = (replace(table, shape=numbered(table.frame)) for table in (detections, objects))
+    # An object's mask may be empty after resizing, but then it still has its label.
+    targets = without_padding(objects, "targets", objects.label <= 0 if pairs else True)
+    found = without_padded_predictions(detections, bool(pairs))
+    detections, objects, notes = found.value, targets.value, targets.warnings + found.warnings
     if categories is not None:
         labels = LabelMap(classes, categories)
         detections, objects = labels.apply(detections, frames), labels.apply(objects, frames, TARGETS)
@@ -132,15 +136,16 @@ def _tabulate_masks(batch: Batch) -> tuple[CocoDetections, CocoObjects, MaskPair
     frame, score, label = batch.predicted(SCORES, LABELS)
     home, *flags = batch.annotated(*_FLAGS)
     nothing = score.new_zeros(0, 5)
-    parts = [(frame[:0], score[:0], nothing, nothing)]
+    parts = [(frame[:0], score[:0], nothing, nothing, frame[:0].bool())]
     for index, own in enumerate(batch.frames):
-        found, truth = (
-            send(binary_masks(dicts[index], len(dicts[index]["labels"]), f"{name}[{index}]"), batch.device)
-            for name, dicts in (("predictions", batch.predictions), ("targets", batch.targets))
+        (found, broken), (truth, _) = (
+            [send(part, batch.device) for part in binary_masks(one, len(one["labels"]), f"{name}[{index}]")]
+            for name, one in (("predictions", batch.predictions[index]), ("targets", batch.targets[index]))
         )
         shared = _intersect(found, truth, index)
-        parts.append((frame.new_full((len(shared),), own), shared, _measure(found), _measure(truth)))
-    pair_frame, shared, found, truth = (torch.cat(column) for column in zip(*parts, strict=True))
+        parts.append((frame.new_full((len(shared),), own), shared, _measure(found), _measure(truth), broken))
+    pair_frame, shared, found, truth, broken = (torch.cat(column) for column in zip(*parts, strict=True))
+    score = score.masked_fill(broken, torch.nan)
     detections = CocoDetections(frame, label, score, found[:, :4], found[:, 4], found[:, 4])
     return detections, _objects(home, truth[:, :4], truth[:, 4], truth[:, 4], *flags), MaskPairs(pair_frame, shared)
 

@@ -4,13 +4,14 @@ from collections.abc import Iterator, Sequence
 from itertools import product
 
 import numpy as np
+import torch
 
 from gpueval.structures.evidence import Evidence
-from gpueval.structures.kitti import KittiDetections, KittiLabels
+from gpueval.structures.kitti import TYPES, KittiDetections, KittiLabels
 from gpueval.structures.scores import Curve, Floats, Layout, Scores
-from gpueval.structures.tables import GroundTruth
+from gpueval.structures.tables import GroundTruth, Objects
 from gpueval.tasks.base import BaseProtocol
-from gpueval.tasks.detection3d.checks import Survey, slot_warnings, survey
+from gpueval.tasks.detection3d.checks import check_kitti
 from gpueval.tasks.detection3d.options import KittiRules
 from gpueval.tasks.detection3d.protocols.kitti.counting import Slots, average_precision, count_slots
 from gpueval.tasks.detection3d.protocols.kitti.matching import match
@@ -22,6 +23,7 @@ from gpueval.tasks.detection3d.protocols.kitti.rules import (
     STRICT,
     TESTS,
 )
+from gpueval.tasks.detection3d.protocols.kitti.survey import Survey, slot_warnings, survey
 
 
 class KittiProtocol(BaseProtocol[KittiRules]):
@@ -61,6 +63,19 @@ class KittiProtocol(BaseProtocol[KittiRules]):
         facts, details = truth.facts | {"ids": list(map(str, truth.ids))}, {"detections": len(predictions)}
         evidence = Evidence.of("kitti", {"labels": truth.rows}, {"detections": predictions}, settings, **facts)
         return Scores({headline: metrics[headline]} | metrics, curves, [layout], warnings, details, evidence)
+
+    def objects(self, truth: GroundTruth[KittiLabels]) -> Objects:
+        labels, (height, occluded, truncated) = truth.rows, DIFFICULTIES["moderate"]
+        scored = torch.tensor([name in self.categories for name in TYPES], device="cpu")[labels.label]
+        clear = (labels.box[:, 3] - labels.box[:, 1] > height) & (labels.occluded <= occluded)
+        return Objects(labels.frame, labels.label, labels.box, ~(scored & clear & (labels.truncated <= truncated)))
+
+    def check(self, truth: GroundTruth[KittiLabels], predictions: KittiDetections) -> list[str]:
+        def mean_ap(detections: KittiDetections, overlap: str) -> float:
+            metrics = self.score(truth, detections, "torch").metrics
+            return float(np.fmax([metrics.get(_headline([name], overlap), 0) for name in self.categories], 0).mean())
+
+        return check_kitti(truth, self.objects(truth), predictions, mean_ap)
 
     def _rows(self, slots: Slots, reported: Sequence[str]) -> Iterator[tuple[str, Floats, Floats]]:
         for index, category in enumerate(self.categories):

@@ -28,6 +28,7 @@ MIN_OVERLAPS = {
     "Cyclist": (0.5, 0.25),
     "Van": (0.7, 0.5),
     "Person_sitting": (0.5, 0.25),
+    "Truck": (0.7, 0.5),  # as in OpenPCDet; the devkit has none
 }
 STRICT, LOOSE = 0, 1
 USUAL_CATEGORIES = ("Car", "Pedestrian", "Cyclist")

@@ -12,9 +12,10 @@ from gpueval.structures.evidence import Evidence, Tables
 from gpueval.structures.joints import COUNT, GROUPS, JOINTS
 from gpueval.structures.poses import Poses, Truth
 from gpueval.structures.scores import Array, Departure, Layout, Scores
-from gpueval.structures.tables import GroundTruth
+from gpueval.structures.tables import GroundTruth, Objects
 from gpueval.tasks.base import BaseProtocol
-from gpueval.tasks.pose.checks import check_poses
+from gpueval.tasks.checks.inputs import of_one_class
+from gpueval.tasks.pose.checks import around, check_poses
 from gpueval.tasks.pose.options import PoseTrackRules
 from gpueval.tasks.pose.protocols.posetrack.clear import count_clear, last_frames, match_tracks
 from gpueval.tasks.pose.protocols.posetrack.hota import ALPHAS, HotaCounts, count_hota
@@ -58,8 +59,18 @@ class PoseTrackProtocol(BaseProtocol[PoseTrackRules]):
         facts = truth.facts | {"joint_threshold": self.options.joint_threshold, "names": own.names}
         evidence = Evidence.of("posetrack", labels, {"poses": predictions}, settings, **facts)
         details = {"sequences": sequences, "poses": len(predictions)}
-        warnings = check_poses(predictions) + scores.warnings
-        return Scores(scores.metrics, scores.curves, [layout], warnings, details, evidence)
+        return Scores(scores.metrics, scores.curves, [layout], scores.warnings, details, evidence)
+
+    def objects(self, truth: GroundTruth[Truth]) -> Objects:
+        people, frames = truth.rows.people, truth.rows.frames
+        corners, scored = around(people), frames.labelled if self.kit else frames.peopled
+        return of_one_class(people.frame, corners, corners[:, 0].isnan() | ~scored[people.frame])
+
+    def check(self, truth: GroundTruth[Truth], predictions: Poses) -> list[str]:
+        def mean_ap(poses: Poses) -> float:
+            return self.measure(poses, truth.rows, "torch", tracking=False).metrics["mAP"]
+
+        return check_poses(truth.rows, self.objects(truth), predictions, mean_ap)
 
     def measure(self, poses: Poses, truth: Truth, backend: str, tracking: bool = True) -> Scores:
         scene, scores = Scene.measure(poses, truth, backend), Scores({}, {}, [])

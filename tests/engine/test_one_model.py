@@ -1,0 +1,83 @@
+"""One run is one model, however that holds its weights."""
+
+import math
+
+import pytest
+import torch
+
+from benchmarks.counting import counted
+from gpueval import GpuevalError
+from gpueval.engine.finite import FiniteCheck
+from gpueval.networks.ssd300 import SSD300
+from tests.processes import torchrun
+
+
+class Shift(torch.nn.Module):
+    def __init__(self, pixels):
+        super().__init__()
+        self.pixels = torch.nn.Parameter(torch.tensor(float(pixels)))
+
+    def forward(self, boxes):
+        return boxes + self.pixels
+
+
+class Wrapper:
+    def __init__(self, scene, network, stop=None):
+        self._scene, self._network, self._stop = scene, network, stop
+
+    def __call__(self, images):
+        if images[0].shape[2] == self._stop:
+            raise KeyboardInterrupt
+        return [one | {"boxes": self._network(one["boxes"])} for one in self._scene.model(images)]
+
+
+@pytest.fixture(autouse=True)
+def _every_batch_is_kept(monkeypatch):
+    monkeypatch.setattr("gpueval.engine.journal.Journal.is_due", lambda self: True)
+
+
+def interrupt(scene, network, folder):
+    with pytest.raises(KeyboardInterrupt):
+        scene.evaluate(Wrapper(scene, network, stop=45), save=folder, batch_size=1)
+    return {"save": folder, "resume": True}
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("build", [Shift, lambda pixels: torch.jit.freeze(torch.jit.script(Shift(pixels).eval()))])
+def test_hidden_weights_are_told_apart_but_rounding_is_not(scene, build, tmp_path):
+    resuming = interrupt(scene, build(0), tmp_path / "out")
+    with pytest.raises(GpuevalError, match="another model"):
+        scene.evaluate(Wrapper(scene, build(1)), **resuming)
+    assert scene.evaluate(Wrapper(scene, build(1e-4)), **resuming).frames == 7
+
+
+def test_a_model_that_draws_random_numbers_resumes(scene, tmp_path):
+    def noisy(pixels):
+        return lambda boxes: boxes + pixels + torch.rand_like(boxes) / 2
+
+    torch.manual_seed(0)
+    resuming = interrupt(scene, noisy(0), tmp_path / "out")
+    with pytest.raises(GpuevalError, match="another model"):
+        scene.evaluate(Wrapper(scene, noisy(9)), **resuming)
+    assert scene.evaluate(Wrapper(scene, noisy(0)), **resuming).frames == 7
+
+
+def test_a_waiting_rank_says_why_and_batch_norm_follows_rank_0(scene):
+    done = torchrun(2, "-m", "tests.engine.late_job", scene.root)
+    assert done.stderr.count("rank 0 has waited 1 s") == 2 and "distributed=False" in done.stderr
+    assert all(f"mAP {scene.score().metrics['mAP']} mean {mean}" in done.stdout for mean in (0, 9))
+
+
+def test_nan_is_seen_within_eight_batches_with_no_wait_for_the_device(device):
+    check, frames = FiniteCheck("number {}".format), torch.arange(100, device=device).split(1)
+    with counted() as counts, pytest.raises(GpuevalError, match="Frame number 41"):
+        for frame in frames[:49]:
+            check.add(frame, frame >= 41)
+    assert counts["host reads"] == 0
+
+
+def test_nan_scores_of_an_ssd_are_not_lost_to_its_threshold(scene):
+    model = SSD300()
+    torch.nn.init.constant_(model.conf[0].bias, math.nan)
+    with pytest.raises(GpuevalError, match="NaN"):
+        scene.evaluate(model, categories=None, limit=1)
