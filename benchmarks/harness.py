@@ -103,6 +103,16 @@ class Bench:
             f"{work}, ten times the size", sizes[0], "the usual size", sizes[1], more / less, "times the memory", 12
         )
 
+    def checks(self, work: str, score: Work) -> None:
+        """The checks against the rest of the same calls, since two sets of calls differ by more than that."""
+        spent = []
+        for _ in range(_MOST_ROUNDS + 1):
+            seconds, result = self._once(score)
+            spent.append((result.timings["checking"], seconds - result.timings["checking"]))
+        ours, rest = (Timing(cold, warm) for cold, *warm in zip(*spent, strict=True))
+        share = 100 * ours.seconds / rest.seconds
+        self.add(f"The checks for mistakes, {work}", str(ours), "the rest, from files", str(rest), share, "% added", 5)
+
     def memory(self, work: str, ours: Work, aim_gb: float | None = None) -> None:
         self.add(work, "", "", "", self.peak_bytes(ours) / 1e9, "GB added", aim_gb)
 

@@ -162,6 +162,11 @@ def from_files(bench: Bench) -> None:
     bench.cost("COCO from files, ten times the size", large, "the usual size", usual, aim=12)
 
 
+def checks(bench: Bench) -> None:
+    with _files(_IMAGES) as (annotations, results):
+        bench.checks("COCO", partial(gpueval.score, results, "coco", root=annotations, device=bench.device))
+
+
 def scaling(bench: Bench) -> None:
     usual, large = (_load(*_scene(images), bench.device) for images in (_IMAGES, 10 * _IMAGES))
     bench.scaling("COCO scoring", partial(_score, *usual), partial(_score, *large))
@@ -181,4 +186,4 @@ def crowded(bench: Bench) -> None:
     )
 
 
-MEASUREMENTS = (hotcoco, faster_coco_eval, pycocotools, training_loop, from_files, scaling, crowded)
+MEASUREMENTS = (hotcoco, faster_coco_eval, pycocotools, training_loop, checks, from_files, scaling, crowded)

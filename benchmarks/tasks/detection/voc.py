@@ -70,6 +70,11 @@ def files(bench: Bench) -> None:
     )
 
 
+def checks(bench: Bench) -> None:
+    root, results = _case("voc07-test-yolov2")
+    bench.checks("VOC07", partial(gpueval.score, results, "voc07", root=root, device=bench.device))
+
+
 def first_call(bench: Bench) -> None:
     """What one `gpueval score` costs: a new process, which must not pay for starting CUDA or Triton."""
     root, results = _case("voc07-test-yolov2")
@@ -125,4 +130,4 @@ def overhead(bench: Bench) -> None:
     bench.cost(f"`evaluate`, SSD300, {frames} frames", ours, "the bare loop", theirs, 1.05 if bench.on_gpu else 1.1)
 
 
-MEASUREMENTS = (scoring, first_call, files, bootstrap, scaling, overhead)
+MEASUREMENTS = (scoring, first_call, files, checks, bootstrap, scaling, overhead)

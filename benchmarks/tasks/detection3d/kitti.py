@@ -20,7 +20,7 @@ from benchmarks.harness import Bench
 from benchmarks.peers.kitti_tools import pasted_evaluator, shapely_iou
 from gpueval import ops
 from gpueval.compat import get_label_annos
-from gpueval.datasets.kitti.annos import from_annos
+from gpueval.datasets.kitti.annos import LABEL_KEYS, from_annos
 from gpueval.tasks.detection3d.options import KittiRules
 from gpueval.tasks.detection3d.protocols.kitti.protocol import KittiProtocol
 from gpueval.tasks.detection3d.protocols.kitti.rules import DIFFICULTIES, MIN_OVERLAPS, USUAL_CATEGORIES
@@ -65,8 +65,13 @@ def bootstrap(bench: Bench) -> None:
     bench.cost("`compare`, two results, 1,000 replicates", comparing, "one scoring from files", from_files, aim=30)
 
 
+def checks(bench: Bench) -> None:
+    score = partial(gpueval.score, _case() / "results", "kitti", root=_case() / "data", device=bench.device)
+    bench.checks("KITTI val", score)
+
+
 def scaling(bench: Bench) -> None:
-    truth, found = (from_annos(annos, "", ()) for annos in _annos())
+    truth, found = (from_annos(annos, "", LABEL_KEYS) for annos in _annos())
     usual = found.as_detections().to(bench.device), truth.as_labels().to(bench.device)
     large = [own.cat([replace(own, frame=own.frame + _FRAMES * copy) for copy in range(10)]) for own in usual]
     bench.memory("KITTI val in memory", partial(_from_lists, bench), aim_gb=1)
@@ -94,4 +99,4 @@ def rotated(bench: Bench) -> None:
         bench.race(work, partial(ops.rotated_iou, a, b), peers, agree=1e-3, aim=aim)
 
 
-MEASUREMENTS = (scoring, bootstrap, scaling, rotated)
+MEASUREMENTS = (scoring, bootstrap, checks, scaling, rotated)

@@ -6,6 +6,7 @@ kind of machine that measured the CPU figures. `json` only parses the same 60 fi
 import gc
 import json
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -67,6 +68,11 @@ def files(bench: Bench) -> None:
     bench.cost("PoseTrack17 from files", ours, "parsing them with `json`", theirs, aim=2)
 
 
+def checks(bench: Bench) -> None:
+    root, results, _ = _case()
+    bench.checks("PoseTrack17", partial(gpueval.score, results, "posetrack17", root=root, device=bench.device))
+
+
 def scaling(bench: Bench) -> None:
     poses, truth = _tables(bench.device)
     frames, sequences = len(truth.frames), int(truth.frames.sequence[-1]) + 1
@@ -85,4 +91,4 @@ def scaling(bench: Bench) -> None:
     )
 
 
-MEASUREMENTS = (scoring, files, scaling)
+MEASUREMENTS = (scoring, files, checks, scaling)

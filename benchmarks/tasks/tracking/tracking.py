@@ -26,6 +26,10 @@ from gpueval.datasets.tracking.vot import image_size, read_vot
 from gpueval.files import write_file
 
 _PYSOT_SECONDS = {1: 1.56, 15: 15.2}  # by repetitions
+_CASES = (
+    ("otb100", "otb100-siamrpnpp", "../otb100-ccot/OTB100", "results/SiamRPN++"),
+    ("vot2018", "vot2018-siamrpnpp", "VOT2018", "results/SiamRPNpp"),
+)
 
 
 @contextlib.contextmanager
@@ -129,11 +133,15 @@ def _got10k_accuracy(metrics: Any, files: list[tuple[Path, Path, tuple[int, int]
     return float(np.mean(overlaps))
 
 
+def checks(bench: Bench) -> None:
+    for benchmark, case, root, results in _CASES:
+        folder = case_folder("tracking") / case
+        score = partial(gpueval.score, folder / results, benchmark, root=folder / root, device=bench.device)
+        bench.checks(benchmark.upper(), score)
+
+
 def scaling(bench: Bench) -> None:
-    for benchmark, case, root, results in (
-        ("otb100", "otb100-siamrpnpp", "../otb100-ccot/OTB100", "results/SiamRPN++"),
-        ("vot2018", "vot2018-siamrpnpp", "VOT2018", "results/SiamRPNpp"),
-    ):
+    for benchmark, case, root, results in _CASES:
         folder = case_folder("tracking") / case
         split, tracks, _ = scoring(benchmark, folder / root, folder / results, bench.device)
         runs = split_tracks(split.videos, tracks)
@@ -198,4 +206,4 @@ def memory(bench: Bench) -> None:
     bench.add("Lockstep, 120 frames", sizes[0], "12 frames", sizes[1], more / less, "times the memory", 2)
 
 
-MEASUREMENTS = (otb, vot, scaling, lockstep, memory)
+MEASUREMENTS = (otb, vot, checks, scaling, lockstep, memory)
