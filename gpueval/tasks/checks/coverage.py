@@ -12,7 +12,6 @@ from gpueval.tasks.checks.inputs import Inputs, spread
 _CHANCE = 0.002  # that frames which are empty at random show such a pattern
 _MOST_RANKS = 64
 _LEAST_REPEATS = 4
-_ODD = np.array([0x1E3779B97F4A7C15, 0x3F58476D1CE4E5B9, 0x14D049BB133111EB], np.int64)  # multipliers that mix bits
 
 
 def missing_frames(inputs: Inputs, shortest_run: float = 0.02) -> list[str]:
@@ -106,20 +105,12 @@ def cut_scores(inputs: Inputs, usual: float = 0.1) -> list[str]:
 
 def repeats(inputs: Inputs) -> list[str]:
     """Frames or classes of which every row is there twice. A few equal rows are only a model without NMS."""
-    found, bits = inputs.found, 63 - len(inputs.ids).bit_length()
-    box, score = found.box.numpy().view(np.int64), found.score.numpy().view(np.int64)
-    # Frames lead in the key, so one plain sort of it finds the repeats and says where they are.
-    keys = box[:, 0] * _ODD[0] + box[:, 3] * _ODD[1] + (score + found.label.numpy()) * _ODD[2]
-    keys ^= keys >> 32
-    keys &= (1 << bits) - 1
-    keys |= found.frame.numpy() << bits
-    again = (ordered := np.sort(keys))[1:][ordered[1:] == ordered[:-1]]
-    counts = np.bincount(again >> bits, minlength=len(inputs.ids))
-    if counts[2 * counts >= inputs.found_per_frame].sum() < _LEAST_REPEATS and len(again) <= len(found) / 200:
+    found = inputs.found
+    frame, label, score, box = (own.numpy() for own in (found.frame, found.label, found.score, found.box))
+    suspects = [_with_a_repeat(inputs, group) for group in (frame, label)]
+    if not any(own.any() for own in suspects):
         return []
-
-    rows = np.flatnonzero(np.isin(keys, again) & np.ptp(inputs.corners(slice(None)), axis=1).any(1))  # not padding
-    frame, label = found.frame.numpy(), found.label.numpy()
+    rows = np.flatnonzero(suspects[0][frame] | suspects[1][label])
     table = np.column_stack([frame[rows], label[rows], score[rows], box[rows]])
     _, firsts, kinds, uses = np.unique(table, axis=0, return_index=True, return_inverse=True, return_counts=True)
     twins, copies = rows[uses[kinds.ravel()] > 1], np.delete(rows, firsts)
@@ -134,6 +125,19 @@ def repeats(inputs: Inputs) -> list[str]:
         f"{inputs.ids[frame[copies[whole]].min()]} on, and each copy counts as false. Write results once: "
         "do not append to old files, and drop the frames that several ranks ran."
     ]
+
+
+def _with_a_repeat(inputs: Inputs, group: Array) -> Array:
+    """For each group, whether one chosen row of it is there twice and is no padding. That spares sorting all rows."""
+    found, score = inputs.found, inputs.found.score.numpy()
+    chosen = np.zeros(group.max(initial=0) + 1, np.int64)
+    chosen[group] = np.arange(len(group))
+    rows = np.flatnonzero(score == score[chosen].take(group))
+    others = chosen[group[rows]]
+    equal = (found.frame.numpy()[rows] == found.frame.numpy()[others]) & (rows != others)
+    corners, of_others = inputs.corners(rows := rows[equal]), inputs.corners(others[equal])
+    equal = (corners == of_others).all((1, 2)) & np.ptp(corners, axis=1).any(1)
+    return np.bincount(group[rows[equal]], minlength=len(chosen)) > 0
 
 
 def capped(inputs: Inputs, cap: int | None = None) -> list[str]:

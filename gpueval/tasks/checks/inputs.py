@@ -34,10 +34,12 @@ class Inputs:
     def found_per_frame(self) -> Array:
         return np.bincount(self.found.frame.numpy(), minlength=len(self.ids))
 
-    def corners(self, rows: Array | slice) -> Array:
+    def corners(self, rows: Array) -> Array:
         """[N, 2, 2], of those rows of `found`."""
-        points = self.found.box.numpy()[rows].reshape(-1, 2, 2)
-        return points.cumsum(1) if self.xywh else points
+        points = self.found.box.numpy().take(rows, 0).reshape(-1, 2, 2)
+        if self.xywh:
+            points[:, 1] += points[:, 0]
+        return points
 
     def sizes(self, frames: Array) -> Array:
         """[N, 2], NaN where unknown."""

@@ -39,14 +39,14 @@ class Sample:
     def fit(self, reading: Reading) -> Array:
         """From 0 to 1 for each object: how well the best prediction of its class overlaps it."""
         owner, points = self.alike if reading.labels is None else self._alike(reading.labels[self.given_label])
-        overlap = _iou(reading.move(points, self.frame[owner]), self.truth[owner])
+        overlap = _iou(reading.move(points, self.frame[owner]), self.truth.take(owner, 0))
         best = np.zeros(len(self.frame))
         np.fmax.at(best, owner, (overlap - _LEAST_IOU) / (1 - _LEAST_IOU))
         return best
 
     def confusions(self) -> tuple[Array, Array]:
         """The given and the true label, for each object that a prediction of any class lies on."""
-        hits = np.flatnonzero(_iou(self.inputs.corners(self.rows), self.truth[self.owner]) >= 0.5)
+        hits = np.flatnonzero(_iou(self.inputs.corners(self.rows), self.truth.take(self.owner, 0)) >= 0.5)
         hits = hits[np.diff(self.owner[hits], prepend=-1) > 0]
         return self.given_label[hits], self.label[self.owner[hits]]
 

@@ -51,7 +51,7 @@ def _undoing(sample: Sample, sizes: Array, resizing: _Resizing, side: Array) -> 
     def move(points: Array, frame: Array) -> Array:
         unread = frame[np.isnan(known[frame, 0, 0])]
         known[unread, 0] = sample.inputs.sizes(unread)
-        length, margin = resizing(known[frame])
+        length, margin = resizing(known.take(frame, 0))
         return np.where(np.isnan(length), points, points / side * length - margin)
 
     return move
@@ -73,10 +73,12 @@ def _factors(sample: Sample, truth: Array) -> tuple[Array, Array]:
     Scaling leaves the ratio of a box's near and far sides as it was, so that pairs them.
     """
     owner, points = sample.alike
-    ratio = (truth := truth[owner])[:, 0] / truth[:, 1]
-    misfit = (np.abs(points[:, 0] / points[:, 1] - ratio) / (1 - ratio)).sum(1)
-    factors = points.sum(1) / truth.sum(1)
-    pairs = np.flatnonzero((misfit >= 0) & (misfit < 0.4) & (factors > 0).all(1))
+    # Coordinates first, since NumPy is slow along an axis of two.
+    (near, far), (true_near, true_far) = (np.moveaxis(own, 0, 2).copy() for own in (points, truth.take(owner, 0)))
+    ratio = true_near / true_far
+    misfit = (np.abs(near / far - ratio) / (1 - ratio)).sum(0)
+    factors = (near + far) / (true_near + true_far)
+    pairs = np.flatnonzero((misfit >= 0) & (misfit < 0.4) & (factors > 0).all(0))
     pairs = pairs[np.argsort(misfit[pairs], kind="stable")]
     pairs = pairs[np.sort(np.unique(owner[pairs], return_index=True)[1])]
-    return owner[pairs], factors[pairs]
+    return owner[pairs], factors[:, pairs].T

@@ -37,7 +37,7 @@ def check_truth(inputs: Inputs, may_be_empty: bool = False) -> list[str]:
 
 def are_normalised(boxes: Array) -> bool:
     """Up to 2, since VOC's rules add 1 to a model's boxes and a size may have been added to a corner."""
-    largest = np.abs(boxes[spread(len(boxes), _SAMPLE)]).max(1)
+    largest = np.abs(boxes[spread(len(boxes), _SAMPLE)].T, order="C").max(0)
     largest = largest[(largest > 0) & (largest != 1)]  # neither padding nor NaN
     return bool((largest <= 2.2).sum() > 0.9 * len(largest) > 0)
 
