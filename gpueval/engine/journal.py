@@ -8,8 +8,9 @@ import time
 import uuid
 import zipfile
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic
 
 import numpy as np
 import torch
@@ -17,10 +18,20 @@ import torch
 from gpueval.engine.ranks import Ranks
 from gpueval.errors import OptionError, listing
 from gpueval.files import write_file
-from gpueval.structures.tables import AnyTable, Table
+from gpueval.structures.tables import AnyTable
 
 _LONGEST_GAP_SECONDS = 30
 _LIMIT = "limit setting"
+
+
+@dataclass(frozen=True)
+class Part(Generic[AnyTable]):
+    """Finished units, and how they were run."""
+
+    units: list[int]
+    rows: AnyTable
+    batch_size: int
+    rounded: bool
 
 
 class Journal:
@@ -36,8 +47,8 @@ class Journal:
             self._clear()
             ranks.exchange(None)
 
-    def recover(self, empty: AnyTable) -> tuple[set[int], list[tuple[list[int], AnyTable]]]:
-        """Begin a pass: the units that any rank has on disk, and the units and rows that this rank contributes."""
+    def recover(self, empty: AnyTable) -> tuple[set[int], list[Part[AnyTable]]]:
+        """Begin a pass: the units that any rank has on disk, and the parts that this rank contributes."""
         self._pass += 1
         parts = {path.name: part for path in self._folder.glob(f"{self._pass}-*.npz") if (part := _read(path))}
         for identity in (part["identity"] for part in parts.values()):
@@ -45,15 +56,16 @@ class Journal:
                 raise self.refusal([key for key in differing if key != "data set"] or differing)  # it follows settings
         visible = self._ranks.exchange({name: part["units"].tolist() for name, part in parts.items()})
         done: set[int] = set()
-        tables = []
+        own = []
         for rank, offered in enumerate(visible):
             for name, units in sorted(offered.items()):
                 if done.isdisjoint(units):
                     done.update(units)
                     if rank == self._ranks.rank:
-                        columns = {key: torch.from_numpy(parts[name][f"column.{key}"]) for key in empty.columns()}
-                        tables.append((units, type(empty)(**columns).to(empty.device)))
-        return done, tables
+                        part = parts[name]
+                        rows = type(empty)(**{key: torch.from_numpy(part[f"column.{key}"]) for key in empty.columns()})
+                        own.append(Part(units, rows.to(empty.device), int(part["batch_size"]), bool(part["rounded"])))
+        return done, own
 
     def refusal(self, differing: Sequence[str]) -> OptionError:
         return OptionError(
@@ -66,10 +78,10 @@ class Journal:
         now = time.monotonic()
         return now - self._written >= min(_LONGEST_GAP_SECONDS, (now - self._started) / 4)
 
-    def write(self, units: Sequence[int], rows: Table) -> None:
-        columns: dict[str, Any] = {f"column.{key}": column.cpu().numpy() for key, column in rows.columns().items()}
-        buffer = io.BytesIO()
-        np.savez(buffer, identity=json.dumps(self._identity), units=np.array(units, np.int64), **columns)
+    def write(self, part: Part[AnyTable]) -> None:
+        arrays: dict[str, Any] = {f"column.{key}": own.cpu().numpy() for key, own in part.rows.columns().items()}
+        arrays |= {"units": np.array(part.units, np.int64), "batch_size": part.batch_size, "rounded": part.rounded}
+        np.savez(buffer := io.BytesIO(), identity=json.dumps(self._identity), **arrays)
         write_file(self._folder / f"{self._pass}-{uuid.uuid4().hex}.npz", buffer.getvalue())
         self._written = time.monotonic()
 

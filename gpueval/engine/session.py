@@ -43,6 +43,11 @@ class Session:
         resolve_backend(backend, device)  # a backend that cannot run should say so before any work
         return cls(device, backend, Stopwatch(device))
 
+    @property
+    def rounds(self) -> bool:
+        """Whether a model's outputs may be in less than float32's precision."""
+        return self.device.type != "cpu" or self.autocast is not None
+
     def warn(self, kind: str, text: str) -> None:
         """Now, while the job can still be started again, and in the result."""
         if kind not in self.warnings:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from gpueval.engine.agreement import reproduces
+from gpueval.engine.journal import Part
 from gpueval.engine.session import Session
 from gpueval.errors import RankError
 from gpueval.structures.tables import AnyTable
@@ -44,10 +45,12 @@ def share_work(
     journal, ranks = session.journal, session.ranks
     done, parts = journal.recover(empty) if journal else (set(), [])
     left, recent = [unit for unit in range(len(costs)) if unit not in done], list[Piece[AnyTable]]()
-    tables, run = [rows for _, rows in parts], partial(_run_once, session, empty, work)
+    tables, run = [part.rows for part in parts], partial(_run_once, session, empty, work)
     if journal and parts:
-        units, rows = min(parts, key=lambda part: (not len(part[1]), sum(costs[unit] for unit in part[0])))
-        if not reproduces(session, rows, run(units), partial(run, units)):
+        part = min(parts, key=lambda part: (not len(part.rows), sum(costs[unit] for unit in part.units)))
+        # A model that pads a batch to one size gives its old output only in its old batches.
+        runs = [partial(run, part.units, size) for size in dict.fromkeys([session.batch_size, part.batch_size])]
+        if not any(reproduces(part.rows, again(), again, part.rounded or session.rounds) for again in runs):
             raise journal.refusal(["model, or other steps around it"])
     if ranks.count > 1:
         recent, left = _compare_ranks(session, left, costs, run)
@@ -57,7 +60,7 @@ def share_work(
         tables.append(piece.rows)
         recent.clear()
         if journal and piece.units:
-            journal.write(piece.units, piece.rows)
+            journal.write(Part(list(piece.units), piece.rows, session.batch_size, session.rounds))
 
     if recent:
         settle()
@@ -78,29 +81,33 @@ def _run_once(
     empty: AnyTable,
     work: Callable[[list[int]], Generator[Piece[AnyTable], None, None]],
     units: list[int],
+    batch_size: int,
 ) -> AnyTable:
     """A few units, which are not worth starting loader workers for."""
-    usual, session.num_workers, session.progress = (session.num_workers, session.progress), 0, False
+    usual = session.num_workers, session.progress, session.batch_size
+    session.num_workers, session.progress, session.batch_size = 0, False, batch_size
     try:
         with contextlib.closing(work(units)) as pieces:
             return _joined(empty, list(pieces)).rows
     finally:
-        session.num_workers, session.progress = usual
+        session.num_workers, session.progress, session.batch_size = usual
 
 
 def _compare_ranks(
-    session: Session, units: list[int], costs: Sequence[int], run: Callable[[list[int]], AnyTable]
+    session: Session, units: list[int], costs: Sequence[int], run: Callable[[list[int], int], AnyTable]
 ) -> tuple[list[Piece[AnyTable]], list[int]]:
     """Every rank runs the same few units, and must get rank 0's output. Gives that output, and the other units."""
     ranks, left, pieces = session.ranks, sorted(units, key=costs.__getitem__), []
-    budget = min(*ranks.exchange(session.batch_size), sum(costs[unit] for unit in units) // (8 * ranks.count))
+    batch_sizes, rounds = zip(*ranks.exchange((session.batch_size, session.rounds)), strict=True)
+    budget = min(*batch_sizes, sum(costs[unit] for unit in units) // (8 * ranks.count))
     for _ in range(_MOST_TRIES):
         count = max(1, sum(total <= budget for total in accumulate(costs[unit] for unit in left)))
         if not (chosen := left[:count]):
             break
-        rows, left = run(chosen), left[count:]
+        again = partial(run, chosen, min(batch_sizes))
+        rows, left = again(), left[count:]
         first = ranks.gather(rows if ranks.rank == 0 else rows.take(rows.frame[:0]))
-        verdicts = ranks.exchange(ranks.rank == 0 or reproduces(session, first, rows, partial(run, chosen)))
+        verdicts = ranks.exchange(ranks.rank == 0 or reproduces(first, rows, again, any(rounds)))
         if not all(verdicts):
             raise RankError(
                 f"The ranks run different models: on the same frames, rank {verdicts.index(False)} gives other outputs "

@@ -27,9 +27,9 @@ class Table:
     def columns(self) -> dict[str, Tensor]:
         return dict(vars(self))
 
-    def outputs(self) -> list[Tensor]:
-        """What one model gives alike each time that it runs."""
-        return list(self.columns().values())
+    def outputs(self: AnyTable, other: AnyTable) -> dict[str, Tensor]:
+        """What one model gives alike each time that it runs, to compare with its `other` run on the same frames."""
+        return self.columns()
 
     def broken(self) -> Tensor:
         """The rows that hold NaN or infinity."""

@@ -12,7 +12,6 @@ TAGS = ("camera_motion", "illum_change", "motion_change", "size_change", "occlus
 # What a row holds: one of VOT's three markers, or a region of this many numbers.
 SKIPPED, STARTED, FAILED, BOX, POLYGON = 0, 1, 2, 4, 8
 
-
 _STEADY_ROWS = 30
 
 
@@ -36,11 +35,15 @@ class Tracks(Regions):
     run: Tensor  # int64, rising from 0 without gaps
     seconds: Tensor  # float64, NaN where unknown
 
-    def outputs(self) -> list[Tensor]:
-        """The start of each run alone, since tracking magnifies rounding from frame to frame."""
-        rows = self.by_frame()
-        early = rows.where(torch.arange(len(rows), device=self.device) - rows.first_rows() < _STEADY_ROWS)
-        return [early.frame, early.kind, early.region]
+    def outputs(self, other: "Tracks") -> dict[str, Tensor]:
+        """Of each run, a few rows from where the two first differ, since tracking goes on to magnify any rounding."""
+        rows, others = self.by_frame(), other.by_frame()
+        differs = (rows.region.nan_to_num() != others.region.nan_to_num()).any(1) | (rows.kind != others.kind)
+        earlier = differs.cumsum(0) - differs.long()
+        departed = (differs | (earlier > earlier[rows.first_rows()])).long()
+        since = departed.cumsum(0) - (departed.cumsum(0) - departed)[rows.first_rows()]
+        steady = rows.where((since > 0) & (since <= _STEADY_ROWS))
+        return {"frame": steady.frame, "kind": steady.kind, "region": steady.region}
 
     def first_rows(self) -> Tensor:
         """For each row, the row at which its run begins."""

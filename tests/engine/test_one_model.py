@@ -7,8 +7,10 @@ import torch
 
 from benchmarks.counting import counted
 from gpueval import GpuevalError
+from gpueval.engine.agreement import distance
 from gpueval.engine.finite import FiniteCheck
 from gpueval.networks.ssd300 import SSD300
+from gpueval.structures.tracks import BOX, Tracks
 from tests.processes import torchrun
 
 
@@ -62,6 +64,46 @@ def test_a_model_that_draws_random_numbers_resumes(scene, tmp_path):
     assert scene.evaluate(Wrapper(scene, noisy(0)), **resuming).frames == 7
 
 
+def test_many_weak_rows_that_two_models_share_do_not_hide_their_best(scene, tmp_path):
+    def model(pixels, stop=None):
+        def run(images):
+            if images[0].shape[2] == stop:
+                raise KeyboardInterrupt
+            boxes = torch.tensor([[pixels, 0, 20, 20], *([n, n, 30, 30] for n in range(19))]).float()
+            return [{"boxes": boxes, "scores": [0.9] + [0.01] * 19, "labels": [1] * 20}] * len(images)
+
+        return run
+
+    with pytest.raises(KeyboardInterrupt):
+        scene.evaluate(model(0, stop=45), save=tmp_path / "out", batch_size=1)
+    with pytest.raises(GpuevalError, match="another model"):
+        scene.evaluate(model(9), save=tmp_path / "out", resume=True)
+
+
+def test_a_model_whose_output_depends_on_its_batch_resumes_at_another_size(scene, tmp_path):
+    def padding(stop):
+        def run(images):
+            if stop in [image.shape[2] for image in images]:
+                raise KeyboardInterrupt
+            return [one | {"boxes": one["boxes"] + len(images)} for one in scene.model(images)]
+
+        return run
+
+    with pytest.raises(KeyboardInterrupt):
+        scene.evaluate(padding(45), save=tmp_path / "out", batch_size=2)
+    assert scene.evaluate(padding(None), save=tmp_path / "out", batch_size=1, resume=True).frames == 7
+
+
+def test_tracks_may_drift_apart_from_rounding_but_not_jump_apart_late():
+    def tracks(offsets):
+        rows, region = torch.arange(len(offsets)), torch.full((len(offsets), 8), 100.0).double()
+        return Tracks(rows, torch.full_like(rows, BOX), region + offsets[:, None], rows // 200, rows.double())
+
+    time = torch.arange(400).double() % 200
+    same, rounded, other = tracks(time * 0), tracks((1e-9 * 1.2**time).clamp(max=50)), tracks((time > 150) * 5.0)
+    assert distance(same, same) == 0 < distance(same, rounded) < 1e-6 < 0.04 < distance(same, other)
+
+
 def test_a_waiting_rank_says_why_and_batch_norm_follows_rank_0(scene):
     done = torchrun(2, "-m", "tests.engine.late_job", scene.root)
     assert done.stderr.count("rank 0 has waited 1 s") == 2 and "distributed=False" in done.stderr
@@ -76,8 +118,9 @@ def test_nan_is_seen_within_eight_batches_with_no_wait_for_the_device(device):
     assert counts["host reads"] == 0
 
 
-def test_nan_scores_of_an_ssd_are_not_lost_to_its_threshold(scene):
+@pytest.mark.parametrize("logit", [math.nan, -math.nan, math.inf])
+def test_nan_scores_of_an_ssd_are_not_lost_to_its_threshold(scene, logit):
     model = SSD300()
-    torch.nn.init.constant_(model.conf[0].bias, math.nan)
+    torch.nn.init.constant_(model.conf[0].bias, logit)
     with pytest.raises(GpuevalError, match="NaN"):
         scene.evaluate(model, categories=None, limit=1)

@@ -35,11 +35,11 @@ class MaskLines(Table):
     opens: Tensor  # bool: a mask's first line
     text: Tensor  # uint8 [N, _LINE], padded with zeros
 
-    def outputs(self) -> list[Tensor]:
+    def outputs(self, other: "MaskLines") -> dict[str, Tensor]:
         """Each mask by its area and the span of its runs: one other pixel changes all the text after it."""
         firsts, texts = self.where(self.opens), self.texts()
         span, area = coco_masks.measure([{"size": [1, 2**31], "counts": text} for text in texts])
-        return [firsts.frame, firsts.label, firsts.score, span, area]
+        return {"frame": firsts.frame, "label": firsts.label, "score": firsts.score, "span": span, "area": area}
 
     def texts(self) -> list[bytes]:
         parts = np.split(self.text.cpu().numpy(), self.opens.nonzero().squeeze(1).tolist())[1:]
@@ -49,7 +49,7 @@ class MaskLines(Table):
 def binary_masks(one: Mapping[str, object], count: int, place: str) -> tuple[Tensor, Tensor]:
     """bool [count, H, W] from a dict's masks, which may be probabilities and may have a channel axis.
 
-    Also says which masks held NaN, which the threshold hides.
+    Also says which masks held NaN or infinity, which the threshold hides.
     """
     if one.get("masks") is None:
         raise DataError(f"{place} has no masks. For boxes the benchmark is coco.")
@@ -59,7 +59,7 @@ def binary_masks(one: Mapping[str, object], count: int, place: str) -> tuple[Ten
         masks = masks.new_zeros(0, 1, 1)
     elif masks.ndim != 3 or len(masks) != count or not masks.numel():
         raise DataError(f"{place}: masks must be [N, H, W] or [N, 1, H, W] with N = {count}, not {list(masks.shape)}.")
-    broken = masks.amax((1, 2)).isnan() if masks.is_floating_point() else masks.new_zeros(count, dtype=torch.bool)
+    broken = ~(masks.amax((1, 2)) < torch.inf) if masks.is_floating_point() else masks.new_zeros(count).bool()
     return masks if masks.dtype == torch.bool else masks > 0.5, broken
 
 

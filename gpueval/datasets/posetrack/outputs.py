@@ -32,8 +32,9 @@ class Candidates(Table):
         whole = torch.zeros(0, dtype=torch.int64, device=device)
         return cls(whole, whole, whole.double().view(0, len(KNOWN), 3), whole.double(), whole.double().view(0, 4))
 
-    def outputs(self) -> list[Tensor]:
-        return [self.frame, self.points, self.score, self.box]  # a tracker may number on from its last sequence
+    def outputs(self, other: "Candidates") -> dict[str, Tensor]:
+        """Without the track ids, which may count on from the sequence before."""
+        return {name: column for name, column in self.columns().items() if name != "track"}
 
     def broken(self) -> Tensor:
         return self.points.isinf().flatten(1).any(1) | ~(self.score.isfinite() & self.box.isfinite().all(1))

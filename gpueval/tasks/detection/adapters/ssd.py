@@ -112,12 +112,9 @@ class SsdDetector(Detector):
             )
         conf = conf.float().reshape(len(loc), len(priors), -1) if conf.ndim == 2 else conf.float()
         # Some forks apply a softmax or a sigmoid themselves, and a second one would flatten every score.
-        highest = conf.amax((1, 2))
-        is_score = (conf.amin((1, 2)) >= 0) & (highest <= 1)
+        is_score = (conf.amin((1, 2)) >= 0) & (conf.amax((1, 2)) <= 1)
         scores = torch.where(is_score[:, None, None], conf, conf.softmax(2))
-        rows = ssd_detect(loc, scores, priors, backend=self.backend)
-        rows[:, -1, -1, 0].masked_fill_(~(highest < torch.inf), torch.nan)  # the threshold has dropped NaN scores
-        return rows
+        return ssd_detect(loc, scores, priors, backend=self.backend)
 
 
 class RefusedList(Exception):
