@@ -5,6 +5,7 @@ import inspect
 import os
 import re
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,7 @@ from gpueval.engine.models import (
     unwrap,
 )
 from gpueval.engine.ranks import Ranks
-from gpueval.engine.saving import PATIENCE_SECONDS, locked, require_no_less, require_own, save_files, set_aside
+from gpueval.engine.saving import PATIENCE_SECONDS, locked, require_no_less, require_own, save_files
 from gpueval.engine.session import Session
 from gpueval.errors import listing
 from gpueval.files import PathLike
@@ -103,6 +104,10 @@ def evaluate(
         with contextlib.ExitStack() as held, ranks.together():
             if sharing := ranks.sharing_warning(session.device):
                 session.warn("device", sharing)
+            # Training scripts often name a folder on rank 0 alone.
+            saving = [own for own in ranks.exchange((settings.save, settings.resume)) if own[0] is not None]
+            if saving:
+                settings = replace(settings, save=settings.save or saving[0][0], resume=saving[0][1])
             opened, folder = _open(pipeline, settings, session, held, with_files=True)
             if ranks.count > 1:
                 data = {"list of frames or ground truth": fingerprint(opened.value.truth)}
@@ -115,7 +120,7 @@ def evaluate(
                 found = opened.then(lambda own: pipeline.task.run(own, model, classes, session))
             if folder is not None:  # first, so that nothing after the long part can lose it
                 found = found.adding(*ranks.on_first(lambda: _write(opened.value, found.value, folder)) or ())
-            result = _finish(pipeline, opened.value, found, session, name, folder, with_model=True)
+            result = _finish(pipeline, opened.value, found, session, name, folder, folder, with_model=True)
             if session.journal is not None:
                 session.journal.discard()
     return announce(result, ranks)
@@ -148,23 +153,16 @@ def score(
     # By name, Triton needs the GPU however small the scoring.
     least_rows = LARGE_SCORING_ROWS * (settings.backend == "triton")
     session = Session.on(scoring_device(device, least_rows)[0], settings.backend)
-    default = _name_of_files(Path(predictions)) if isinstance(predictions, str | os.PathLike) else "predictions"
+    files = Path(predictions).expanduser() if isinstance(predictions, str | os.PathLike) else None
+    default = _name_of_files(files) if files else "predictions"
     with contextlib.ExitStack() as held:
         opened, folder = _open(pipeline, settings, session, held, with_files=False)
         with session.stopwatch.on_host("reading"):
             found = opened.then(lambda own: pipeline.task.read(own, predictions, classes, session.device))
         session.device, notes = scoring_device(device, max(least_rows, len(found.value)))
         session.stopwatch.device = session.device
-        if folder is not None and not _lies_in(predictions, folder):
-            notes += set_aside(folder, opened.value.result_files(folder))
-        result = _finish(pipeline, opened.value, found.adding(*notes), session, name or default, folder, False)
+        result = _finish(pipeline, opened.value, found.adding(*notes), session, name or default, folder, files, False)
     return announce(result, session.ranks)
-
-
-def _lies_in(predictions: object, folder: Path) -> bool:
-    if not isinstance(predictions, str | os.PathLike):
-        return False
-    return Path(predictions).expanduser().resolve().is_relative_to(folder.resolve())
 
 
 def _name_of_files(path: Path) -> str:
@@ -230,10 +228,12 @@ def _finish(
     session: Session,
     name: str,
     folder: Path | None,
+    files: Path | None,
     with_model: bool,
 ) -> Result:
+    """The result, saved in `folder`. `files` holds the predictions."""
     scores = pipeline.score(split.truth if split.labelled else None, found.value, session)
     result = pipeline.conclude(scores, found, session, name, split.name, split.frames, with_model)
-    if folder is not None:
-        session.ranks.on_first(lambda: result._save(folder))
-    return result
+    result = replace(result, _source=files and files.resolve())
+    notes = session.ranks.on_first(lambda: result._save(folder)) if folder else None
+    return replace(result, warnings=result.warnings + (notes or []))

@@ -170,6 +170,11 @@ def test_ranks_with_other_models_or_frames_are_refused(scene, ranks):
         assert "differs from rank 0 in its list of frames" in own[f"{scene.name}, other frames"]
 
 
+def test_rank_0_alone_may_name_the_folder(scene, ranks):
+    for own in ranks:
+        np.testing.assert_equal(own[f"{scene.name}, saved by rank 0"], scene.result.metrics)
+
+
 def test_a_subset_does_not_replace_a_full_run(scene, tmp_path):
     full = shutil.copytree(scene.saved, tmp_path / "full")
     before, short = contents(full), scene.evaluate(limit=2, save=tmp_path / "short")
@@ -198,6 +203,13 @@ def test_two_jobs_do_not_mix_their_files(scene, tmp_path):
     refusals[0].match("Another job is saving")
     assert_same(scene.score(tmp_path, save=tmp_path), scene.result)
     assert "now end in .old" in " ".join(scene.score(scene.nothing, save=tmp_path).warnings)
+    old = {path: content for path, content in contents(tmp_path).items() if path.suffix == ".old"}
+    scene.evaluate(save=tmp_path)
+    scene.evaluate().save(tmp_path)
+    assert_same(scene.score(tmp_path), scene.result)
+    with pytest.warns(gpueval.GpuevalWarning, match="now end in .old"):
+        scene.score(scene.nothing).save(tmp_path)
+    assert old.items() < contents(tmp_path).items()
 
 
 def test_paths_that_are_not_utf8_save(scene, tmp_path):

@@ -1,6 +1,8 @@
 """The one guard on `save=`, and the record of what it wrote."""
 
 import contextlib
+import itertools
+import math
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -14,7 +16,12 @@ RESULT, EVIDENCE, REPORT, REPORT_FACTS = "result.json", "evidence.npz", "report.
 _RECORD, _LOCK = ".gpueval-files", ".gpueval-lock"
 PATIENCE_SECONDS = 20  # for another process to finish writing its result
 # A result's own files are told from a user's by their content, so that they can be copied without the record.
-_MARKS = {RESULT: b'"format_version"', EVIDENCE: b"about.npy", REPORT: b"gpueval", REPORT_FACTS: b'"sections"'}
+_MARKS = {
+    RESULT: [b'"format_version"', b'"comparable"', b'"gpueval"'],
+    EVIDENCE: [b"about.npy"],
+    REPORT: [b'<body class="gpueval">'],
+    REPORT_FACTS: [b'"sections"', b'"sheets"', b'"findings"'],
+}
 
 
 class _Written(msgspec.Struct):
@@ -27,6 +34,7 @@ class _Earlier(msgspec.Struct):
     timings: dict[str, float]
     versions: dict[str, str]
     frames: int = 0
+    metrics: dict[str, float | None] = {}
     details: dict[str, object] = {}
 
 
@@ -52,17 +60,20 @@ def locked(folder: Path, seconds: float = 0) -> Iterator[None]:
 
 def require_no_less(folder: Path, frames: int, details: Mapping[str, object]) -> None:
     """Raise if a result of part of a split would replace one of more frames. Sequences may be added one by one."""
-    if not details.get("limit") and not _of_some_sequences(details):
+    if not (details.get("limit") or _of_some_sequences(details)) or not (earlier := _earlier(folder)):
         return
-    try:
-        earlier = msgspec.json.decode(read_bytes(folder / RESULT), type=_Earlier)
-    except (DataError, msgspec.DecodeError):
-        return
-    if frames < earlier.frames and not (_of_some_sequences(details) and _of_some_sequences(earlier.details)):
+    if frames < earlier.frames and (details.get("limit") or not _of_some_sequences(earlier.details)):
         raise DataError(
             f"Saving would replace the result of {earlier.frames:,} frames in {folder} with one of {frames:,}, "
             "a subset chosen by limit or sequences. Save elsewhere, or delete that folder."
         )
+
+
+def _earlier(folder: Path) -> _Earlier | None:
+    try:
+        return msgspec.json.decode(read_bytes(folder / RESULT), type=_Earlier)
+    except (DataError, msgspec.DecodeError):
+        return None
 
 
 def _of_some_sequences(details: Mapping[str, object]) -> bool:
@@ -72,8 +83,8 @@ def _of_some_sequences(details: Mapping[str, object]) -> bool:
 def require_own(folder: Path, files: Iterable[Path] = (), split: str | None = None) -> None:
     """Raise if saving would replace a result's or these files, unless gpueval wrote them, and for `split` if given."""
     with naming_failures("write to", folder):
-        for name, mark in _MARKS.items():
-            if (folder / name).is_file() and mark not in read_bytes(folder / name):
+        for name, marks in _MARKS.items():
+            if (folder / name).is_file() and not all(map(read_bytes(folder / name).__contains__, marks)):
                 raise _foreign(folder / name)
         present = [path for path in files if path.is_file()]
     record = _read_record(folder, present)
@@ -103,17 +114,21 @@ def save_files(folder: Path, write: Callable[[Path], list[str]], earlier: Sequen
     return warnings + _rename_old(folder, [path for path in present if path not in new])
 
 
-def set_aside(folder: Path, files: Iterable[Path]) -> list[str]:
-    """Rename those of the files that an earlier run wrote, before another's result is saved beside them."""
-    record = _read_record(folder, present := [path for path in files if path.is_file()])
-    written = ((path, record.get(path.relative_to(folder).as_posix())) for path in present)
-    return _rename_old(folder, [path for path, own in written if own and _checksum(path) in own.checksums])
+def set_aside(folder: Path, metrics: Mapping[str, float]) -> list[str]:
+    """Rename the files that an earlier run wrote, before a result with other metrics is saved beside them."""
+    earlier = _earlier(folder)
+    if earlier and earlier.metrics == {name: None if math.isnan(own) else own for name, own in metrics.items()}:
+        return []
+    written = ((folder / name, own) for name, own in _read_record(folder, []).items())
+    present = ((path, own) for path, own in written if path.is_file() and folder.resolve() in path.resolve().parents)
+    return _rename_old(folder, [path for path, own in present if _checksum(path) in own.checksums])
 
 
 def _rename_old(folder: Path, old: Sequence[Path]) -> list[str]:
     with naming_failures("rename files in", folder):
         for path in old:
-            path.replace(path.with_suffix(".old"))
+            free = (path.with_suffix(f".{number}.old" if number > 1 else ".old") for number in itertools.count(1))
+            path.rename(next(own for own in free if not own.exists()))
     names = listing((path.name for path in old), 3)
     return [f"An earlier run's other files were renamed, and now end in .old: {names}."] * bool(old)
 
@@ -129,7 +144,7 @@ def _read_record(folder: Path, present: Sequence[Path]) -> dict[str, _Written]:
     with contextlib.suppress(DataError, msgspec.DecodeError):
         if (folder / _RECORD).exists():
             return msgspec.json.decode(read_bytes(folder / _RECORD), type=dict[str, _Written])
-        run = msgspec.json.decode(read_bytes(folder / RESULT), type=_Earlier) if present else None
+        run = _earlier(folder) if present else None
         if run and run.versions.get("gpueval") == "0.1.0" and "gathering" in run.timings and run.split != "validation":
             return {path.relative_to(folder).as_posix(): _Written(run.split, [_checksum(path)]) for path in present}
     return {}

@@ -2,6 +2,7 @@
 
 import hashlib
 import pkgutil
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,8 +22,9 @@ from gpueval.engine.saving import (
     locked,
     require_no_less,
     require_own,
+    set_aside,
 )
-from gpueval.errors import DataError, OptionError, counted, require_choice
+from gpueval.errors import DataError, GpuevalWarning, OptionError, counted, require_choice
 from gpueval.files import PathLike, staged, write_file
 from gpueval.report import ANALYSES, sheets
 from gpueval.report.analysis import Analysis, time_section
@@ -62,6 +64,7 @@ class Result:
     _layouts: list[Layout] = field(default_factory=list)
     _steps: dict[str, dict[str, float]] = field(default_factory=dict)  # each stage's count, mean, p95 and max
     _evidence: Evidence | None = None
+    _source: Path | None = None  # where the predictions lie as files
 
     @shielded()
     def plot(self, *others: "Result", names: Sequence[str] | None = None) -> "Figures":
@@ -91,11 +94,16 @@ class Result:
     def save(self, folder: PathLike) -> Path:
         """Write `result.json`, `evidence.npz`, `report.html` and `report.json`, and return the first one's path."""
         with locked(folder := Path(folder).expanduser(), PATIENCE_SECONDS):
-            return self._save(folder)
+            for text in self._save(folder):
+                warnings.warn(text, GpuevalWarning, stacklevel=3)
+        return folder / RESULT
 
-    def _save(self, folder: Path) -> Path:
+    def _save(self, folder: Path) -> list[str]:
+        """In a folder that is locked. Gives warnings."""
         require_own(folder)
         require_no_less(folder, self.frames, self.details)
+        has_its_files = self._source and self._source.is_relative_to(folder.resolve())
+        notes = [] if has_its_files else set_aside(folder, self.metrics)
         archive = None if self._evidence is None else pack(self._evidence)
         with staged(folder) as scratch:
             write_file(scratch / RESULT, self._encode(hashlib.sha256(archive).hexdigest() if archive else None))
@@ -104,7 +112,7 @@ class Result:
             forget_saved(folder)
         if archive:  # last, so that the numbers are safe before anything is drawn
             self._write_report(folder)
-        return folder / RESULT
+        return notes
 
     def _encode(self, evidence_digest: str | None = None) -> bytes:
         layouts = [SavedLayout(own.corner, own.columns, own.rows, own.decimals, own.percent) for own in self._layouts]
