@@ -19,7 +19,7 @@ def naming_failures(verb: str, path: PathLike) -> Iterator[None]:
     except OSError as error:
         raise DataError(f"Cannot {verb} {path}: {error.strerror or error}.") from error
     except UnicodeDecodeError as error:
-        raise DataError(f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from error
+        raise DataError(f"{path} is not UTF-8 text (byte {error.start}). If it is text, save it as UTF-8.") from error
     except ValueError as error:
         if "\0" not in str(path):
             raise

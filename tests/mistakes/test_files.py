@@ -13,7 +13,6 @@ from scipy.io import savemat
 
 import gpueval
 from gpueval import GpuevalError
-from gpueval.datasets import matlab
 from tests.scenes import make_scene
 from tests.tasks.detection3d import data as kitti
 from tests.tasks.detection3d import reference
@@ -89,6 +88,39 @@ def test_voc_with_each_xml_beside_its_photograph(benchmark, below, tmp_path):
         scene.evaluate(split="train")
 
 
+def test_an_export_keeps_files_with_other_endings_and_names_images_without_xml(tmp_path):
+    scene = make_scene("voc07", tmp_path / "devkit")
+    expected, scene.root = scene.evaluate().metrics, tmp_path / "export"
+    for name in ("Annotations", "JPEGImages"):
+        shutil.copytree(tmp_path / "devkit" / name, scene.root, dirs_exist_ok=True)
+    (scene.root / "000001.xml").rename(scene.root / "000001.XML")
+    shutil.copy((scene.root / "000002.jpg").rename(scene.root / "000002.webp"), scene.root / "sky.jpg")
+    result = scene.evaluate()
+    assert result.metrics == expected and "1 image without an XML file, such as sky" in " ".join(result.warnings)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("result.json", '{"format_version": "2.0"}'),
+        ("report.json", '{"sections": []}'),
+        ("report.html", "<h1>gpueval against pycocotools</h1>"),
+    ],
+)
+def test_a_users_file_that_resembles_a_results_survives(name, content, tmp_path):
+    (tmp_path / name).write_text(content)
+    with pytest.raises(GpuevalError, match="gpueval did not write"):
+        make_scene("voc07", tmp_path / "data").evaluate(save=tmp_path)
+    assert (tmp_path / name).read_text() == content
+
+
+def test_a_limit_does_not_replace_a_run_of_chosen_sequences(tmp_path):
+    scene, options = make_scene("otb100", tmp_path / "data"), {"sequences": ["Bolt", "Deer"], "save": tmp_path / "out"}
+    scene.evaluate(**options)
+    with pytest.raises(GpuevalError, match="a subset chosen by limit"):
+        scene.evaluate(**options, limit=1)
+
+
 def test_own_classes_that_include_one_of_vocs_point_to_categories(tmp_path):
     scene = make_scene("voc07", tmp_path / "data")
     scene.evaluate(save=tmp_path / "saved")
@@ -114,6 +146,9 @@ def test_kitti_with_named_frames_a_type_of_two_words_and_trucks(tmp_path):
         (lambda cloud: cloud[:0], "is empty"),
         (lambda cloud: np.vstack([cloud, [10, 0, 0, np.nan]]), "holds NaN or infinity in 1 of 5 points"),
         (lambda cloud: cloud[:, [1, 2, 0, 3]], "is not in the lidar's frame"),
+        (lambda cloud: cloud[:, [1, 0, 2, 3]] * [0, 1, 1, 1], "is not in the lidar's frame: the camera sees"),
+        (lambda cloud: cloud * [100, 100, 100, 1], "is not in the lidar's frame"),
+        (lambda cloud: cloud.T.ravel()[::-1][[0, 1, 2, 14]], "does not look like rows of four"),
     ],
 )
 def test_a_faulty_point_cloud_is_named(change, cause, tmp_path):
@@ -130,13 +165,14 @@ def test_a_faulty_point_cloud_is_named(change, cause, tmp_path):
 
 
 def test_a_mat_file_that_crashes_scipy_is_an_error(tmp_path):
+    scene = make_scene("otb100", tmp_path / "data")
     savemat(clean := io.BytesIO(), {"results": np.array([{"res": np.ones((9, 4)), "type": "rect"}], object)})
-    data, rng, path, faults = clean.getvalue(), random.Random(0), tmp_path / "one.mat", []
+    data, rng, path, faults = clean.getvalue(), random.Random(0), tmp_path / "Bolt_one.mat", []
     # The tag of the boxes' numbers, with types that MATLAB lacks. SciPy looks them up past the end of a table.
     tag = data.index(np.array([9, 9 * 4 * 8], "<u4").tobytes())
     for kind in (8, rng.randrange(50, 250)):
         path.write_bytes(data[:tag] + bytes([kind]) + data[tag + 1 :])
         with pytest.raises(GpuevalError, match=r"one\.mat is not a readable MATLAB file") as caught:
-            matlab.read_variable(path, "results")
+            scene.score(tmp_path, sequences=["Bolt"])
         faults.append(str(caught.value))
     assert any("crashed" in text for text in faults)

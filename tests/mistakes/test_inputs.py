@@ -175,3 +175,35 @@ def test_lidar_coordinates_in_kitti_results_are_named_with_their_number():
     text = " ".join(gpueval.score(moved, "kitti", ground_truth=truth, categories=["Car"]).warnings)
     assert "lidar" not in " ".join(right.warnings)
     assert re.search(f"lidar's frame.* about {right.metrics['Car/3d@0.70/moderate/R40']:.2f}", text)
+
+
+@pytest.mark.parametrize(("turn", "cause"), [(np.pi / 2, "like the lidar's headings"), (0, "the other sign")])
+def test_other_headings_in_kitti_results_are_named(turn, cause):
+    truth, found = kitti.annos(kitti.street_scene(frames=15))
+    right = gpueval.score(found, "kitti", ground_truth=truth, categories=["Car"])
+    turned = [own | {"rotation_y": -own["rotation_y"] - turn} for own in found]
+    text = " ".join(gpueval.score(turned, "kitti", ground_truth=truth, categories=["Car"]).warnings)
+    assert "angles" not in " ".join(right.warnings)
+    assert f"{cause}: read so, the mean 3d AP is {right.metrics['Car/3d@0.70/moderate/R40']:.3f}" in text
+
+
+def test_a_tracker_that_drifts_into_another_reading_is_not_accused(tmp_path):
+    def shifted(first):
+        def change(world):
+            box, later = world.truth.box, np.arange(len(world.sizes)) % (len(world.sizes) // 4) >= first
+            return world.finding(box=box + np.tile(box[:, 2:] - box[:, :2], 2) / 2 * later[:, None])
+
+        return " ".join(worlds.otb(worlds.video(0), tmp_path, change).warnings)
+
+    assert "cxcywh" in shifted(1) and "cxcywh" not in shifted(6)
+
+
+def test_keypoints_alone_that_are_normalised_and_infinite_masks(tmp_path):
+    truth, results = scene()
+    posed = [own | {"keypoints": [0.3, 0.6, 2] * 17, "area": 240} for own in truth["annotations"]]
+    found = [own | {"keypoints": [own["image_id"] + 4, 60, 1] * 17} for own in results]
+    result = gpueval.score(found, "coco-keypoints", root=truth | {"annotations": posed})
+    assert "keypoints look normalised" in " ".join(result.warnings)
+    masks = make_scene("coco-segm", tmp_path)
+    with masks.changing(lambda values: values + np.inf), pytest.raises(GpuevalError, match="NaN or infinity"):
+        masks.evaluate()

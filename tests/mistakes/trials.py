@@ -48,12 +48,29 @@ def _early(world):
     return world.finding(box=np.vstack([np.vstack([own[1:], own[-1:]]) for own in by_run]))
 
 
+def _rerun(world):
+    again = replace(world.found, box=world.found.box + 1e-3, score=world.found.score * (1 + 1e-5))
+    return replace(world, found=world.found + again)
+
+
+def _centred(truth, world):
+    return replace(truth, box=truth.box + np.tile(truth.box[:, 2:] - truth.box[:, :2], 2) / 2)
+
+
+def _places(world):
+    return world.finding(
+        label=(world.found.label + np.random.default_rng(0).integers(0, 2, 999)[world.found.frame]) % 2
+    )
+
+
 MISTAKES = {
     "y first": (boxes(lambda low, high: (low[:, ::-1], high[:, ::-1])), "y before x"),
     "corners for xywh": (boxes(lambda low, high: (low, low + high)), "like corners"),
     "xywh for corners": (boxes(lambda low, high: (low, high - low)), "like xywh"),
     "centres for xywh": (boxes(lambda low, high: ((low + high) / 2, (3 * high - low) / 2)), "cxcywh"),
     "centres for corners": (boxes(lambda low, high: ((low + high) / 2, high - low)), "cxcywh"),
+    "x1, x2, y1, y2": (lambda own: own.finding(box=own.found.box[:, [0, 2, 1, 3]]), "like x1, x2"),
+    "left for right": (lambda world: replace(world, mirrored=True), "left and right"),
     "normalised": (scaled(lambda box, size, _: box / size), "coordinates look normalised"),
     "halved": (scaled(lambda box, *_: box / 2), "scaled"),
     "stretched to 416": (scaled(lambda box, size, _: box / size * 416), "scaled|resized"),
@@ -75,6 +92,18 @@ MISTAKES = {
     "the last fifth lost": (keeping(lambda found, frames: found.frame < 0.8 * frames), "rank's share"),
     "a class lost": (keeping(lambda found, _: found.label != 1), "[Nn]o detections of"),
     "written twice": (lambda world: replace(world, found=world.found + world.found), "repeat"),
+    "run twice": (_rerun, "predictions repeat"),
+    "cut at 50 %": (
+        lambda own: replace(own, found=replace(own.found, score=own.found.score * 100)[own.found.score >= 0.5]),
+        "cut at a threshold",
+    ),
+    "zeros to the end": (
+        lambda own: own.finding(box=own.found.box * (own.found.frame < 0.8 * len(own.sizes))[:, None]),
+        "boxes that are all 0",
+    ),
+    "truth twice": (labelled(lambda truth, _: truth + truth), "objects repeat"),
+    "centred truth": (labelled(_centred), "truth looks like cxcywh"),
+    "ids by place": (_places, "place in its frame"),
     "padded truth": (labelled(_padded), "padding"),
     "backwards truth": (labelled(_backwards), "end before they start"),
     "normalised truth": (
@@ -88,19 +117,23 @@ ACCUSATIONS = "|".join([*(pattern for _, pattern in MISTAKES.values()), "read so
 _ANYWHERE = ["y first", "normalised", "halved", "normalised truth"]
 _SHARES = ["a rank of 4 lost", "a rank of 8 lost", "the last fifth lost"]
 _STILLS = [*_ANYWHERE, *_SHARES, "stretched to 416", "two labels swapped", "ids off by one", "cut at 0.5"]
-_STILLS += ["a class lost", "written twice", "backwards truth"]
-_XYWH, _CORNERS = ["corners for xywh", "centres for xywh"], ["xywh for corners", "centres for corners"]
+_STILLS += ["a class lost", "written twice", "run twice", "cut at 50 %", "backwards truth", "truth twice"]
+_XYWH, _CORNERS = (
+    ["corners for xywh", "centres for xywh"],
+    ["xywh for corners", "centres for corners", "x1, x2, y1, y2"],
+)
+_POSES = ["untracked", "ids by place", "left for right"]
 _FLAT = ["labels shifted", "cut at 0.25", "padded truth"]
 
 # Each door's data, and the mistakes that can be made there.
 DOORS = {
-    worlds.coco: (worlds.images, [*_STILLS, *_XYWH, *_FLAT, "letterboxed"]),
-    worlds.keypoints: (worlds.images, [*_STILLS, "letterboxed"]),
+    worlds.coco: (worlds.images, [*_STILLS, *_XYWH, *_FLAT, "letterboxed", "centred truth"]),
+    worlds.keypoints: (worlds.images, [*_STILLS, "letterboxed", "left for right"]),
     worlds.voc_evaluator: (worlds.images, [*_STILLS, *_CORNERS, *_FLAT]),
     worlds.kitti_annos: (partial(worlds.images, classes=3), [*_STILLS, *_CORNERS]),
-    worlds.otb: (worlds.video, [*_ANYWHERE, *_XYWH, "a frame early"]),
-    worlds.vot: (worlds.video, [*_ANYWHERE, *_XYWH, "a frame early"]),
-    worlds.posetrack: (partial(worlds.video, people=2), [*_ANYWHERE, *_SHARES, "a frame early", "untracked"]),
+    worlds.otb: (worlds.video, [*_ANYWHERE, *_XYWH, "a frame early", "zeros to the end"]),
+    worlds.vot: (worlds.video, [*_ANYWHERE, *_XYWH, "a frame early", "zeros to the end"]),
+    worlds.posetrack: (partial(worlds.video, people=2), [*_ANYWHERE, *_SHARES, "a frame early", *_POSES]),
 }
 
 
@@ -118,7 +151,7 @@ def accusations(door, seeds, folder):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    first, count = map(int, sys.argv[1:] or (1000, 20))
+    first, count = map(int, sys.argv[1:] or (9000, 50))
     with tempfile.TemporaryDirectory() as scratch:
         for door, (_, mistakes) in DOORS.items():
             rates = {own: np.mean(named(door, own, range(first, first + count), Path(scratch))) for own in mistakes}

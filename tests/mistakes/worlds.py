@@ -10,6 +10,8 @@ from tests.tasks.detection3d import data as kitti
 from tests.tasks.pose import data as pose
 
 JOINTS = np.random.default_rng(0).random((17, 2))  # within a box
+COCO_MIRROR = [0, 2, 1, 4, 3, 6, 5, 8, 7, 10, 9, 12, 11, 14, 13, 16, 15]
+POSETRACK_MIRROR = [5, 4, 3, 2, 1, 0, 11, 10, 9, 8, 7, 6, 12, 13, 14]
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,7 @@ class World:
     classes: int
     truth: Rows
     found: Rows
+    mirrored: bool = False  # the found joints have left and right swapped
 
     def finding(self, **columns):
         return replace(self, found=replace(self.found, **columns))
@@ -121,10 +124,10 @@ def _posed(records, points):
     return [own | {"keypoints": numbers} for own, numbers in zip(records, flat, strict=True)]
 
 
-def _moved(world, changed, joints):
+def _moved(world, changed, joints, mirror):
     """The found points. Exchanged axes are exchanged within each pose too."""
     swapped = np.array_equal(changed.found.box, world.found.box[:, [1, 0, 3, 2]])
-    return _points(changed.found.box, joints[:, ::-1] if swapped else joints)
+    return _points(changed.found.box, joints[:, ::-1] if swapped else joints[mirror] if changed.mirrored else joints)
 
 
 def keypoints(world, folder, change):
@@ -132,7 +135,9 @@ def keypoints(world, folder, change):
     truth = _annotations(changed)
     records = [own | {"area": abs(own["bbox"][2] * own["bbox"][3])} for own in truth["annotations"]]
     truth["annotations"] = _posed(records, _points(changed.truth.box))
-    return gpueval.score(_posed(_records(changed.found), _moved(world, changed, JOINTS)), "coco-keypoints", root=truth)
+    return gpueval.score(
+        _posed(_records(changed.found), _moved(world, changed, JOINTS, COCO_MIRROR)), "coco-keypoints", root=truth
+    )
 
 
 def voc_evaluator(world, folder, change):
@@ -178,7 +183,7 @@ def posetrack(world, folder, change):
     changed, length, sides = change(world), len(world.sizes) // 4, []
     for rows, points in (
         (changed.truth, _points(changed.truth.box, JOINTS[:15])),
-        (changed.found, _moved(world, changed, JOINTS[:15])),
+        (changed.found, _moved(world, changed, JOINTS[:15], POSETRACK_MIRROR)),
     ):
         sides.append([[] for _ in world.sizes])
         for row, (frame, track, score) in enumerate(

@@ -93,7 +93,7 @@ class KittiFrames(Dataset[Any]):
             shape = read_image_shape(self.images[index]) if self.images else USUAL_SHAPE
         item["image_shape"] = torch.tensor(shape)
         if self.clouds:
-            cloud, item["fault"] = _checked(read_cloud(self.clouds[index]), self.clouds[index])
+            cloud, item["fault"] = _checked(read_cloud(self.clouds[index]), self.clouds[index], item["calib"], shape)
             points = torch.from_numpy(cloud if self.full_cloud else _in_view(cloud, item["calib"], shape))
             if "points" in self.fields:
                 item["points"] = points
@@ -116,22 +116,27 @@ def image_files(part: Path, ids: Sequence[str]) -> list[Path]:
     return list(map(Path, frame_files(part / "image_2", ids, ".png", "Each frame of the split needs its image.")))
 
 
-def _checked(cloud: NDArray[np.float32], path: str) -> tuple[NDArray[np.float32], str]:
+def _checked(
+    cloud: NDArray[np.float32], path: str, calibration: Mapping[str, Tensor], shape: Sequence[int]
+) -> tuple[NDArray[np.float32], str]:
     """The finite points, and a warning if the cloud is not what a lidar gives."""
     if not len(cloud):
         return cloud, f"The point cloud {path} is empty, so nothing can be found in it. Copy the data set again."
-    if not np.isfinite(cloud.sum()) and (count := int((~(finite := np.isfinite(cloud).all(1))).sum())):
-        fault = f"The point cloud {path} holds NaN or infinity in {count:,} of {len(cloud):,} points"
+    if not np.isfinite(cloud).all():
+        finite = np.isfinite(cloud).all(1)
+        fault = f"The point cloud {path} holds NaN or infinity in {(~finite).sum():,} of {len(cloud):,} points"
         return cloud[finite], f"{fault}, which were left out. Check the converter that wrote it."
-    _, across, up = np.median(np.abs(cloud[:: len(cloud) // 256 + 1, :3]), 0)
-    # In a camera's frame z is the depth, and y is the height of the road.
-    if up > max(3, 1.5 * across):
-        fault = f"The point cloud {path} is not in the lidar's frame: its median z is {up:.1f} m from the sensor"
-        return cloud, f"{fault}. It needs x forward, y left and z up in metres, and four numbers for each point."
-    if (cloud[:, 0] <= 0).all():
-        fault = f"The point cloud {path} is not in the lidar's frame: no point lies ahead"
-        return cloud, f"{fault}. It needs x forward, y left and z up in metres."
-    return cloud, ""
+    sample = cloud[:: len(cloud) // 256 | 1]  # an odd step meets every column of rows that are too wide
+    ahead, across, up = np.median(np.abs(sample[:, :3]), 0)
+    if (sample[:, 3] < 0).mean() > 0.05 and sample[:, 3].min() < -1:
+        cause = "does not look like rows of four float32 numbers: its reflectances are negative"
+    elif up > max(3, 1.5 * across) or max(ahead, across) > 200:  # in a camera's frame z is the depth
+        cause = f"is not in the lidar's frame: its median x, y and z are {ahead:.1f}, {across:.1f} and {up:.1f} m away"
+    elif len(_in_view(sample, calibration, shape)) <= len(sample) / 100:
+        cause = "is not in the lidar's frame: the camera sees next to none of its points"
+    else:
+        return cloud, ""
+    return cloud, f"The point cloud {path} {cause}. It needs x forward, y left and z up in metres, and a reflectance."
 
 
 def _in_view(cloud: NDArray[np.float32], calib: Mapping[str, Tensor], shape: Sequence[int]) -> NDArray[np.float32]:

@@ -60,7 +60,7 @@ def _find_files(path: Path, videos: Sequence[Video], suffixes: Sequence[str]) ->
     patterned = "{}" in path.name and not path.is_dir()
     folder = path.parent if patterned else path
     if not folder.is_dir() and not (folder.is_file() and len(videos) == 1):
-        raise DataError(f"There is no folder {folder}. Pass the one that holds a tracker's <sequence>.txt files.")
+        raise DataError(f"{folder} is not a folder. Pass the one that holds a tracker's <sequence>.txt files.")
     pattern = re.escape(path.name).replace(r"\{\}", "(.+)", 1) if patterned else r"(.+)\.[^.]+"
     known = {name_key(name) for name in [*TARGETS, *(video.name for video in videos)]}
     found: defaultdict[tuple[str, str], list[Path]] = defaultdict(list)

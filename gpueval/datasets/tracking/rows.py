@@ -50,7 +50,7 @@ def read_rows(path: Path, widths: Sequence[int]) -> Rows:
     def place(row: int) -> str:
         return f"{path}, line {line_of_row(path, row)}"
 
-    text = "\n".join(read_lines(path))
+    text = "\n".join(read_lines(path)).replace('"', "")
     if ";" in text:
         # Between semicolons a comma is a decimal one, as spreadsheets save in much of Europe.
         text = re.sub(r"(?m)^.*;[ \t]*[^\s;].*$", lambda line: line[0].replace(",", "."), text).replace(";", " ")

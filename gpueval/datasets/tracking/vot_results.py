@@ -21,7 +21,7 @@ _RESTARTS = "VOT restarts a tracker after each failure, and marks that with the 
 def read_results(path: Path, videos: Sequence[Video]) -> list[list[Rows]]:
     """Each video's repetitions. `path` is the tracker's folder, or `baseline` in it."""
     if not path.is_dir():
-        raise DataError(f"There is no folder {path}. Pass the one that holds a tracker's baseline/<sequence> folders.")
+        raise DataError(f"{path} is not a folder. Pass the one that holds a tracker's baseline/<sequence> folders.")
     folder = path / "baseline" if (path / "baseline").is_dir() else path
     inside = entries(folder)
     folders = {name_key(entry.name): entry for entry in inside if entry.is_dir()}

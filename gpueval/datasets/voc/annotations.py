@@ -14,7 +14,7 @@ import torch
 
 from gpueval.datasets.split import data_folders, find_root, require_distinct, without_ending
 from gpueval.datasets.typed_json import number_or_nan
-from gpueval.errors import DataError, listing
+from gpueval.errors import DataError, counted, listing
 from gpueval.files import PathLike, read_bytes, read_lines
 from gpueval.structures.tables import Objects
 
@@ -31,7 +31,8 @@ OFFICIAL_FRAMES = {
 _OBJECT = ("object", "Object", "OBJECT")
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 _FLAGS = {"": False, "0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
-_IMAGE_SUFFIXES = [case(suffix) for case in (str.lower, str.upper) for suffix in (".jpg", ".jpeg", ".png", ".bmp")]
+_IMAGE_KINDS = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff")
+_IMAGE_SUFFIXES = [case(suffix) for case in (str.lower, str.upper) for suffix in _IMAGE_KINDS]
 _EXPORTED = ("train", "valid", "val", "test")
 _CLASS_FLAG = re.compile(r"\s+(-1|0|1)$")
 
@@ -52,7 +53,22 @@ def _is_export(folder: Path) -> bool:
 
 
 def _annotated(folder: Path) -> list[str]:
-    return sorted(path.stem for path in folder.glob("*.xml") if not path.name.startswith("."))
+    return sorted(_stems(folder, [".xml"]))
+
+
+def _stems(folder: Path, suffixes: Sequence[str]) -> set[str]:
+    return {path.stem for path in folder.glob("[!.]*") if path.suffix.lower() in suffixes}
+
+
+def unannotated(root: Path, ids: Sequence[str]) -> list[str]:
+    """The warning about an export's images without an XML file. No list says whether they belong to the split."""
+    images = set() if (root / "ImageSets").is_dir() else _stems(_below(root, "JPEGImages"), _IMAGE_KINDS)
+    if not (absent := sorted(images.difference(ids))):
+        return []
+    return [
+        f"Left out {counted(len(absent), 'images')} without an XML file, such as {listing(absent, 3)}. "
+        "If they show no object, give each an empty <annotation/>, so that false positives on them count."
+    ]
 
 
 def open_split(root: Path, split: str | None, usual: str) -> tuple[Path, str, list[str]]:
@@ -117,7 +133,11 @@ def read_image_list(path: Path) -> list[str]:
 
 def annotation_paths(root: Path, ids: Sequence[str]) -> list[str]:
     folder = _below(root, "Annotations")
-    return [f"{folder}/{name}.xml" for name in ids]
+    paths = [f"{folder}/{name}.xml" for name in ids]
+    if (root / "ImageSets").is_dir():
+        return paths
+    capitals = {path.stem: str(path) for path in folder.glob("*.XML")}
+    return list(map(capitals.get, ids, paths))
 
 
 def image_path(root: Path, name: str) -> Path:
@@ -167,7 +187,9 @@ def _parse(path: str) -> Any:
     except DataError as error:
         raise DataError(f"{error} Every id in the image list needs an annotation file.") from None
     except etree.XMLSyntaxError as error:
-        advice = "It may be cut short, or in another encoding than UTF-8 and not declare it."
+        advice = (
+            "It may be cut short, have a bare & for &amp;, or be in another encoding than UTF-8 and not declare it."
+        )
         raise DataError(f"{path} is not valid XML ({' '.join(error.msg.split())}). {advice}") from None
     if annotation.tag.lower() != "annotation":
         raise DataError(f"{path} is not a VOC annotation: it starts with <{annotation.tag}>, not <annotation>.")

@@ -35,7 +35,8 @@ class VocSplit(Split[Detections]):
         self.labelled = (self.year, self.name) != ("2012", "test") or sum(map(os.path.isfile, paths)) > len(paths) / 2
         objects, others = annotations.read_objects(paths if self.labelled else [], names)
         size_of = (lambda frame: annotations.read_size(paths[frame])) if self.labelled else None
-        self.truth, self.warnings = GroundTruth(objects, scored, names, {"root": str(self.root)}, size_of=size_of), []
+        self.truth = GroundTruth(objects, scored, names, {"root": str(self.root)}, size_of=size_of)
+        self.warnings = annotations.unannotated(self.root, self.ids)
         if others:
             counts = listing(f"{other} ({count})" for other, count in others.most_common())
             if not len(objects) and categories is None:

@@ -1,4 +1,4 @@
-"""Results that are not all there, or are there twice."""
+"""Results that are not all there."""
 
 import math
 from collections.abc import Iterator
@@ -8,10 +8,10 @@ import numpy as np
 from gpueval.errors import listing
 from gpueval.structures.scores import Array
 from gpueval.tasks.checks.inputs import Inputs, spread
+from gpueval.tasks.checks.repeats import repeated_objects, repeated_predictions
 
 _CHANCE = 0.002  # that frames which are empty at random show such a pattern
 _MOST_RANKS = 64
-_LEAST_REPEATS = 4
 
 
 def missing_frames(inputs: Inputs, shortest_run: float = 0.02) -> list[str]:
@@ -86,58 +86,22 @@ def missing_classes(inputs: Inputs) -> list[str]:
 def cut_scores(inputs: Inputs, usual: float = 0.1) -> list[str]:
     """Scores that stop abruptly, well above the `usual` threshold of an evaluation."""
     scores = inputs.found.score.numpy()
-    if len(scores) < 20 or not usual * 1.3 < (lowest := float(scores.min())) < 0.99 or scores.max() > 1:
+    unit = 100 if len(scores) and scores[0] > 2 else 1  # some tools write percent
+    if len(scores) < 20 or not usual * 1.3 < (lowest := float(scores.min()) / unit) < 0.99 or scores.max() > unit:
         return []
-    counts, own = inputs.found_per_frame, np.sort(scores[spread(len(scores), 5000)])
+    counts, own = inputs.found_per_frame, np.sort(scores[spread(len(scores), 5000)]) / unit
     if counts.min() == counts.max() >= 20 or len(np.unique(own)) < 10:  # cut by number, or no real scores
         return []
     # Left alone, scores thin out toward the lowest. At a threshold, usually a round one, they are as dense as ever.
     rank, is_round = max(5, len(own) // 50), (lowest + 1e-6) % 0.05 < min(0.02, 3 * (own[5] - own[0]) / 5 + 1e-3)
-    if own[rank] - lowest > (8 if is_round else 2) * rank / len(own) * (own[-1] - lowest):
+    if own[rank] - lowest > (8 if is_round else 2 * (len(own) >= 50)) * rank / len(own) * (own[-1] - lowest):
         return []
     if np.array_equal(counts, inputs.objects_per_frame):
         return []  # one detection for each object, so none was lost
     return [
-        f"The lowest score is {lowest:.3f}, so the results look cut at a threshold, which lowers recall and AP. "
-        f"Keep the detections down to a score of {min(usual, 0.05)} or less."
+        f"The lowest score is {lowest * unit:.3f}, so the results look cut at a threshold, which lowers recall and AP. "
+        f"Keep the detections down to a score of {min(usual, 0.05) * unit:g} or less."
     ]
-
-
-def repeats(inputs: Inputs) -> list[str]:
-    """Frames or classes of which every row is there twice. A few equal rows are only a model without NMS."""
-    found = inputs.found
-    frame, label, score, box = (own.numpy() for own in (found.frame, found.label, found.score, found.box))
-    suspects = [_with_a_repeat(inputs, group) for group in (frame, label)]
-    if not any(own.any() for own in suspects):
-        return []
-    rows = np.flatnonzero(suspects[0][frame] | suspects[1][label])
-    table = np.column_stack([frame[rows], label[rows], score[rows], box[rows]])
-    _, firsts, kinds, uses = np.unique(table, axis=0, return_index=True, return_inverse=True, return_counts=True)
-    twins, copies = rows[uses[kinds.ravel()] > 1], np.delete(rows, firsts)
-    whole = np.zeros(len(copies), bool)
-    for group in (frame, label):
-        sizes = np.bincount(group)
-        whole |= (np.bincount(group[twins], minlength=len(sizes)) == sizes)[group[copies]]
-    if whole.sum() < _LEAST_REPEATS:
-        return []
-    return [
-        f"{len(copies):,} of {len(found):,} predictions repeat another exactly, from frame "
-        f"{inputs.ids[frame[copies[whole]].min()]} on, and each copy counts as false. Write results once: "
-        "do not append to old files, and drop the frames that several ranks ran."
-    ]
-
-
-def _with_a_repeat(inputs: Inputs, group: Array) -> Array:
-    """For each group, whether one chosen row of it is there twice and is no padding. That spares sorting all rows."""
-    found, score = inputs.found, inputs.found.score.numpy()
-    chosen = np.zeros(group.max(initial=0) + 1, np.int64)
-    chosen[group] = np.arange(len(group))
-    rows = np.flatnonzero(score == score[chosen].take(group))
-    others = chosen[group[rows]]
-    equal = (found.frame.numpy()[rows] == found.frame.numpy()[others]) & (rows != others)
-    corners, of_others = inputs.corners(rows := rows[equal]), inputs.corners(others[equal])
-    equal = (corners == of_others).all((1, 2)) & np.ptp(corners, axis=1).any(1)
-    return np.bincount(group[rows[equal]], minlength=len(chosen)) > 0
 
 
 def capped(inputs: Inputs, cap: int | None = None) -> list[str]:
@@ -164,4 +128,5 @@ def check_coverage(inputs: Inputs, cap: int | None = None) -> list[str]:
     """For 2D detection."""
     if not len(inputs.found):
         return ["There are no detections at all."]
-    return [*missing_frames(inputs), *cut_scores(inputs), *repeats(inputs), *capped(inputs, cap)]
+    caps = repeated_objects(inputs) or capped(inputs, cap)
+    return [*missing_frames(inputs), *cut_scores(inputs), *repeated_predictions(inputs), *caps]

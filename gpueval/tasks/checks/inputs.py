@@ -11,6 +11,8 @@ from torch import Tensor
 from gpueval.structures.scores import Array
 from gpueval.structures.tables import Detections, Objects
 
+_SURE = 3  # standard errors
+
 
 @dataclass(frozen=True)
 class Inputs:
@@ -57,4 +59,10 @@ def spread(count: int, most: int) -> Array:
     """At most so many of the first `count` numbers, from all over their range, and in step with no rank's share."""
     if count <= most:
         return np.arange(count)
-    return np.unique((np.arange(most) * 0.618033988749895 % 1 * count).astype(np.int64))
+    chosen = np.sort((np.modf(np.arange(most) * 0.618033988749895)[0] * count).astype(np.int64))
+    return np.extract(np.diff(chosen, prepend=-1), chosen)
+
+
+def is_sure(gain: Array) -> bool:
+    """Whether the sampled objects' gains add up to more than chance would give."""
+    return bool(gain.sum() > _SURE * np.sqrt(gain @ gain))

@@ -10,6 +10,7 @@ from gpueval.datasets.split import file_stem
 from gpueval.structures.coco import from_corners, to_corners
 from gpueval.structures.scores import Array
 from gpueval.structures.tables import AnyTable
+from gpueval.tasks.checks.inputs import is_sure
 
 Move = Callable[[Array, Array], Array]  # points [N, K, 2], of which a box has two, and their frames
 
@@ -23,6 +24,8 @@ class Reading:
     move: Move = lambda points, _: points
     labels: Array | None = None  # the right one for each label
     frames: Array | None = None  # the right one for each frame, or -1
+    joints: Sequence[int] | None = None  # the slot that holds each slot's joint
+    is_fitted: bool = False  # so that its number is only near the right one
     gives_number: bool = True  # False where the predictions are bent to fit a faulty ground truth
 
     def apply(self, table: AnyTable, xywh: bool = False, points: str = "") -> AnyTable:
@@ -35,6 +38,8 @@ class Reading:
         if points:
             moved = torch.from_numpy(self.move(columns[points][..., :2].numpy(), frame).copy())
             columns[points] = torch.cat([moved, columns[points][..., 2:]], 2)
+        if self.joints is not None:
+            columns[points] = columns[points][:, list(self.joints)]
         if self.labels is not None:
             columns["label"] = torch.from_numpy(self.labels)[columns["label"]]
         if self.frames is None:
@@ -62,6 +67,9 @@ def box_forms(xywh: bool) -> Iterator[Reading]:
         centre, size = as_given(points)
         return np.concatenate([centre - size / 2, centre + size / 2], 1)
 
+    def as_centred(points: Array, _: Array) -> Array:
+        return np.asarray(points + (points[:, 1:] - points[:, :1]) / 2)
+
     fix = f"Convert them to {wanted}"
     yield y_first()
     for form, move in ((other, other_form), ("cxcywh (a centre and a size)", centred)):
@@ -70,10 +78,21 @@ def box_forms(xywh: bool) -> Iterator[Reading]:
     if xywh:
         cause = f"The ground truth looks like {_CORNERS}"
         yield Reading(cause, f"Convert it to {_XYWH}", lambda points, _: points.cumsum(1), gives_number=False)
+        cause = "The ground truth looks like cxcywh (a centre and a size)"
+        yield Reading(cause, f"Convert it to {_XYWH}", as_centred, gives_number=False)
+    else:
+        yield Reading("The boxes look like x1, x2, y1, y2", fix, lambda points, _: points.swapaxes(1, 2))
 
 
 def _swapped(move: Move) -> Move:
     return lambda points, frame: move(points, frame)[..., ::-1]
+
+
+def mirrored(found: Array, truth: Array, order: Sequence[int]) -> Iterator[Reading]:
+    """Left for right, if that brings matched poses [N, K, 2] closer. Absent joints are NaN."""
+    given, other = (np.hypot(*(own - truth).T) for own in (found, found[:, order]))
+    if is_sure(np.sign(np.nansum(given - other, 0))):
+        yield Reading("The joints look to have left and right swapped", "Check the joint order", joints=order)
 
 
 def shifted_labels(classes: int) -> Iterator[Reading]:

@@ -8,13 +8,12 @@ import numpy as np
 from gpueval.errors import listing
 from gpueval.structures.scores import Array
 from gpueval.tasks.checks import scales
-from gpueval.tasks.checks.inputs import Inputs, spread
+from gpueval.tasks.checks.inputs import Inputs, is_sure, spread
 from gpueval.tasks.checks.readings import Reading
 from gpueval.tasks.checks.sample import Sample
 from gpueval.tasks.checks.truth import are_normalised
 
 _POOR_FIT, _NO_FIT = 0.5, 0.2  # below these, the readings that cost more are tried too
-_SURE = 3  # standard errors of the gain over the sample's objects
 _LEAST_GAIN, _LEAST_LABEL_GAIN = 0.02, 0.005  # in the metric; a few swapped classes move a mean little
 _NORMALISED = (
     "The coordinates look normalised to 0..1, but must be in pixels. Multiply by each image's width and height."
@@ -29,6 +28,8 @@ class Rereading:
     readings: Iterable[Reading]
     if_nothing_fits: Callable[[], Iterable[Reading]] = tuple
     movable: bool = True  # False for masks
+    of_matches: Callable[[Array, Array], Iterable[Reading]] | None = None  # those that boxes cannot show
+    is_plausible: Callable[[Reading], bool] = bool
 
     def warnings(self) -> list[str]:
         inputs = self.inputs
@@ -38,13 +39,14 @@ class Rereading:
         if self.movable and are_normalised(boxes.reshape(-1, 4)):
             return [_NORMALISED]
         gains = list(self._gains(sample := Sample(inputs)))
-        sure = [(gain.sum(), own) for own, gain in gains if gain.sum() > _SURE * np.sqrt(gain @ gain)]
+        sure = [(gain.sum(), own) for own, gain in gains if is_sure(gain) and self.is_plausible(own)]
         # Plainer readings come first, and a fitted one must do clearly better.
         best = next((own for total, own in sure if total >= 0.9 * max(total for total, _ in sure)), None)
-        if told := self._confirmed([own for own in (best, self._reordered(sample)) if own]):
+        others = self.of_matches(*sample.matches) if self.of_matches else ()
+        if told := self._confirmed([own for own in (best, self._reordered(sample), *others) if own]):
             return told
         if (share := (boxes[:, 1] < boxes[:, 0] - 1).any(1).mean()) > 0.2:
-            return [f"{share:.0%} of the boxes end before they start. Check whether they are corners or xywh."]
+            return [f"{share:.0%} of the boxes end before they start. Check the columns' order, and if they are xywh."]
         return []
 
     def _gains(self, sample: Sample) -> Iterator[tuple[Reading, Array]]:
@@ -61,7 +63,7 @@ class Rereading:
         if self.movable and before.mean() < _NO_FIT:
             reading, used = scales.frame_scales(sample)
             gain = np.delete(sample.fit(reading) - before, used)
-            if scales.is_resizing(sample, reading) and gain.sum() > _SURE * np.sqrt(gain @ gain):
+            if scales.is_resizing(sample, reading) and is_sure(gain):
                 yield scales.frame_scales(Sample(self.inputs, len(self.inputs.wanted)))[0], gain
 
     def _confirmed(self, readings: list[Reading]) -> list[str]:
@@ -71,7 +73,8 @@ class Rereading:
         after, reading = (scores[-1], readings[-1]) if scores[-1] > 1.02 * scores[0] else (scores[0], readings[0])
         if not after - np.nan_to_num(before) >= (_LEAST_GAIN if reading.labels is None else _LEAST_LABEL_GAIN):
             return []
-        number = f": read so, {self.metric} is {after:.3f} and not {before:.3f}" * reading.gives_number
+        better = f"about {after:.2f}" if reading.is_fitted else f"{after:.3f}"
+        number = f": read so, {self.metric} is {better} and not {before:.3f}" * reading.gives_number
         return [f"{reading.cause}{number}. {reading.fix}."]
 
     def _reordered(self, sample: Sample) -> Reading | None:

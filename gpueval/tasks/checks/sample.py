@@ -1,5 +1,7 @@
 """A few hundred objects with the best predictions of their frames, on which a reading is quick to try."""
 
+from functools import cached_property
+
 import numpy as np
 
 from gpueval.structures.scores import Array
@@ -22,7 +24,7 @@ class Sample:
         own = wanted[chosen[all_frames[wanted]]]
         room = np.minimum(2 * per_frame + 4, _MOST_PREDICTIONS)
         own = own[spread(len(own), int(len(own) * _MOST_PAIRS * objects / 500 / room[all_frames[own]].sum()) + 1)]
-        self.frame, self.label = all_frames[own], inputs.objects.label.numpy()[own]
+        self.objects, self.frame, self.label = own, all_frames[own], inputs.objects.label.numpy()[own]
         self.truth = inputs.objects.box.numpy()[own].reshape(-1, 2, 2)
 
         given = inputs.found.frame.numpy()
@@ -44,11 +46,17 @@ class Sample:
         np.fmax.at(best, owner, (overlap - _LEAST_IOU) / (1 - _LEAST_IOU))
         return best
 
-    def confusions(self) -> tuple[Array, Array]:
-        """The given and the true label, for each object that a prediction of any class lies on."""
+    @cached_property
+    def matches(self) -> tuple[Array, Array]:
+        """The rows of the prediction and of the object, for each object that one of any class lies on."""
         hits = np.flatnonzero(_iou(self.inputs.corners(self.rows), self.truth.take(self.owner, 0)) >= 0.5)
         hits = hits[np.diff(self.owner[hits], prepend=-1) > 0]
-        return self.given_label[hits], self.label[self.owner[hits]]
+        return self.rows[hits], self.objects[self.owner[hits]]
+
+    def confusions(self) -> tuple[Array, Array]:
+        """The given and the true label of each match."""
+        found, objects = self.matches
+        return self.inputs.found.label.numpy()[found], self.inputs.objects.label.numpy()[objects]
 
     def _alike(self, label: Array) -> tuple[Array, Array]:
         pairs = np.flatnonzero(label == self.label[self.owner])

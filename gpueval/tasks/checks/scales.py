@@ -31,7 +31,7 @@ def one_scale(sample: Sample) -> Iterator[Reading]:
     if len(factors := _factors(sample, sample.truth)[1]):
         across, down = factor = np.median(factors, 0)
         cause = f"The coordinates look scaled by {across:.2f} in x and {down:.2f} in y, as on a resized image"
-        yield Reading(cause, _FIX, lambda points, _: points / factor)
+        yield Reading(cause, _FIX, lambda points, _: points / factor, is_fitted=True)
 
 
 def input_sizes(sample: Sample) -> Iterator[Reading]:
@@ -41,7 +41,7 @@ def input_sizes(sample: Sample) -> Iterator[Reading]:
         if len(factors := _factors(sample, (sample.truth + margin) / length)[1]):
             side = np.median(factors, 0)
             cause = f"The coordinates look to be in the pixels of the network's input, {name.format(*side)} or so"
-            yield Reading(cause, _FIX, _undoing(sample, sizes, resizing, side))
+            yield Reading(cause, _FIX, _undoing(sample, sizes, resizing, side), is_fitted=True)
 
 
 def _undoing(sample: Sample, sizes: Array, resizing: _Resizing, side: Array) -> Callable[[Array, Array], Array]:
@@ -64,7 +64,7 @@ def frame_scales(sample: Sample) -> tuple[Reading, Array]:
     scales = np.ones((len(sample.inputs.ids), 1, 2))
     scales[frames, 0] = factors[firsts]
     cause = "The coordinates look scaled by another factor in each image, as in the pixels of a resized input"
-    return Reading(cause, _FIX, lambda points, frame: points / scales[frame]), objects[firsts]
+    return Reading(cause, _FIX, lambda points, frame: points / scales[frame], is_fitted=True), objects[firsts]
 
 
 def _factors(sample: Sample, truth: Array) -> tuple[Array, Array]:

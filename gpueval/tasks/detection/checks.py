@@ -9,20 +9,27 @@ import numpy as np
 
 from gpueval.datasets.coco.results import CLASS_INDICES, MAP_THEM
 from gpueval.structures.coco import BOXES, KEYPOINTS, MASKS, CocoResults, CocoTruth, Id, box_area
+from gpueval.structures.joints import Skeleton
+from gpueval.structures.scores import Array
 from gpueval.structures.tables import Detections, GroundTruth, Objects
 from gpueval.tasks.checks import readings
 from gpueval.tasks.checks.coverage import check_coverage, missing_classes
 from gpueval.tasks.checks.inputs import Inputs
 from gpueval.tasks.checks.readings import Reading
 from gpueval.tasks.checks.rereading import Rereading
-from gpueval.tasks.checks.truth import check_areas, check_crowds, check_truth
+from gpueval.tasks.checks.truth import are_normalised, check_areas, check_crowds, check_truth
+
+_MIRRORED = Skeleton.named("coco").mirrored
 
 
 def check_voc(truth: GroundTruth[Objects], found: Detections, score: Callable[[Detections], float]) -> list[str]:
+    """`score` is the mean over the classes that have objects, since the others may make it NaN."""
     inputs = Inputs(found, truth.rows, truth.ids, truth.categories, truth.size_of)
     others = [*readings.box_forms(xywh=False), *readings.shifted_labels(len(truth.categories))]
     frames = partial(readings.other_frames, truth.ids)
-    misread = Rereading(inputs, "mAP", lambda own: score(own.apply(found)), others, frames).warnings()
+    is_whole = np.bincount(truth.rows.label.numpy()[inputs.wanted], minlength=len(truth.categories)).all()
+    metric = "mAP" if is_whole else "the mAP of the classes with objects"
+    misread = Rereading(inputs, metric, lambda own: score(own.apply(found)), others, frames).warnings()
     return check_truth(inputs) + (misread or missing_classes(inputs)) + check_coverage(inputs)
 
 
@@ -38,6 +45,9 @@ def check_coco(
     inputs = Inputs(rows, objects, truth.ids, truth.categories, truth.size_of, xywh=True)
     notes = check_truth(inputs, may_be_empty=kind != BOXES) + check_crowds(truth.rows.crowd.numpy())
     notes += check_areas(truth.rows.area.numpy(), truth.rows.box.numpy())
+    in_pixels = kind == KEYPOINTS and not are_normalised(objects.box.numpy())
+    if in_pixels and are_normalised(truth.rows.shape[..., :2].flatten(1).numpy()):
+        notes.append("The ground truth's keypoints look normalised to 0..1. Multiply them by each image's size.")
     if kind == MASKS and len(rows) and not rows.area.any():
         return [*notes, "The masks are empty. A pixel must be above 0.5 to count."]
 
@@ -49,9 +59,15 @@ def check_coco(
         if results.mask_overlaps is None:
             yield from readings.other_frames(truth.ids, cast(list[str], truth.facts.get("files", ())))
 
+    def sides(found: Array, labelled: Array) -> Iterator[Reading]:
+        points = truth.rows.shape.numpy()[labelled]
+        seen = np.where(points[..., 2:] > 0, points[..., :2], np.nan)
+        return readings.mirrored(rows.shape.numpy()[found, :, :2], seen, _MIRRORED)
+
     shapes = {BOXES: readings.box_forms(xywh=not results.gave_corners), KEYPOINTS: [readings.y_first()], MASKS: []}
     others = [*shapes[kind], *_other_ids(results.category_ids, len(truth.categories))]
-    misread = Rereading(inputs, "AP", measure, others, frames, movable=kind != MASKS).warnings()
+    joints = sides if kind == KEYPOINTS and rows.shape.shape[1] == len(_MIRRORED) else None
+    misread = Rereading(inputs, "AP", measure, others, frames, kind != MASKS, joints).warnings()
     return notes + (misread or missing_classes(inputs)) + check_coverage(inputs, cap)
 
 

@@ -11,8 +11,10 @@ import torch
 from gpueval.structures.kitti import NO_PLACE, TYPES, KittiDetections, KittiLabels
 from gpueval.structures.tables import GroundTruth, Objects
 from gpueval.tasks.checks import coverage, readings
-from gpueval.tasks.checks.inputs import Inputs, spread
+from gpueval.tasks.checks.inputs import Inputs, is_sure, spread
+from gpueval.tasks.checks.repeats import repeated_objects, repeated_predictions
 from gpueval.tasks.checks.rereading import Rereading
+from gpueval.tasks.checks.sample import Sample
 from gpueval.tasks.checks.truth import check_truth
 
 _USUAL_THRESHOLD = 0.3  # SECOND's and SA-SSD's
@@ -28,9 +30,9 @@ def check_kitti(truth: GroundTruth[KittiLabels], objects: Objects, found: KittiD
         return notes
     others, frames = readings.box_forms(xywh=False), partial(readings.other_frames, truth.ids)
     notes += Rereading(inputs, "the mean bbox AP", lambda own: ap(own.apply(found), "bbox"), others, frames).warnings()
-    notes += _lidar_frame(truth.rows, found, ap)
+    notes += _lidar_frame(truth.rows, found, ap) or _headings(inputs, truth.rows, found, ap)
     missing = coverage.missing_frames(inputs) + coverage.cut_scores(inputs, _USUAL_THRESHOLD)
-    return notes + missing + coverage.repeats(inputs) + coverage.capped(inputs)
+    return notes + missing + repeated_predictions(inputs) + (repeated_objects(inputs) or coverage.capped(inputs))
 
 
 def _lidar_frame(labels: KittiLabels, found: KittiDetections, ap: Measure) -> list[str]:
@@ -44,6 +46,24 @@ def _lidar_frame(labels: KittiLabels, found: KittiDetections, ap: Measure) -> li
     before, after = ap(found, "3d"), max(ap(own, "3d") for own in _from_lidar(found))
     number = f": read so, the mean 3d AP is about {after:.2f} and not {before:.2f}" * (after > before + 0.02)
     return [f"The 3D boxes look to be in the lidar's frame, with x ahead and z up{number}. {fix}: pass lidar_boxes."]
+
+
+def _headings(inputs: Inputs, labels: KittiLabels, found: KittiDetections, ap: Measure) -> list[str]:
+    """On the boxes that match in the image. Half a turn changes no overlap."""
+    if not len(inputs.wanted):
+        return []
+    rows, objects = Sample(inputs).matches
+    given, right = found.box_3d.numpy()[rows, 6], labels.box_3d.numpy()[objects, 6]
+    for cause, turn in (("like the lidar's headings", math.pi / 2), ("to have the other sign", 0.0)):
+        if not is_sure(np.sign(np.abs(np.sin(given - right)) - np.abs(np.sin(-given - turn - right)))):
+            continue
+        turned = torch.cat([found.box_3d[:, :6], -found.box_3d[:, 6:] - turn], 1)
+        if (after := ap(replace(found, box_3d=turned), "3d")) > (before := ap(found, "3d")) + 0.02:
+            return [
+                f"The angles look {cause}: read so, the mean 3d AP is {after:.3f} and not "
+                f"{before:.3f}. KITTI needs rotation_y, which is -heading - pi / 2."
+            ]
+    return []
 
 
 def _in_lidar_frame(box_3d: torch.Tensor) -> bool:

@@ -1,16 +1,19 @@
 """The checks under PoseTrack's rules."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from gpueval.structures.joints import Skeleton
 from gpueval.structures.poses import NO_SCORE, NO_TRACK, Poses, Truth
 from gpueval.structures.scores import Array
 from gpueval.structures.tables import Detections, Objects
 from gpueval.tasks.checks import coverage, readings
 from gpueval.tasks.checks.inputs import Inputs
+from gpueval.tasks.checks.repeats import repeated_predictions
 from gpueval.tasks.checks.rereading import Rereading
 from gpueval.tasks.checks.truth import check_truth
 
@@ -35,8 +38,14 @@ def check_poses(truth: Truth, objects: Objects, poses: Poses, mean_ap: Callable[
     if unscored := int((scores == NO_SCORE).sum()):
         notes.append(f"{unscored:,} of {joints:,} predicted joints have no score of their own, and rank last.")
     others = [readings.y_first(), *readings.shifted_frames(len(truth.names))]
-    notes += Rereading(inputs, "mAP", lambda own: mean_ap(own.apply(poses, points="points")), others).warnings()
-    return notes + coverage.missing_frames(inputs, _SHORTEST_RUN) + coverage.repeats(inputs) + _untracked(truth, poses)
+
+    def sides(rows: Array, people: Array) -> Iterator[readings.Reading]:
+        points = poses.points.numpy()[rows, :, :2], truth.people.points.numpy()[people, :, :2]
+        return readings.mirrored(*points, Skeleton.named("posetrack17").mirrored)
+
+    rereading = Rereading(inputs, "mAP", lambda own: mean_ap(own.apply(poses, points="points")), others)
+    notes += replace(rereading, of_matches=sides).warnings() + coverage.missing_frames(inputs, _SHORTEST_RUN)
+    return notes + repeated_predictions(inputs) + (_untracked(truth, poses) or _numbered_anew(truth, poses, inputs))
 
 
 def _untracked(truth: Truth, poses: Poses) -> list[str]:
@@ -47,6 +56,29 @@ def _untracked(truth: Truth, poses: Poses) -> list[str]:
         f"{once:,} of {found.sum():,} poses have a track_id that occurs only once, so every match is an identity "
         "switch and MOTA says nothing of the model. Link the poses into tracks, or leave track_id out to get AP alone."
     ]
+
+
+def _numbered_anew(truth: Truth, poses: Poses, inputs: Inputs) -> list[str]:
+    """Ids that are only places in each frame's list never reach its length, and jump from person to person."""
+    frame, track = poses.frame.numpy(), poses.track.numpy()
+    if (track == NO_TRACK).any() or (track - track.min() >= inputs.found_per_frame[frame]).any():
+        return []
+    found, labelled = _jumps(truth, poses, inputs.found.box), _jumps(truth, truth.people, inputs.objects.box)
+    if found.sum() < 10 or found.mean() < max(0.2, 4 * labelled.sum() / max(len(labelled), 1)):
+        return []
+    return [
+        f"Each track_id is only the pose's place in its frame, and {found.mean():.0%} of the time it jumps to another "
+        "person, so MOTA says little of the model. Link the poses into tracks, or leave track_id out to get AP alone."
+    ]
+
+
+def _jumps(truth: Truth, poses: Poses, box: Tensor) -> Array:
+    """For each pose but a track's first, whether its box misses the one before."""
+    frame, track = poses.frame.numpy(), poses.track.numpy()
+    order = np.lexsort((frame, track))
+    corners, sequence = box.numpy()[order], truth.frames.sequence.numpy()[frame[order]]
+    apart = ((corners[1:, :2] > corners[:-1, 2:]) | (corners[:-1, :2] > corners[1:, 2:])).any(1)
+    return np.extract((np.diff(track[order]) == 0) & (np.diff(sequence) == 0), apart)
 
 
 def _track_lengths(truth: Truth, poses: Poses) -> Array:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,15 +15,17 @@ from gpueval.tasks.checks import readings
 from gpueval.tasks.checks.inputs import Inputs, spread
 from gpueval.tasks.checks.readings import Reading
 from gpueval.tasks.checks.rereading import Rereading
+from gpueval.tasks.checks.sample import Sample
 from gpueval.tasks.checks.truth import check_truth
 
 _SAMPLE = 300  # frames
+_EARLY, _EARLY_GAIN = 3, 0.15  # frames, and the least by which a reading must fit those better
 
 
 def corners(rows: Regions) -> Tensor:
     """Of each box, or of the box around each polygon. Markers give NaN."""
     x, y, width, height = (region := rows.region.numpy()).T[:BOX]
-    box = np.stack([x, y, x + width, y + height], 1)
+    box = np.stack([x, y, x + width, y + height]).T  # by column, as the checks read it
     if len(polygons := np.flatnonzero(rows.kind.numpy() == POLYGON)):
         x, y = np.ascontiguousarray(region[polygons].T).reshape(4, 2, -1).swapaxes(0, 1)
         box[polygons] = np.stack([x.min(0), y.min(0), x.max(0), y.max(0)], 1)
@@ -47,6 +50,7 @@ def check_tracks(
     kind, region = tracks.kind.numpy(), tracks.region.numpy()
     blank = int(((kind >= BOX) & ~np.isfinite(region[:, 0] + region[:, 1] + region[:, 2] + region[:, 3])).sum())
     notes = [f"{blank:,} of the tracker's {len(tracks):,} boxes are NaN or infinite."] * bool(blank)
+    notes += _cut_short(tracks, truth)
     notes += check_truth(Inputs(Detections.empty("cpu"), objects, _FrameNames(truth)), may_be_empty=True)
 
     # Each sampled row is a frame of its own, with the rows before and after it in the frames beside it.
@@ -60,7 +64,41 @@ def check_tracks(
     shapes = readings.box_forms(xywh=True) if (kind != POLYGON).all() else [readings.y_first()]
     others = [*shapes, *_shifts(tracks, len(near))]
     inputs = Inputs(found, sampled, range(len(near)))
-    return notes + Rereading(inputs, metric, lambda own: score(_read_so(tracks, own)), others).warnings()
+    rereading = Rereading(inputs, metric, lambda own: score(_read_so(tracks, own)), others)
+    return notes + replace(rereading, is_plausible=partial(_fits_from_the_start, objects, tracks)).warnings()
+
+
+def _fits_from_the_start(objects: Objects, tracks: Tracks, reading: Reading) -> bool:
+    """A tracker that drifts may fit another reading by chance, but not in the frames right after its start."""
+    if reading.frames is not None:
+        return True
+    place = torch.arange(len(tracks), device="cpu") - tracks.first_rows()
+    early = tracks.where((place > 0) & (place <= _EARLY))
+    frames = torch.arange(len(early), device="cpu")
+    found, labelled = Detections(frames, frames * 0, frames.double(), corners(early)), objects.take(early.frame)
+    inputs = Inputs(found, replace(labelled, frame=frames), range(len(early)))
+    if not len(inputs.wanted):
+        return True
+    sample, everywhere = Sample(inputs), Reading(move=lambda points, frame: reading.move(points, frame * 0))
+    return bool((sample.fit(everywhere) - sample.fit(Reading())).mean() > _EARLY_GAIN)
+
+
+def _cut_short(tracks: Tracks, truth: VideoTruth) -> list[str]:
+    """An array that was made of zeros, and never filled to its end."""
+    run, region = tracks.run.numpy(), tracks.region.numpy()
+    ends = np.searchsorted(run, np.arange(run[-1] + 1), "right")
+    if not (zero := ~region[ends - 1, :BOX].any(1)).any():
+        return []
+    filled = np.flatnonzero(region[:, :BOX].any(1))
+    lasts = np.concatenate([[-1], filled])[np.searchsorted(filled, ends)]
+    tails = np.minimum(ends - 1 - lasts, lengths := np.diff(ends, prepend=0))
+    if not (odd := zero & (tails >= np.maximum(lengths / 4, 10))).any() or tails[odd].sum() < len(tracks) / 20:
+        return []
+    name = truth.ids[int(truth.rows.sequence[tracks.frame[ends[odd][0] - 1]])]
+    return [
+        f"{odd.sum():,} of {len(ends):,} runs, such as {name}'s, end in {tails[odd].sum():,} boxes that are all 0. "
+        "Unless the tracker marks a lost target so, the job did not finish, or a rank's share is missing."
+    ]
 
 
 def _shifts(tracks: Tracks, frames: int) -> Iterator[Reading]:

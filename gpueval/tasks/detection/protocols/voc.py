@@ -204,7 +204,6 @@ class VocProtocol(DetectionProtocol[VocRules]):
 
     def check(self, truth: GroundTruth[Objects], predictions: Detections) -> list[str]:
         def mean_ap(detections: Detections) -> float:
-            """Over the classes that have objects, since the others may make it NaN."""
             metrics, labels = self.score(truth, detections, "torch").metrics, truth.rows.label[~truth.rows.difficult]
             return float(np.fmax([metrics[f"AP/{truth.categories[own]}"] for own in labels.unique()], 0).mean())
 
