@@ -207,3 +207,18 @@ def test_keypoints_alone_that_are_normalised_and_infinite_masks(tmp_path):
     masks = make_scene("coco-segm", tmp_path)
     with masks.changing(lambda values: values + np.inf), pytest.raises(GpuevalError, match="NaN or infinity"):
         masks.evaluate()
+
+
+@pytest.mark.parametrize(("order", "is_named"), [("F", False), ("C", True)])
+def test_run_lengths_along_the_rows_are_named(order, is_named):
+    def masked(row, order):
+        (x, y, width, height), pixels = row["bbox"], np.zeros((100, 2000), np.int8)
+        pixels[y : y + height, x : x + width] = 1
+        edges = np.flatnonzero(np.diff(pixels.ravel(order), prepend=0, append=1))
+        mask = {"size": [100, 2000], "counts": np.diff(edges, prepend=0).tolist()}
+        return {key: row[key] for key in row if key != "bbox" or "score" not in row} | {"segmentation": mask}
+
+    truth, results = scene(frames=30)
+    truth["annotations"] = [masked(row, "F") for row in truth["annotations"]]
+    result = gpueval.score([masked(row, order) for row in results], "coco-segm", root=truth)
+    assert result.metrics["AP"] == (not is_named) and ("along the rows" in " ".join(result.warnings)) == is_named

@@ -6,7 +6,9 @@ from functools import partial
 from typing import cast
 
 import numpy as np
+import torch
 
+from gpueval.datasets.coco import masks
 from gpueval.datasets.coco.results import CLASS_INDICES, MAP_THEM
 from gpueval.structures.coco import BOXES, KEYPOINTS, MASKS, CocoResults, CocoTruth, Id, box_area
 from gpueval.structures.joints import Skeleton
@@ -14,12 +16,14 @@ from gpueval.structures.scores import Array
 from gpueval.structures.tables import Detections, GroundTruth, Objects
 from gpueval.tasks.checks import readings
 from gpueval.tasks.checks.coverage import check_coverage, missing_classes
-from gpueval.tasks.checks.inputs import Inputs
+from gpueval.tasks.checks.inputs import Inputs, is_sure
 from gpueval.tasks.checks.readings import Reading
 from gpueval.tasks.checks.rereading import Rereading
+from gpueval.tasks.checks.sample import Sample
 from gpueval.tasks.checks.truth import are_normalised, check_areas, check_crowds, check_truth
 
 _MIRRORED = Skeleton.named("coco").mirrored
+_MASKED_OBJECTS, _NO_FIT = 100, 0.2
 
 
 def check_voc(truth: GroundTruth[Objects], found: Detections, score: Callable[[Detections], float]) -> list[str]:
@@ -68,7 +72,28 @@ def check_coco(
     others = [*shapes[kind], *_other_ids(results.category_ids, len(truth.categories))]
     joints = sides if kind == KEYPOINTS and rows.shape.shape[1] == len(_MIRRORED) else None
     misread = Rereading(inputs, "AP", measure, others, frames, kind != MASKS, joints).warnings()
+    if kind == MASKS and not misread:
+        misread = _row_major(inputs, results)
     return notes + (misread or missing_classes(inputs)) + check_coverage(inputs, cap)
+
+
+def _row_major(inputs: Inputs, results: CocoResults) -> list[str]:
+    """Run lengths along the rows are those of the transposed mask, so its box shows them without decoding."""
+    if not results.masks or not len(inputs.wanted):
+        return []
+    sample, rows = Sample(inputs, _MASKED_OBJECTS), results.rows
+    if (before := sample.fit(Reading())).mean() > _NO_FIT:
+        return []
+    chosen, box = torch.from_numpy(sample.rows).unique(), rows.box.clone()
+    own = (results.masks[number] for number in rows.shape[chosen].tolist())
+    box[chosen] = masks.measure([mask | {"size": mask["size"][::-1]} for mask in own])[0][:, [1, 0, 3, 2]]
+    after = Sample(replace(inputs, found=replace(rows, box=box)), _MASKED_OBJECTS).fit(Reading())
+    if not is_sure(after - before):
+        return []
+    return [
+        "The masks look to have y before x: they fit their objects when the run lengths are read along the rows. "
+        "COCO's go down the columns, so encode each mask as [height, width] in Fortran order."
+    ]
 
 
 def _other_ids(ids: Sequence[Id], known: int) -> Iterator[Reading]:
