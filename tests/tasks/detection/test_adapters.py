@@ -190,6 +190,30 @@ def test_detr_on_real_photographs(cases, tmp_path):
     assert whole["metrics"]["AP/aeroplane"] > 0.5 and "zebra" in whole["details"]["dropped_classes"]
 
 
+@pytest.mark.parametrize("do_normalize", [True, False])
+def test_a_processor_that_pads_passes_its_mask_on(root, do_normalize):
+    transformers = pytest.importorskip("transformers")
+    torch.manual_seed(0)
+    backbone = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8], depths=[1], out_features=["stage1"])
+    sizes = {"d_model": 16, "encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 16, "decoder_ffn_dim": 16}
+    config = transformers.DetrConfig(
+        backbone_config=backbone, id2label=dict(enumerate(SHAPES)), init_std=0.5, num_queries=9, **sizes
+    )
+    model = transformers.DetrForObjectDetection(config).eval()
+    processor = transformers.DetrImageProcessor(
+        size={"max_height": 48, "max_width": 48}, pad_size={"height": 64, "width": 96}, do_normalize=do_normalize
+    )
+    masks = []
+    model.register_forward_pre_hook(lambda _, __, inputs: masks.append(inputs.get("pixel_mask")), with_kwargs=True)
+    outputs = [
+        processor.post_process_object_detection(model(**processor(own, return_tensors="pt")), 0, [own.shape[:2]])[0]
+        for own in pictures(root)
+    ]
+    result = evaluate(model, root, processor=processor, batch_size=4)
+    assert torch.cat(masks[FRAMES:]).sum() == torch.cat(masks[:FRAMES]).sum() < FRAMES * 64 * 96
+    assert_same_detections(result, outputs, root, classes=config.id2label)
+
+
 @pytest.fixture
 def detr():
     return gpueval.load_model("hf:facebook/detr-resnet-50")

@@ -41,8 +41,12 @@ def _own_processor(module: Any) -> object:
 
 
 def _process(processor: Any, settings: dict[str, bool], image: Image) -> Sample:
+    """A processor that pads also says where, and that mask travels as a fourth channel."""
     inputs = processor(images=image, return_tensors="pt", input_data_format="channels_last", **settings)
-    return inputs["pixel_values"][0], (image.shape[0], image.shape[1])
+    pixels, mask = inputs["pixel_values"][0], inputs.get("pixel_mask")
+    if mask is not None and not mask.all():
+        pixels = torch.cat([pixels, mask.to(pixels.dtype)])
+    return pixels, (image.shape[0], image.shape[1])
 
 
 def _look_up(table: Tensor, pixels: Tensor) -> Tensor:
@@ -56,13 +60,14 @@ def _normalisation(processor: Any) -> Tensor | None:
     try:
         table = _process(processor, {"do_resize": False}, ramp)[0].reshape(3, 256)
         resized, whole = (_process(processor, settings, noise)[0] for settings in (_RESIZE_ONLY, {}))
-        return table if resized.dtype == torch.uint8 and _look_up(table, resized).equal(whole) else None
+        is_plain = resized.dtype == torch.uint8 and len(whole) == len(table)
+        return table if is_plain and _look_up(table, resized).equal(whole) else None
     except (TypeError, ValueError, RuntimeError):  # it lacks those settings, or pads
         return None
 
 
 class HuggingFaceDetector(Detector):
-    """Runs images of one size together and never pads, since padding changes what these models see."""
+    """Runs images of one size together and adds no padding of its own, which would change what these models see."""
 
     name = "huggingface"
 
@@ -97,7 +102,9 @@ class HuggingFaceDetector(Detector):
             by_shape.setdefault(image.shape, []).append(index)
         rows: dict[int, tuple[Tensor, Tensor]] = {}
         for indices in by_shape.values():
-            output = self.model(pixel_values=torch.stack([inputs[index] for index in indices]))
+            pixels = torch.stack([inputs[index] for index in indices])
+            mask = {"pixel_mask": pixels[:, 3].long()} if pixels.shape[1] > 3 else {}
+            output = self.model(pixel_values=pixels[:, :3], **mask)
             # Copied, because a model that replays a CUDA graph overwrites its output in the next call.
             rows |= dict(zip(indices, zip(output.logits.clone(), output.pred_boxes.clone(), strict=True), strict=True))
         logits, boxes = (torch.stack(column) for column in zip(*(rows[index] for index in sorted(rows)), strict=True))
