@@ -120,7 +120,8 @@ def test_out_of_memory_halves_the_batch_with_one_warning(scene, fits):
     assert result.warnings == ["The GPU ran out of memory, so the batch size was cut to 1."]
 
 
-def test_a_full_disk_leaves_the_earlier_result_whole(scene, tmp_path):
+def test_a_full_disk_leaves_the_earlier_result_whole(scene, tmp_path, monkeypatch):
+    monkeypatch.setattr("gpueval.engine.journal.Journal.is_due", lambda self: True)
     scene.evaluate(save=tmp_path / "out")
     before = {path: path.read_bytes() for path in (tmp_path / "out").iterdir()}
     bulky = data.FrameDetector([(frame, 2, 0.5, [1 / 3] * 4) for frame in range(7)] * 200, 7)
@@ -128,11 +129,14 @@ def test_a_full_disk_leaves_the_earlier_result_whole(scene, tmp_path):
     resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, usual[1]))  # room for the journal, not for the last class
     try:
         with pytest.raises(GpuevalError, match=r"Cannot write .*traffic light"):
-            scene.evaluate(bulky, save=tmp_path / "out")
+            scene.evaluate(bulky, save=tmp_path / "out", batch_size=1)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, usual)
     assert {path: path.read_bytes() for path in (tmp_path / "out").iterdir() if path.is_file()} == before
+    frames = []
+    bulky.register_forward_pre_hook(lambda _, inputs: frames.extend(inputs[0]))
     assert scene.evaluate(bulky, save=tmp_path / "out", resume=True).details["detections"] == 1400
+    assert len(frames) == 1  # only to show that the model is the same
 
 
 def test_tables_travel_over_gloo_and_a_sharded_model_is_refused(scene):

@@ -34,9 +34,8 @@ def test_an_interrupted_run_resumes(benchmark, tmp_path, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         gpueval.evaluate(model, benchmark, **options)
     result = gpueval.evaluate(model, benchmark, **options)
-    assert (
-        len(calls) - 3 == len(truth["images"]) - 1
-    )  # with one of the two finished frames, which shows that the model is the same
+    # One of the two finished frames is run again, to show that the model is the same.
+    assert len(calls) - 3 == len(truth["images"]) - 1
     data.assert_agrees(result.metrics, data.reference(benchmark, truth, results))
 
 
