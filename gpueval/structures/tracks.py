@@ -38,10 +38,14 @@ class Tracks(Regions):
     def outputs(self, other: "Tracks") -> dict[str, Tensor]:
         """Of each run, a few rows from where the two first differ, since tracking goes on to magnify any rounding."""
         rows, others = self.by_frame(), other.by_frame()
+        firsts = rows.first_rows()
+
+        def count_in_run(flags: Tensor) -> Tensor:
+            total = flags.cumsum(0)
+            return total - (total - flags.long())[firsts]
+
         differs = (rows.region.nan_to_num() != others.region.nan_to_num()).any(1) | (rows.kind != others.kind)
-        earlier = differs.cumsum(0) - differs.long()
-        departed = (differs | (earlier > earlier[rows.first_rows()])).long()
-        since = departed.cumsum(0) - (departed.cumsum(0) - departed)[rows.first_rows()]
+        since = count_in_run(count_in_run(differs) > 0)
         steady = rows.where((since > 0) & (since <= _STEADY_ROWS))
         return {"frame": steady.frame, "kind": steady.kind, "region": steady.region}
 

@@ -49,7 +49,7 @@ class Image(Record):
         return typed_json.number_or_nan(self.width), typed_json.number_or_nan(self.height)
 
 
-class Category(Record):
+class _Category(Record):
     id: Id
     name: Any = None
 
@@ -81,7 +81,7 @@ _Row = TypeVar("_Row")
 
 class _File(Record, Generic[_Row]):
     images: list[Image]
-    categories: list[Category]
+    categories: list[_Category]
     annotations: list[_Row] | None = None  # the test splits have none
 
 
@@ -100,6 +100,10 @@ class Index:
     @cached_property
     def image_ids(self) -> list[Id]:
         return [image.id for image in self.images]
+
+    @cached_property
+    def file_names(self) -> list[str | None]:
+        return [image.file_name for image in self.images]
 
     def size(self, frame: int) -> coco_masks.Size:
         width, height = self.images[frame].size()
@@ -158,7 +162,7 @@ def image_folders(annotations: Path | None, split: str) -> list[Path]:
 
 
 def image_paths(index: Index, frames: int, folders: Sequence[Path]) -> list[Path]:
-    names = [(image.file_name or "").replace("\\", "/") for image in index.images[:frames]]
+    names = [(name or "").replace("\\", "/") for name in index.file_names[:frames]]
     if not all(names):
         image = show(index.image_ids[names.index("")])
         raise DataError(f"{index.source}: image {image} has no file_name, which a plug-in gives as `image`.")
@@ -261,7 +265,7 @@ def _shared_ids(records: Sequence[Any], distinct: Sequence[Any], kind: str, fiel
 def _unlisted(strays: Sequence[Any], index: Index) -> str:
     images, first = {own.image_id for own in strays} - set(index.image_ids), strays[0]
     if images:
-        advice = id_advice(images, index.image_ids, [image.file_name for image in index.images])
+        advice = id_advice(images, index.image_ids, index.file_names)
     elif first.category_id == -1:
         advice = "They may be padding: remove them."
     else:

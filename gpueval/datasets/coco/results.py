@@ -138,7 +138,7 @@ class ResultReader:
         """Results that come as a whole data set say what their ids mean."""
         if not isinstance(content, _Wrapped):
             return content
-        files = {image.file_name: image.id for image in self.index.images}
+        files = dict(zip(self.index.file_names, self.index.image_ids, strict=True))
         names = dict(zip(self.index.names, self.index.category_ids, strict=True))
         self.warnings += _other_ids(content.images, "file_name", files, "image", file_stem)
         self.warnings += _other_ids(content.categories, "name", names, "category", str.casefold)
@@ -201,10 +201,9 @@ class ResultReader:
     def _require_known_images(self) -> None:
         if len(self.frames) > len(self.index.images):
             unknown, known = list(self.frames)[len(self.index.images) :], self.index.image_ids
-            files = [image.file_name for image in self.index.images]
             raise DataError(
                 f"{self.source}: unknown image ids, such as {listing(map(show, unknown[:5]))}. The annotations have "
-                f"ids such as {listing(map(show, known[:3]))}. {id_advice(unknown, known, files)}"
+                f"ids such as {listing(map(show, known[:3]))}. {id_advice(unknown, known, self.index.file_names)}"
             )
 
 

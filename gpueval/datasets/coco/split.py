@@ -33,7 +33,7 @@ class CocoSplit(Split[CocoResults]):
         read = annotations.read_truth(source, kind, joints)
         self.index = index = read.index
         self.ids, self.labelled = index.image_ids, read.labelled
-        self.scored = self.frames = len(files := [image.file_name for image in index.images[: settings.limit]])
+        self.scored = self.frames = len(files := index.file_names[: settings.limit])
         facts: dict[str, object] = {"files": files, "folders": list(map(str, self.folders))}
         names, objects = distinct_names(index.names, index.category_ids), read.objects.before(len(files), len(self.ids))
         ids = self.ids[: self.scored]
@@ -78,7 +78,7 @@ class CocoSplit(Split[CocoResults]):
         return {"images": annotations.image_paths(self.index, self.scored, self.folders)}
 
     def file_names(self) -> Sequence[str | None]:
-        return [image.file_name for image in self.index.images]
+        return self.index.file_names
 
 
 def distinct_names(names: Sequence[str], ids: Sequence[object]) -> list[str]:

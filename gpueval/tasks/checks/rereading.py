@@ -13,7 +13,7 @@ from gpueval.tasks.checks.readings import Reading
 from gpueval.tasks.checks.sample import Sample
 from gpueval.tasks.checks.truth import are_normalised
 
-_POOR_FIT, _NO_FIT = 0.5, 0.2  # below these, the readings that cost more are tried too
+_POOR_FIT, NO_FIT = 0.5, 0.2  # below these, the readings that cost more are tried too
 _LEAST_GAIN, _LEAST_LABEL_GAIN = 0.02, 0.005  # in the metric; a few swapped classes move a mean little
 _NORMALISED = (
     "The coordinates look normalised to 0..1, but must be in pixels. Multiply by each image's width and height."
@@ -51,7 +51,7 @@ class Rereading:
 
     def _gains(self, sample: Sample) -> Iterator[tuple[Reading, Array]]:
         before, readings = sample.fit(Reading()), list(self.readings)
-        if before.mean() < _NO_FIT:
+        if before.mean() < NO_FIT:
             readings += self.if_nothing_fits()
         if self.movable:
             sized = before.mean() < _POOR_FIT and self.inputs.size_of is not None
@@ -60,7 +60,7 @@ class Rereading:
         for reading in readings:
             own = sample if reading.frames is None else Sample(self.inputs, frames=reading.frames)
             yield reading, own.fit(reading) - before
-        if self.movable and before.mean() < _NO_FIT:
+        if self.movable and before.mean() < NO_FIT:
             reading, used = scales.frame_scales(sample)
             gain = np.delete(sample.fit(reading) - before, used)
             if scales.is_resizing(sample, reading) and is_sure(gain):
@@ -70,7 +70,8 @@ class Rereading:
         if not readings:
             return []
         before, scores = self.measure(Reading()), [self.measure(own) for own in readings]
-        after, reading = (scores[-1], readings[-1]) if scores[-1] > 1.02 * scores[0] else (scores[0], readings[0])
+        best = int(np.argmax(scores)) if max(scores) > 1.02 * scores[0] else 0
+        after, reading = scores[best], readings[best]
         if not after - np.nan_to_num(before) >= (_LEAST_GAIN if reading.labels is None else _LEAST_LABEL_GAIN):
             return []
         better = f"about {after:.2f}" if reading.is_fitted else f"{after:.3f}"

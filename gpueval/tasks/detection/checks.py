@@ -18,12 +18,12 @@ from gpueval.tasks.checks import readings
 from gpueval.tasks.checks.coverage import check_coverage, missing_classes
 from gpueval.tasks.checks.inputs import Inputs, is_sure
 from gpueval.tasks.checks.readings import Reading
-from gpueval.tasks.checks.rereading import Rereading
+from gpueval.tasks.checks.rereading import NO_FIT, Rereading
 from gpueval.tasks.checks.sample import Sample
 from gpueval.tasks.checks.truth import are_normalised, check_areas, check_crowds, check_truth
 
 _MIRRORED = Skeleton.named("coco").mirrored
-_MASKED_OBJECTS, _NO_FIT = 100, 0.2
+_MASKED_OBJECTS = 100
 
 
 def check_voc(truth: GroundTruth[Objects], found: Detections, score: Callable[[Detections], float]) -> list[str]:
@@ -82,7 +82,7 @@ def _row_major(inputs: Inputs, results: CocoResults) -> list[str]:
     if not results.masks or not len(inputs.wanted):
         return []
     sample, rows = Sample(inputs, _MASKED_OBJECTS), results.rows
-    if (before := sample.fit(Reading())).mean() > _NO_FIT:
+    if (before := sample.fit(Reading())).mean() > NO_FIT:
         return []
     chosen, box = torch.from_numpy(sample.rows).unique(), rows.box.clone()
     own = (results.masks[number] for number in rows.shape[chosen].tolist())
@@ -99,14 +99,14 @@ def _row_major(inputs: Inputs, results: CocoResults) -> list[str]:
 def _other_ids(ids: Sequence[Id], known: int) -> Iterator[Reading]:
     """`ids` are the category ids by label, of which the first so many are the annotations'."""
     label_of = {name: label for label, name in enumerate(ids[:known])}
-    meanings: dict[tuple[str, str], dict[Id, int]] = {
-        (CLASS_INDICES.format(first), MAP_THEM): {first + label: label for label in range(known)} for first in (0, 1)
+    meanings: dict[str, dict[Id, int]] = {
+        CLASS_INDICES.format(first): {first + label: label for label in range(known)} for first in (0, 1)
     }
     for word, step in (("high", 1), ("low", -1)):
         shifted: dict[Id, int] = {name + step: label for name, label in label_of.items() if not isinstance(name, str)}
-        meanings[f"The labels look shifted by one (too {word}) from the ground truth's", MAP_THEM] = shifted
+        meanings[f"The labels look shifted by one (too {word}) from the ground truth's"] = shifted
     tried = [list(range(len(ids)))]
-    for (cause, fix), meaning in meanings.items():
+    for cause, meaning in meanings.items():
         if (labels := [meaning.get(name, label) for label, name in enumerate(ids)]) not in tried:
             tried.append(labels)
-            yield Reading(cause, fix, labels=np.array(labels))
+            yield Reading(cause, MAP_THEM, labels=np.array(labels))

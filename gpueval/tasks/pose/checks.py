@@ -1,7 +1,6 @@
 """The checks under PoseTrack's rules."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 
 import numpy as np
 import torch
@@ -21,7 +20,7 @@ _SHORTEST_RUN = 0.1  # of all frames; in a video, a detector may lose everyone f
 
 
 def around(poses: Poses) -> Tensor:
-    """The corners of each pose's box, NaN where it has no joint."""
+    """The corners of each pose's box, NaN where it has no joint. `ops.pose_matching.bounds` is slower on the host."""
     x, y = np.ascontiguousarray(poses.points.numpy()[..., :2].T)
     return torch.from_numpy(np.stack([np.fmin.reduce(x), np.fmin.reduce(y), np.fmax.reduce(x), np.fmax.reduce(y)], 1))
 
@@ -43,8 +42,10 @@ def check_poses(truth: Truth, objects: Objects, poses: Poses, mean_ap: Callable[
         points = poses.points.numpy()[rows, :, :2], truth.people.points.numpy()[people, :, :2]
         return readings.mirrored(*points, Skeleton.named("posetrack17").mirrored)
 
-    rereading = Rereading(inputs, "mAP", lambda own: mean_ap(own.apply(poses, points="points")), others)
-    notes += replace(rereading, of_matches=sides).warnings() + coverage.missing_frames(inputs, _SHORTEST_RUN)
+    rereading = Rereading(
+        inputs, "mAP", lambda own: mean_ap(own.apply(poses, points="points")), others, of_matches=sides
+    )
+    notes += rereading.warnings() + coverage.missing_frames(inputs, _SHORTEST_RUN)
     return notes + repeated_predictions(inputs) + (_untracked(truth, poses) or _numbered_anew(truth, poses, inputs))
 
 

@@ -64,8 +64,9 @@ def check_tracks(
     shapes = readings.box_forms(xywh=True) if (kind != POLYGON).all() else [readings.y_first()]
     others = [*shapes, *_shifts(tracks, len(near))]
     inputs = Inputs(found, sampled, range(len(near)))
-    rereading = Rereading(inputs, metric, lambda own: score(_read_so(tracks, own)), others)
-    return notes + replace(rereading, is_plausible=partial(_fits_from_the_start, objects, tracks)).warnings()
+    fits = partial(_fits_from_the_start, objects, tracks)
+    rereading = Rereading(inputs, metric, lambda own: score(_read_so(tracks, own)), others, is_plausible=fits)
+    return notes + rereading.warnings()
 
 
 def _fits_from_the_start(objects: Objects, tracks: Tracks, reading: Reading) -> bool:
