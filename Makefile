@@ -2,13 +2,23 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := -m pytest -q -n auto --maxprocesses 4
 
-.PHONY: demo test test-oldest compile-oldest lint bench gpu-report
+.PHONY: demo test test-toolkits test-oldest compile-oldest lint bench gpu-report
 
 demo: .venv/base
 	$(BIN)/gpueval demo
 
 test: .venv/dev
 	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST)
+
+# Models of the real toolkits, in an environment of their own: they bring another build of OpenCV.
+test-toolkits: .venv-toolkits/ready
+	OMP_NUM_THREADS=1 .venv-toolkits/bin/python $(PYTEST) -m toolkit tests/toolkits
+
+.venv-toolkits/ready: pyproject.toml
+	$(PYTHON) -m venv .venv-toolkits
+	.venv-toolkits/bin/python -m pip install --quiet -e '.[toolkits]'
+	.venv-toolkits/bin/python -m pip install --quiet --no-deps mmpose==1.3.2 mmdet3d==1.4.0
+	touch $@
 
 # The oldest supported stack, installed as the Docker image installs it.
 test-oldest: .venv-oldest/ready

@@ -20,9 +20,10 @@ from gpueval.datasets.options import (
 from gpueval.errors import OptionError, listing, require_choice
 from gpueval.options import FUNCTION, Option, Options
 from gpueval.report import ANALYSES
-from gpueval.tasks.detection.options import CocoKeypointRules, CocoRules, Detection, VocRules
+from gpueval.tasks.detection.options import Detection
+from gpueval.tasks.detection.rules import CocoKeypointRules, CocoRules, VocRules
 from gpueval.tasks.detection3d.options import Detection3d, KittiRules
-from gpueval.tasks.pose.options import Pose, PoseTrackRules
+from gpueval.tasks.pose.options import Keypoints, Pose, PoseTrackRules
 from gpueval.tasks.tracking.options import OtbRules, Tracking, VotRules
 
 
@@ -61,7 +62,7 @@ class Benchmark:
 
 def _built_in() -> Iterator[Benchmark]:
     yield Benchmark("coco", "COCO detection, box AP", Detection(), CocoFormat(), CocoRules(kind="bbox"))
-    yield Benchmark("coco-keypoints", "COCO keypoints, OKS AP", Detection(), CocoFormat(), CocoKeypointRules())
+    yield Benchmark("coco-keypoints", "COCO keypoints, OKS AP", Keypoints(), CocoFormat(), CocoKeypointRules())
     yield Benchmark("coco-segm", "COCO instances, mask AP", Detection(), CocoFormat(), CocoRules(kind="segm"))
     yield Benchmark("kitti", "KITTI objects: bbox, bev, 3d and aos", Detection3d(), KittiFormat(), KittiRules())
     for year, kit in (("17", False), ("18", False), ("21", True)):

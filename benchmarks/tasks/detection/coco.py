@@ -29,9 +29,9 @@ from gpueval.datasets.coco.annotations import read_truth
 from gpueval.datasets.coco.results import ResultReader
 from gpueval.ops.groups import by_falling_score
 from gpueval.structures.coco import to_corners
-from gpueval.tasks.detection.options import CocoRules
 from gpueval.tasks.detection.protocols.coco.scoring import CocoScorer
 from gpueval.tasks.detection.protocols.coco.summary import CocoSettings
+from gpueval.tasks.detection.rules import CocoRules
 
 _IMAGES = 5000
 _SETTINGS = CocoSettings.of(CocoRules(kind="bbox"))

@@ -1,46 +1,10 @@
-"""The options of 2D detection and of its protocols."""
+"""The options of running a 2D detector."""
 
-from collections.abc import Iterable
 from typing import Any
 
-from gpueval.errors import OptionError, listing
-from gpueval.options import (
-    FRACTION,
-    FUNCTION,
-    Kind,
-    Options,
-    anything,
-    choice,
-    clean_names,
-    imported,
-    numbers,
-    of_run,
-    option,
-    split_names,
-)
+from gpueval.options import FUNCTION, Kind, Options, anything, imported, of_run
 
-
-def _class_names(given: Iterable[str]) -> list[str] | None:
-    if isinstance(given, set) or (names := clean_names(given)) is None:
-        return None
-    names = [name.strip() for name in names]
-    if len({name.casefold() for name in names}) < len(names):
-        raise OptionError(f"categories names a class twice, ignoring case: {listing(names)}.")
-    if names[0].strip("_").casefold() == "background":
-        raise OptionError(f"categories starts with {names[0]!r}, which would be scored as a class. Leave it out.")
-    return names
-
-
-CATEGORIES = "the classes to score, separated by commas"
-_CLASS_NAMES = Kind("a list of class names", _class_names, split_names)
 _PREPROCESS = Kind("a function or 'ssd'", lambda value: value if value == "ssd" or callable(value) else None, imported)
-_THRESHOLDS = numbers("numbers above 0 and at most 1", lambda values: all(0 < value <= 1 for value in values))
-_CAPS = numbers(
-    "one whole number, 1 or more, or a list of them", lambda caps: all(0 < c <= 2**31 and not c % 1 for c in caps)
-)
-_CAP = numbers("one whole number, 1 or more", lambda caps: len(caps) == 1 and bool(_CAPS.clean(caps)))
-_SIGMAS = numbers("one positive number for each keypoint", lambda values: min(values) > 0)
-_MOST = "the most detections that count for each image and category"
 
 
 class Hooks(Options):
@@ -54,27 +18,3 @@ class Detection(Hooks):
     code = "gpueval.tasks.detection.task:DetectionTask"
 
     processor: Any = of_run(None, anything(None), "a Hugging Face image processor")
-
-
-class VocRules(Options):
-    code = "gpueval.tasks.detection.protocols.voc:VocProtocol"
-
-    eleven_point: bool
-    convention: str = option("devkit", choice("devkit", "py-faster-rcnn", "ssd.pytorch"), "whose rules to follow")
-    iou_threshold: float = option(0.5, FRACTION, "the overlap that a match needs")
-    categories: list[str] | None = option(None, _CLASS_NAMES, CATEGORIES)
-
-
-class CocoRules(Options):
-    code = "gpueval.tasks.detection.protocols.coco.protocol:CocoProtocol"
-
-    kind: str
-    iou_thresholds: tuple[float, ...] | None = option(None, _THRESHOLDS, "overlaps to average over, as 0.5,0.75")
-    max_detections: tuple[int, ...] = option(100, _CAPS, _MOST)
-    categories: list[str] | None = option(None, _CLASS_NAMES, CATEGORIES)
-
-
-class CocoKeypointRules(CocoRules):
-    kind: str = "keypoints"
-    max_detections: tuple[int, ...] = option(20, _CAP, _MOST)
-    sigmas: tuple[float, ...] | None = option(None, _SIGMAS, "each keypoint's spread in OKS, separated by commas")

@@ -17,7 +17,8 @@ from gpueval.options import (
     option,
     split_names,
 )
-from gpueval.tasks.detection.options import CATEGORIES, Detection
+from gpueval.tasks.detection.options import Detection
+from gpueval.tasks.detection.rules import CATEGORIES
 
 TOOLKITS = ("openpcdet", "mmdet3d", "second", "sa-ssd")
 _SCORED = ("Car", "Pedestrian", "Cyclist", "Van", "Person_sitting", "Truck")

@@ -6,7 +6,7 @@ from typing import Any
 from gpueval.errors import OptionError
 from gpueval.files import PathLike
 from gpueval.options import FLAG, FRACTION, FUNCTION, PATH, Kind, Options, choice, number, numbers, of_run, option
-from gpueval.tasks.detection.options import Hooks
+from gpueval.tasks.detection.options import Detection, Hooks
 
 _DETECTOR = Kind("a model or its name", lambda value: value if isinstance(value, str) or callable(value) else None)
 _BOXES = replace(PATH, wanted="a file or 'ground-truth'")
@@ -53,6 +53,10 @@ class Pose(Hooks):
     @property
     def is_top_down(self) -> bool:
         return self.detector is not None or self.person_boxes is not None
+
+
+class Keypoints(Detection):
+    """Poses in single images."""
 
 
 class PoseTrackRules(Options):

@@ -32,8 +32,8 @@ from gpueval.structures.scores import IGNORED, TRUE_POSITIVE, Curve, Departure, 
 from gpueval.structures.tables import Detections, GroundTruth, Objects
 from gpueval.tasks.checks.truth import without_padded_predictions, without_padding
 from gpueval.tasks.detection.checks import check_voc
-from gpueval.tasks.detection.options import VocRules
 from gpueval.tasks.detection.protocols import DetectionProtocol
+from gpueval.tasks.detection.rules import VocRules
 from gpueval.tasks.labels import Classes, LabelMap
 
 

@@ -12,9 +12,9 @@ from gpueval.catalog import find_benchmark
 from gpueval.datasets.coco.annotations import read_truth
 from gpueval.datasets.coco.results import ResultReader
 from gpueval.ops import groups, iou
-from gpueval.tasks.detection.options import CocoKeypointRules
 from gpueval.tasks.detection.protocols.coco.scoring import CocoScorer
 from gpueval.tasks.detection.protocols.coco.summary import CocoSettings
+from gpueval.tasks.detection.rules import CocoKeypointRules
 from tests.proofs import work_done
 from tests.tasks.detection.coco import data
 

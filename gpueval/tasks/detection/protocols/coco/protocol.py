@@ -19,12 +19,12 @@ from gpueval.structures.evidence import Columns, Evidence
 from gpueval.structures.scores import Departure, Noted, Scores
 from gpueval.structures.tables import AnyTable, Objects, Table
 from gpueval.tasks.detection.checks import check_coco
-from gpueval.tasks.detection.options import CocoRules
 from gpueval.tasks.detection.protocols import DetectionProtocol
 from gpueval.tasks.detection.protocols.coco.matching import ListedOverlaps, Overlaps
 from gpueval.tasks.detection.protocols.coco.scoring import CocoScorer
 from gpueval.tasks.detection.protocols.coco.summary import CocoSettings, summary_text
 from gpueval.tasks.detection.protocols.coco.targets import assemble_batches, tabulate_batch
+from gpueval.tasks.detection.rules import CocoRules
 from gpueval.tasks.labels import Classes, LabelMap
 
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from gpueval.structures.coco import KEYPOINTS
 from gpueval.structures.scores import Array, Curve, Layout, Scores
-from gpueval.tasks.detection.options import CocoKeypointRules, CocoRules
 from gpueval.tasks.detection.protocols.coco.matching import SIZE_RANGES
+from gpueval.tasks.detection.rules import CocoKeypointRules, CocoRules
 
 RECALL_LEVELS = np.arange(101) * 0.01  # ten of these differ from k / 100, as they do in pycocotools
 _MOST_PRINTED = 25  # more classes would bury the summary
