@@ -31,9 +31,10 @@ _MOST = "the most detections that count for each image and category"
 class VocRules(Options):
     code = "gpueval.tasks.detection.protocols.voc:VocProtocol"
 
-    eleven_point: bool
+    eleven_point: bool  # in the benchmark's own year
     convention: str = option("devkit", choice("devkit", "py-faster-rcnn", "ssd.pytorch"), "whose rules to follow")
     iou_threshold: float = option(0.5, FRACTION, "the overlap that a match needs")
+    interpolation: str | None = option(None, choice("11-point", "area"), "how AP is read; default: as in that year")
     categories: list[str] | None = option(None, _CLASS_NAMES, CATEGORIES)
 
 

@@ -155,11 +155,17 @@ class VocScorer:
 class VocProtocol(DetectionProtocol[VocRules]):
     headline, title, flags = "mAP", "VOC", ("difficult", "ignore", "iscrowd")
 
+    @property
+    def eleven_point(self) -> bool:
+        own = self.options
+        return own.eleven_point if own.interpolation is None else own.interpolation == "11-point"
+
     def needs(self) -> dict[str, object]:
         return {"categories": self.options.categories}
 
     def judge(self, truth: GroundTruth[Objects]) -> list[str]:
-        return [] if self.options.iou_threshold == VocRules.iou_threshold else [Departure()]
+        usual = self.options.iou_threshold == VocRules.iou_threshold and self.eleven_point == self.options.eleven_point
+        return [] if usual else [Departure()]
 
     def from_model(
         self, truth: GroundTruth[Objects], rows: Detections, classes: Classes | None, any_label: bool = False
@@ -189,9 +195,9 @@ class VocProtocol(DetectionProtocol[VocRules]):
     def score(self, truth: GroundTruth[Objects], predictions: Detections, backend: str) -> Scores:
         own, objects = self.options, truth.rows
         require_frame_sizes(predictions.frame, objects.frame, truth.ids)
-        settings = {"categories": list(truth.categories), "eleven_point": own.eleven_point}
+        settings = {"categories": list(truth.categories), "eleven_point": self.eleven_point}
         settings |= {"convention": own.convention, "iou_threshold": own.iou_threshold}
-        scorer = VocScorer(truth.categories, own.eleven_point, own.convention, own.iou_threshold)
+        scorer = VocScorer(truth.categories, self.eleven_point, own.convention, own.iou_threshold)
         scores, facts = scorer.score(predictions, objects, backend), truth.facts | {"ids": list(map(str, truth.ids))}
         return replace(
             scores,

@@ -9,7 +9,7 @@ import gpueval
 from gpueval import GpuevalError
 from tests.processes import torchrun
 from tests.proofs import work_done
-from tests.tasks.detection.voc import data
+from tests.tasks.detection.voc import data, reference
 
 
 def test_a_model_gets_the_reference_number_and_its_saved_files_score_the_same(scene, target, tmp_path):
@@ -149,3 +149,15 @@ def test_class_names_stay_text_in_pages_and_paths(scene, tmp_path):
     assert "<script>" not in result._repr_html_() and "../<script>" in repr(result)
     assert [path.name for path in (tmp_path / "deep").iterdir()] == ["out"]
     assert scene.score(tmp_path / "deep" / "out", categories=names).metrics == result.metrics
+
+
+@pytest.mark.parametrize(("benchmark", "official"), [("voc07", "11-point"), ("voc12", "area")])
+@pytest.mark.parametrize("interpolation", ["11-point", "area"])
+def test_either_interpolation_serves_either_year(scene, monkeypatch, benchmark, official, interpolation):
+    monkeypatch.setattr("gpueval.datasets.voc.split.judge_size", lambda *_: [])  # as if the split were the whole one
+    options = {"root": scene.root, "split": "test", "categories": data.NAMES, "interpolation": interpolation}
+    result = gpueval.score(scene.results, benchmark, **options)
+    expected = sum(reference.average_precision(*curve, interpolation == "11-point") for curve in scene.curves) / 3
+    assert result.metrics["mAP"] == pytest.approx(expected, abs=1e-14)
+    assert result.comparable == (interpolation == official)
+    assert f"from {expected:.3f} to" in result.diagnose().findings[0]
