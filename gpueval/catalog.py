@@ -12,6 +12,7 @@ from gpueval.datasets.options import (
     CocoFormat,
     CustomFormat,
     KittiFormat,
+    LvisFormat,
     OtbFormat,
     PoseTrackFormat,
     VocFormat,
@@ -21,7 +22,7 @@ from gpueval.errors import OptionError, listing, require_choice
 from gpueval.options import FUNCTION, Option, Options
 from gpueval.report import ANALYSES
 from gpueval.tasks.detection.options import Detection
-from gpueval.tasks.detection.rules import CocoKeypointRules, CocoRules, VocRules
+from gpueval.tasks.detection.rules import CocoKeypointRules, CocoRules, LvisRules, VocRules
 from gpueval.tasks.detection3d.options import Detection3d, KittiRules
 from gpueval.tasks.pose.options import Keypoints, Pose, PoseTrackRules
 from gpueval.tasks.tracking.options import OtbRules, Tracking, VotRules
@@ -65,6 +66,8 @@ def _built_in() -> Iterator[Benchmark]:
     yield Benchmark("coco-keypoints", "COCO keypoints, OKS AP", Keypoints(), CocoFormat(), CocoKeypointRules())
     yield Benchmark("coco-segm", "COCO instances, mask AP", Detection(), CocoFormat(), CocoRules(kind="segm"))
     yield Benchmark("kitti", "KITTI objects: bbox, bev, 3d and aos", Detection3d(), KittiFormat(), KittiRules())
+    yield Benchmark("lvis", "LVIS detection, federated box AP", Detection(), LvisFormat(), LvisRules(kind="bbox"))
+    yield Benchmark("lvis-segm", "LVIS instances, federated mask AP", Detection(), LvisFormat(), LvisRules(kind="segm"))
     for year, kit in (("17", False), ("18", False), ("21", True)):
         summary = f"PoseTrack{year} multi-person pose, per-joint AP and MOTA{', and HOTA' * kit}"
         yield Benchmark(f"posetrack{year}", summary, Pose(), PoseTrackFormat(year=year), PoseTrackRules(kit=kit))
@@ -87,6 +90,7 @@ _PLUG_INS = "gpueval.benchmarks"
 ANALYSES.update(
     coco="gpueval.tasks.detection.diagnosis.coco:CocoAnalysis",
     kitti="gpueval.tasks.detection3d.diagnosis.kitti:KittiAnalysis",
+    lvis="gpueval.tasks.detection.diagnosis.lvis:LvisAnalysis",
     otb="gpueval.tasks.tracking.diagnosis.otb:OtbAnalysis",
     posetrack="gpueval.tasks.pose.diagnosis.posetrack:PoseTrackAnalysis",
     voc="gpueval.tasks.detection.diagnosis.voc:VocAnalysis",

@@ -15,6 +15,7 @@ from gpueval.catalog import find_benchmark
 from gpueval.datasets import options as formats
 from tests.processes import CHECKOUT
 from tests.tasks.detection.coco import data as coco
+from tests.tasks.detection.lvis import data as lvis
 from tests.tasks.detection.voc import data as voc
 from tests.tasks.detection3d import data as kitti
 from tests.tasks.pose import data as pose
@@ -85,6 +86,12 @@ def _coco(benchmark, folder):
     return Scene(coco.write_data_set(folder, benchmark.name, truth), coco.Model(outputs), outputs, _emptied(outputs))
 
 
+def _lvis(benchmark, folder):
+    truth, results = lvis.random_scene(benchmark.name, 1, frames=6, odd=False)
+    outputs = coco.as_dicts(truth, results)
+    return Scene(lvis.write_data_set(folder, truth), coco.Model(outputs), outputs, _emptied(outputs))
+
+
 def _kitti(benchmark, folder):
     scene = kitti.street_scene(frames=6)
     model = kitti.LidarDetector(scene)
@@ -126,6 +133,7 @@ _BY_FORMAT = {
     formats.VocFormat: _voc,
     formats.CustomFormat: _csv,
     formats.CocoFormat: _coco,
+    formats.LvisFormat: _lvis,
     formats.KittiFormat: _kitti,
     formats.PoseTrackFormat: _posetrack,
     formats.OtbFormat: _videos,

@@ -23,6 +23,10 @@ class CocoFormat(Options):
     images: PathLike | None = of_run(None, PATH, "the images' folder, if not beside the annotations")
 
 
+class LvisFormat(CocoFormat):
+    code = "gpueval.datasets.lvis:LvisSplit"
+
+
 class CustomFormat(Options):
     """A plug-in's files, which its `read` turns into one dict for each image."""
 

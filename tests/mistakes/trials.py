@@ -128,6 +128,7 @@ _FLAT = ["labels shifted", "cut at 0.25", "padded truth"]
 # Each door's data, and the mistakes that can be made there.
 DOORS = {
     worlds.coco: (worlds.images, [*_STILLS, *_XYWH, *_FLAT, "letterboxed", "centred truth"]),
+    worlds.lvis: (worlds.images, [*_STILLS, *_XYWH, *_FLAT, "letterboxed", "centred truth"]),
     worlds.keypoints: (worlds.images, [*_STILLS, "letterboxed", "left for right"]),
     worlds.voc_evaluator: (worlds.images, [*_STILLS, *_CORNERS, *_FLAT]),
     worlds.kitti_annos: (partial(worlds.images, classes=3), [*_STILLS, *_CORNERS]),

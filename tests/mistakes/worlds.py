@@ -119,6 +119,17 @@ def coco(world, folder, change):
     return gpueval.score(_records(change(world).found), "coco", root=_annotations(change(world)))
 
 
+def lvis(world, folder, change):
+    """Every class is frequent, and a third of them are looked for where they are absent."""
+    truth = _annotations(changed := change(world))
+    for image in truth["images"]:
+        absent = set(range(world.classes)) - set(changed.truth.of(image["id"]).label.tolist())
+        image["neg_category_ids"] = [label + 1 for label in absent if not (label + image["id"]) % 3]
+        image["not_exhaustive_category_ids"] = []
+    truth["categories"] = [own | {"frequency": "f"} for own in truth["categories"]]
+    return gpueval.score(_records(changed.found), "lvis", root=truth)
+
+
 def _posed(records, points):
     flat = np.dstack([points, np.full(points.shape[:2], 2)]).reshape(len(points), -1).tolist()
     return [own | {"keypoints": numbers} for own, numbers in zip(records, flat, strict=True)]

@@ -12,12 +12,17 @@ from gpueval.datasets.coco.results import unknown_categories
 from gpueval.datasets.options import CocoFormat
 from gpueval.datasets.predictions import require_finite
 from gpueval.datasets.split import Split, data_folders, judge_size
+from gpueval.files import PathLike
 from gpueval.options import Settings
-from gpueval.structures.coco import KEYPOINTS, CocoResults, CocoTruth
+from gpueval.structures.coco import KEYPOINTS, MASKS, CocoResults, CocoTruth
 from gpueval.structures.scores import Departure, Noted
 
 _OFFICIAL_FRAMES = {"val2017": 5000, "val2014": 40504, "train2017": 118287, "train2014": 82783}
 OFFICIAL_IDS = sorted(set(range(1, 91)) - {12, 26, 29, 30, 45, 66, 68, 69, 71, 83})
+_LVIS = (
+    "These are LVIS's annotations, whose images have neg_category_ids, and COCO's rules count detections of classes "
+    "that nobody looked for as false. For LVIS's federated AP the benchmark is {}."
+)
 
 
 class CocoSplit(Split[CocoResults]):
@@ -27,10 +32,10 @@ class CocoSplit(Split[CocoResults]):
         source: Path | Mapping[str, Any] | None = annotations.in_memory(settings.root)
         path, self.name, self.kind, self.joints = None, settings.split or "annotations", kind, joints
         if source is None:
-            path, self.name = annotations.find_annotations(settings.root, settings.split, kind)
+            path, self.name = self.find_annotations(settings.root, settings.split)
             source = path
-        self.folders = data_folders(options.images) if options.images else annotations.image_folders(path, self.name)
-        read = annotations.read_truth(source, kind, joints)
+        self.folders = self.image_folders(path, options.images)
+        read = self.read_truth(source)
         self.index = index = read.index
         self.ids, self.labelled = index.image_ids, read.labelled
         self.scored = self.frames = len(files := index.file_names[: settings.limit])
@@ -48,12 +53,31 @@ class CocoSplit(Split[CocoResults]):
             size_of=lambda frame: index.images[frame].size(),
         )
 
-        official = self.index.category_ids == OFFICIAL_IDS or (kind == KEYPOINTS and self.index.names == ["person"])
-        usual = self.name if self.name in _OFFICIAL_FRAMES else annotations.USUAL_SPLIT
-        sizes = [self.scored if self.scored in _OFFICIAL_FRAMES.values() else _OFFICIAL_FRAMES[usual]]
-        self.warnings = read.warnings + judge_size(self.scored, len(self.ids), sizes if official else None, usual)
+        official, notes = self.judge()
+        self.warnings = [text for text in read.warnings if "neg_category_ids" not in text] + notes
         if official and read.areas_guessed:
             self.warnings.append(Departure.because("Some annotations have no area, which decides their size range"))
+
+    def find_annotations(self, root: PathLike | None, split: str | None) -> tuple[Path, str]:
+        return annotations.find_annotations(root, split, self.kind)
+
+    def image_folders(self, annotation_file: Path | None, given: PathLike | None) -> list[Path]:
+        return data_folders(given) if given else annotations.image_folders(annotation_file, self.name)
+
+    def read_truth(self, source: Path | Mapping[str, Any]) -> annotations.Truth:
+        return annotations.read_truth(source, self.kind, self.joints)
+
+    def judge(self) -> tuple[bool, list[str]]:
+        """Whether the categories are the benchmark's own, and where the split departs from the official ones."""
+        official = self.index.category_ids == OFFICIAL_IDS or (
+            self.kind == KEYPOINTS and self.index.names == ["person"]
+        )
+        usual = self.name if self.name in _OFFICIAL_FRAMES else annotations.USUAL_SPLIT
+        sizes = [self.scored if self.scored in _OFFICIAL_FRAMES.values() else _OFFICIAL_FRAMES[usual]]
+        notes = judge_size(self.scored, len(self.ids), sizes if official else None, usual)
+        if self.index.images[0].neg_category_ids is not None:
+            notes.insert(0, Departure(_LVIS.format("lvis-segm" if self.kind == MASKS else "lvis")))
+        return official, notes
 
     def is_own_form(self, given: object) -> bool:
         if isinstance(given, Mapping):

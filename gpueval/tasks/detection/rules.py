@@ -25,6 +25,7 @@ _CAPS = numbers(
 )
 _CAP = numbers("one whole number, 1 or more", lambda caps: len(caps) == 1 and bool(_CAPS.clean(caps)))
 _SIGMAS = numbers("one positive number for each keypoint", lambda values: min(values) > 0)
+_OVERLAPS = "overlaps to average over, as 0.5,0.75"
 _MOST = "the most detections that count for each image and category"
 
 
@@ -42,7 +43,7 @@ class CocoRules(Options):
     code = "gpueval.tasks.detection.protocols.coco.protocol:CocoProtocol"
 
     kind: str
-    iou_thresholds: tuple[float, ...] | None = option(None, _THRESHOLDS, "overlaps to average over, as 0.5,0.75")
+    iou_thresholds: tuple[float, ...] | None = option(None, _THRESHOLDS, _OVERLAPS)
     max_detections: tuple[int, ...] = option(100, _CAPS, _MOST)
     categories: list[str] | None = option(None, _CLASS_NAMES, CATEGORIES)
 
@@ -51,3 +52,15 @@ class CocoKeypointRules(CocoRules):
     kind: str = "keypoints"
     max_detections: tuple[int, ...] = option(20, _CAP, _MOST)
     sigmas: tuple[float, ...] | None = option(None, _SIGMAS, "each keypoint's spread in OKS, separated by commas")
+
+
+class LvisRules(Options):
+    code = "gpueval.tasks.detection.protocols.lvis:LvisProtocol"
+
+    kind: str
+    convention: str = option("lvis-api", choice("lvis-api", "fixed"), "whose rules to follow")
+    iou_thresholds: tuple[float, ...] | None = option(None, _THRESHOLDS, _OVERLAPS)
+    max_detections: tuple[int, ...] | None = option(
+        None, _CAP, "the most detections that count; in LVIS for each image (300), or if fixed for each class (10000)"
+    )
+    categories: list[str] | None = option(None, _CLASS_NAMES, CATEGORIES)

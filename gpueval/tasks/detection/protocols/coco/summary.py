@@ -40,24 +40,24 @@ class CocoSettings:
         return {name: list(value) for name, value in vars(self).items() if name != "kind" and value}
 
 
-class _Metric(NamedTuple):
+class Metric(NamedTuple):
     name: str  # starts with AP or AR
     cap: int
     size: str = "all"
     threshold: float | None = None  # None: the mean over all
 
 
-def _metrics(settings: CocoSettings) -> list[_Metric]:
+def _metrics(settings: CocoSettings) -> list[Metric]:
     """In the order of pycocotools' `stats`."""
     cap, keypoints = settings.max_detections[-1], settings.kind == KEYPOINTS
 
-    def by_threshold(stem: str) -> list[_Metric]:
-        return [_Metric(stem, cap), _Metric(f"{stem}50", cap, "all", 0.5), _Metric(f"{stem}75", cap, "all", 0.75)]
+    def by_threshold(stem: str) -> list[Metric]:
+        return [Metric(stem, cap), Metric(f"{stem}50", cap, "all", 0.5), Metric(f"{stem}75", cap, "all", 0.75)]
 
-    def by_size(stem: str) -> list[_Metric]:
-        return [_Metric(stem + size[0], cap, size) for size in list(SIZE_RANGES)[1 + keypoints :]]
+    def by_size(stem: str) -> list[Metric]:
+        return [Metric(stem + size[0], cap, size) for size in list(SIZE_RANGES)[1 + keypoints :]]
 
-    recalls = by_threshold("AR") if keypoints else [_Metric(f"AR{own}", own) for own in settings.max_detections]
+    recalls = by_threshold("AR") if keypoints else [Metric(f"AR{own}", own) for own in settings.max_detections]
     return by_threshold("AP") + by_size("AP") + recalls + by_size("AR")
 
 
@@ -69,14 +69,14 @@ def summarize(settings: CocoSettings, categories: Sequence[str], precision: Arra
     ap = np.where(np.isnan(recall[: len(precision)]), np.nan, precision.mean(3))
     thresholds, lower_caps = np.array(settings.iou_thresholds), settings.max_detections[:-1]
 
-    def by_category(metric: _Metric) -> Array:
+    def by_category(metric: Metric) -> Array:
         lower = metric.cap in lower_caps
         row = len(ap) + lower_caps.index(metric.cap) if lower else list(SIZE_RANGES).index(metric.size)
         values = (ap if metric.name.startswith("AP") else recall)[row]
         return _mean(values if metric.threshold is None else values[abs(thresholds - metric.threshold) < 1e-9])
 
     columns = {metric.name: by_category(metric) for metric in _metrics(settings)}
-    metrics = {name: float(_mean(values[~np.isnan(values)])) for name, values in columns.items()}
+    metrics = {name: mean_of_defined(values) for name, values in columns.items()}
     for stem in ("AP", "AP50"):
         metrics |= {f"{stem}/{name}": value for name, value in zip(categories, columns[stem].tolist(), strict=True)}
 
@@ -94,6 +94,10 @@ def summarize(settings: CocoSettings, categories: Sequence[str], precision: Arra
     return Scores(metrics, {"PR": _curve(thresholds, _mean(own))} | curves, layouts, notes)
 
 
+def mean_of_defined(values: Array) -> float:
+    return float(_mean(values[~np.isnan(values)]))
+
+
 def _mean(values: Array) -> Array:
     return np.asarray(values.mean(0)) if len(values) else np.full(values.shape[1:], np.nan)
 
@@ -104,12 +108,14 @@ def _curve(thresholds: Array, precision: Array) -> Curve:
 
 
 def summary_text(settings: CocoSettings, metrics: Mapping[str, float]) -> str:
-    """The lines that pycocotools prints, for the scripts that parse them. Here alone, undefined is -1."""
-    lines, thresholds = [], settings.iou_thresholds
-    for name, cap, size, threshold in _metrics(settings):
-        title = "Precision" if name.startswith("AP") else "Recall"
-        span = f"{thresholds[0]:.2f}:{thresholds[-1]:.2f}" if threshold is None else f"{threshold:.2f}"
-        value = -1 if math.isnan(metrics[name]) else metrics[name]
-        where = f"IoU={span:9} | area={size:>6} | maxDets={cap:3}"
-        lines.append(f" Average {title:10} ({name[:2]}) @[ {where} ] = {value:.3f}")
-    return "\n".join(lines)
+    """The lines that pycocotools prints, for the scripts that parse them."""
+    return "\n".join(summary_line(own, settings.iou_thresholds, metrics[own.name]) for own in _metrics(settings))
+
+
+def summary_line(metric: Metric, thresholds: Sequence[float], value: float, more: str = "") -> str:
+    """Here alone, undefined is -1."""
+    name, cap, size, threshold = metric
+    title = "Precision" if name.startswith("AP") else "Recall"
+    span = f"{thresholds[0]:.2f}:{thresholds[-1]:.2f}" if threshold is None else f"{threshold:.2f}"
+    where = f"IoU={span:9} | area={size:>6} | maxDets={cap:3} {more}"
+    return f" Average {title:10} ({name[:2]}) @[ {where}] = {-1 if math.isnan(value) else value:.3f}"
