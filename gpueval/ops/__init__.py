@@ -2,6 +2,7 @@
 
 from gpueval.ops.decoding import anchors_3d, decode_3d, ssd_decode, ssd_detect, ssd_priors
 from gpueval.ops.iou import box_iou
+from gpueval.ops.masks import mask_iou
 from gpueval.ops.nms import batched_nms
 from gpueval.ops.rotated import iou_3d, rotated_iou, rotated_nms
 
@@ -11,6 +12,7 @@ __all__ = [
     "box_iou",
     "decode_3d",
     "iou_3d",
+    "mask_iou",
     "rotated_iou",
     "rotated_nms",
     "ssd_decode",

@@ -2,14 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from gpueval.structures.masks import Masks, Size
 from gpueval.structures.tables import Detections, GroundTruth, Table
-
-Mask = dict[str, Any]  # size and counts
 
 Id = int | float | str  # results made from an array have ids such as 42.0, which equals 42
 
@@ -67,15 +65,15 @@ def scored_poses(frame: Tensor, label: Tensor, score: Tensor, points: Tensor) ->
 @dataclass(frozen=True)
 class CocoTruth(GroundTruth[CocoObjects]):
     category_ids: Sequence[Id] = ()
-    masks: Sequence[Mask] = ()
-    mask_size: Callable[[int], tuple[int, int]] | None = None  # a frame's height and width
+    masks: Masks | None = None
+    mask_size: Callable[[int], Size] | None = None  # of a frame
 
 
 @dataclass(frozen=True)
 class CocoResults:
     rows: CocoDetections
     category_ids: Sequence[Id]  # by label: the data set's, and then the unknown ones
-    masks: Sequence[Mask] = ()
+    masks: Masks | None = None  # stay where they are when the rows move
     mask_overlaps: dict[str, Tensor] | None = None  # in place of the masks of both sides
     gave_corners: bool = False  # which says what a box in the wrong form would look like
 

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -21,7 +21,9 @@ from gpueval.datasets.predictions import unread_flag
 from gpueval.datasets.split import data_folders, id_advice
 from gpueval.errors import DataError, OptionError, counted, listing
 from gpueval.files import PathLike
-from gpueval.structures.coco import BOXES, KEYPOINTS, MASKS, CocoObjects, Id, Mask, box_area, numbered
+from gpueval.ops.masks import MOST_PIXELS
+from gpueval.structures.coco import BOXES, KEYPOINTS, MASKS, CocoObjects, Id, box_area, numbered
+from gpueval.structures.masks import Masks, Size, Strings
 from gpueval.structures.scores import Departure
 
 USUAL_SPLIT = "val2017"
@@ -105,21 +107,25 @@ class Index:
     def file_names(self) -> list[str | None]:
         return [image.file_name for image in self.images]
 
-    def size(self, frame: int) -> coco_masks.Size:
+    def size(self, frame: int) -> Size:
         width, height = self.images[frame].size()
-        if not (height >= 1 and width >= 1 and height * width < 2**32):
+        if not (height >= 1 and width >= 1 and height * width <= MOST_PIXELS):
             raise DataError(f"{self.source}: image {show(self.image_ids[frame])} needs its height and width for masks.")
         return int(height), int(width)
 
-    def sizes(self, frames: Tensor) -> list[coco_masks.Size]:
-        return list(map(cache(self.size), frames.tolist()))
+    def sizes(self, frames: Tensor) -> tuple[list[Size], Tensor]:
+        """Of each of those frames, as a list and as [N, 2]."""
+        distinct, places = np.unique(frames.numpy(), return_inverse=True)
+        sizes = list(map(self.size, distinct.tolist()))
+        column = np.array(sizes, np.int64).reshape(-1, 2)[places]
+        return list(map(sizes.__getitem__, places.tolist())), torch.from_numpy(column)
 
 
 @dataclass
 class Truth:
     index: Index
     objects: CocoObjects
-    masks: list[Mask]
+    masks: Masks | None
     warnings: list[str]
     areas_guessed: bool
     labelled: bool
@@ -213,11 +219,13 @@ def read_truth(source: Path | Mapping[str, Any], kind: str, joints: int) -> Trut
     def place(row: int) -> str:
         return f"{index.source}: annotations[{rows[row]}] (image {show(records[row].image_id)})"
 
-    masks, shape, area = [], numbered(frame), floats(records, "area")  # NaN where it is missing
+    masks, shape, area = None, numbered(frame), floats(records, "area")  # NaN where it is missing
     crowd = ignored = floats(records, "iscrowd").nan_to_num_() != 0
     if kind == MASKS:
-        masks = coco_masks.to_masks([record.segmentation or [] for record in records], index.sizes(frame), place)
-        box, own_area = coco_masks.measure(masks)
+        sizes, size = index.sizes(frame)
+        counts = coco_masks.to_counts([record.segmentation or [] for record in records], sizes, place)
+        masks = coco_masks.to_masks(Strings.of(counts), size, place)
+        box, own_area = masks.box, masks.area
         if bare := sum(not record.segmentation for record in records):
             if bare == len(records):
                 raise DataError(f"{index.source}: no annotation has a segmentation. For boxes the benchmark is coco.")

@@ -2,28 +2,24 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from gpueval.datasets.coco import masks as coco_masks
 from gpueval.datasets.coco.records import show
 from gpueval.datasets.predictions import LABELS, SCORES, Field, as_tensor, dict_columns, send
 from gpueval.errors import DataError
-from gpueval.structures.coco import (
-    MASKS,
-    CocoDetections,
-    CocoTruth,
-    Mask,
-    numbered,
-    scored_poses,
-)
+from gpueval.ops.backend import scoring_backend
+from gpueval.ops.groups import expand_ranges, joined
+from gpueval.ops.masks import measure, measure_runs
+from gpueval.ops.run_lengths import decode, encode, find_runs
+from gpueval.structures.coco import MASKS, CocoDetections, CocoTruth, numbered, scored_poses
+from gpueval.structures.masks import Masks, Size, Strings, offsets_of
 from gpueval.structures.tables import Table
 
 _LINE = 256  # bytes; about one mask's counts
+_LINES_AT_ONCE = 1 << 15
 
 
 @dataclass(frozen=True)
@@ -37,13 +33,16 @@ class MaskLines(Table):
 
     def outputs(self, other: "MaskLines") -> dict[str, Tensor]:
         """Each mask by its area and the span of its runs: one other pixel changes all the text after it."""
-        firsts, texts = self.where(self.opens), self.texts()
-        span, area = coco_masks.measure([{"size": [1, 2**31], "counts": text} for text in texts])
+        firsts, runs = self.where(self.opens), decode(self.strings(), "torch")
+        span, area, _ = measure_runs(*runs, torch.ones_like(firsts.frame), backend="torch")
         return {"frame": firsts.frame, "label": firsts.label, "score": firsts.score, "span": span, "area": area}
 
-    def texts(self) -> list[bytes]:
-        parts = np.split(self.text.cpu().numpy(), self.opens.nonzero().squeeze(1).tolist())[1:]
-        return [text.tobytes().rstrip(b"\0") for text in parts]
+    def strings(self) -> Strings:
+        # In parts, since picking characters takes an index of eight bytes for each.
+        parts = [(lines[lines != 0], lines.count_nonzero(1)) for lines in self.text.split(_LINES_AT_ONCE)]
+        text, used = joined(parts)
+        starts = offsets_of(used)
+        return Strings(text, torch.cat([starts[:-1][self.opens], starts[-1:]]))
 
 
 def binary_masks(one: Mapping[str, object], count: int, place: str) -> tuple[Tensor, Tensor]:
@@ -71,6 +70,7 @@ class Outputs:
     kind: str
     joints: int
     device: torch.device
+    backend: str = "auto"
 
     def tabulate(self, dicts: Sequence[object], frames: Sequence[int]) -> CocoDetections | MaskLines:
         places = [f"Frame {show(self.truth.ids[frame])}" for frame in frames]
@@ -80,13 +80,13 @@ class Outputs:
         frame, points, score, label = dict_columns(dicts, fields, frames, places, self.device)
         return scored_poses(frame, label, score, points)
 
-    def _size(self, frame: int) -> tuple[int, int]:
+    def _size(self, frame: int) -> Size:
         assert self.truth.mask_size is not None
         return self.truth.mask_size(frame)
 
     def _mask_lines(self, dicts: Sequence[Any], frames: Sequence[int], places: Sequence[str]) -> MaskLines:
         frame, score, label = dict_columns(dicts, (SCORES, LABELS), frames, places, self.device)
-        texts, broken = [], [frame[:0].bool()]
+        images, broken = [frame.new_zeros(0, 1, 1, dtype=torch.bool)], [frame[:0].bool()]
         for one, own, place in zip(dicts, frames, places, strict=True):
             (masks, has_nan), size = binary_masks(one, len(one["scores"]), place), self._size(own)
             broken.append(send(has_nan, self.device))
@@ -95,22 +95,21 @@ class Outputs:
                     f"{place}: the masks are {list(masks.shape[1:])}, but the annotations give the image the height "
                     f"and width {list(size)}. Pass decode= to resize them, or apply the file's EXIF rotation."
                 )
-            texts += coco_masks.compress(masks)
+            images.append(send(masks, self.device))
         score = score.masked_fill(torch.cat(broken), torch.nan)
-        lines = [-(-len(text) // _LINE) for text in texts]
-        padded = b"".join(text.ljust(count * _LINE, b"\0") for text, count in zip(texts, lines, strict=True))
-        owners = np.repeat(np.arange(len(texts)), lines)
-        columns = (owners, np.diff(owners, prepend=-1) > 0, np.frombuffer(padded, np.uint8).reshape(-1, _LINE).copy())
-        owner, opens, text = (send(torch.from_numpy(column), self.device) for column in columns)
-        return MaskLines(frame[owner], label[owner], score[owner], opens, text)
+        text, offsets = encode(find_runs(images, self.backend))
+        owner, line = expand_ranges(torch.zeros_like(frame), (offsets.diff() + _LINE - 1) // _LINE)
+        spots = (offsets[owner] + line * _LINE)[:, None] + torch.arange(_LINE, device=self.device)
+        lines = text[spots.clamp(max=len(text) - 1)] * (spots < offsets[owner + 1, None])
+        return MaskLines(frame[owner], label[owner], score[owner], line == 0, lines)
 
-    def assemble(self, table: CocoDetections | MaskLines) -> tuple[CocoDetections, list[Mask]]:
+    def assemble(self, table: CocoDetections | MaskLines) -> tuple[CocoDetections, Masks | None]:
         """The detections in a table of whole frames, and their masks if they have any."""
         if isinstance(table, CocoDetections):
-            return table, []
+            return table, None
         firsts = table.opens.nonzero().squeeze(1)
         frame, label, score = (column[firsts] for column in (table.frame, table.label, table.score))
-        sized = zip(map(cache(self._size), frame.tolist()), table.texts(), strict=True)
-        masks = [{"size": list(size), "counts": text} for size, text in sized]
-        box, area = (column.to(self.device) for column in coco_masks.measure(masks))
-        return CocoDetections(frame, label, score, box, area, numbered(frame)), masks
+        frames, places = frame.unique(return_inverse=True)
+        size = frame.new_tensor(list(map(self._size, frames.tolist()))).view(-1, 2)[places]
+        masks = measure(table.strings(), size, scoring_backend(self.backend, self.device, len(frame)))
+        return CocoDetections(frame, label, score, masks.box, masks.area, numbered(frame)), masks

@@ -24,6 +24,7 @@ from gpueval.datasets.predictions import as_tensor
 from gpueval.datasets.split import file_stem, id_advice
 from gpueval.errors import DataError, counted, listing
 from gpueval.files import naming_failures, size_of, write_file
+from gpueval.ops.masks import take
 from gpueval.structures.coco import (
     BOXES,
     KEYPOINTS,
@@ -31,12 +32,12 @@ from gpueval.structures.coco import (
     CocoDetections,
     CocoResults,
     Id,
-    Mask,
     box_area,
     numbered,
     scored_boxes,
     scored_poses,
 )
+from gpueval.structures.masks import Masks, Strings
 
 # A file is parsed in pieces of about this size: their records stay in the cache, and memory does not pile up.
 _PIECE_BYTES = 1 << 18
@@ -100,7 +101,8 @@ class ResultReader:
     def __init__(self, index: Index, kind: str, joints: int) -> None:
         self.index, self.kind, self.joints = index, kind, joints
         self.frames, self.labels = Numbering(index.image_ids), Numbering(index.category_ids)
-        self.source, self.masks, self.warnings = "The results", list[Mask](), list[str]()
+        self.source, self.warnings = "The results", list[str]()
+        self.masks: Masks | None = None
         self.wanted = f"one list of results, each with image_id, category_id, score and {_KEYS[self.kind]}"
         self.listed, wrapped = _FORMS[self.kind]
         self.whole = self.listed | wrapped
@@ -165,17 +167,18 @@ class ResultReader:
         return scored_boxes(frame, label, score, box)
 
     def _from_records(self, pieces: Iterable[Sequence[Any]], trust_area: bool = False) -> CocoDetections:
-        parts, done, boxed = [], 0, False
-        self.masks = []
+        parts, masks, done, boxed = [], list[Masks](), 0, False
         for records in pieces:
             if records and not done:  # as in pycocotools, the first result decides for all
                 boxed = bool(records[0].bbox)
-            parts.append(self._tabulate(records, done, boxed, trust_area))
+            parts.append(self._tabulate(records, done, boxed, trust_area, masks))
             done += len(records)
-        rows = CocoDetections.cat(parts)
+        rows, self.masks = CocoDetections.cat(parts), Masks.cat(masks) if masks else None
         return rows if self.kind == KEYPOINTS else replace(rows, shape=numbered(rows.frame))
 
-    def _tabulate(self, records: Sequence[Any], done: int, boxed: bool, trust_area: bool) -> CocoDetections:
+    def _tabulate(
+        self, records: Sequence[Any], done: int, boxed: bool, trust_area: bool, masks: list[Masks]
+    ) -> CocoDetections:
         def place(row: int) -> str:
             return f"{self.source}: result {done + row} (image {show(records[row].image_id)})"
 
@@ -187,9 +190,10 @@ class ResultReader:
         if self.kind == KEYPOINTS:
             rows = scored_poses(frame, label, score, coco_json.keypoints(records, self.joints, place))
         else:
-            masks = coco_masks.to_masks([record.segmentation for record in records], self.index.sizes(frame), place)
-            rows = CocoDetections(frame, label, score, *coco_masks.measure(masks), frame)
-            self.masks += masks
+            sizes, size = self.index.sizes(frame)
+            counts = coco_masks.to_counts([record.segmentation for record in records], sizes, place)
+            masks.append(own := coco_masks.to_masks(Strings.of(counts), size, place))
+            rows = CocoDetections(frame, label, score, own.box, own.area, frame)
         if trust_area and not (area := floats(records, "area")).isnan().any():
             return replace(rows, area=area)
         if not boxed:
@@ -243,21 +247,21 @@ def _in_pieces(records: Sequence[Any]) -> list[Sequence[Any]]:
 
 def write_results(folder: Path, results: CocoResults, index: Index, kind: str) -> None:
     """With every digit, and no box beside a mask or keypoints, so that the file scores as the rows do."""
-    rows, pieces = results.rows.to("cpu"), []
+    rows, masks, pieces = results.rows.to("cpu"), results.masks and results.masks.to("cpu"), []
     for first in range(0, len(rows), _PIECE_RECORDS):
         part = rows.take(torch.arange(first, min(first + _PIECE_RECORDS, len(rows))))
         images = [index.image_ids[frame] for frame in part.frame.tolist()]
         categories = [results.category_ids[label] for label in part.label.tolist()]
-        columns = zip(images, categories, _shapes(part, results, kind), part.score.tolist(), strict=True)
+        columns = zip(images, categories, _shapes(part, masks, kind), part.score.tolist(), strict=True)
         records = [{"image_id": i, "category_id": c, _KEYS[kind]: shape, "score": s} for i, c, shape, s in columns]
         pieces.append(msgspec.json.encode(records)[1:-1])
     write_file(folder / file_name(kind), b"[%b]" % b",".join(pieces))
 
 
-def _shapes(rows: CocoDetections, results: CocoResults, kind: str) -> Sequence[Sequence[float] | Mapping[str, Any]]:
-    if kind == MASKS:
-        masks = (results.masks[number] for number in rows.shape.tolist())
-        return [mask | {"counts": mask["counts"].decode()} for mask in masks]
+def _shapes(rows: CocoDetections, masks: Masks | None, kind: str) -> Sequence[Sequence[float] | Mapping[str, Any]]:
+    if masks:
+        columns = zip(masks.size[rows.shape].tolist(), take(masks.strings, rows.shape).split(), strict=True)
+        return [{"size": size, "counts": counts.decode()} for size, counts in columns]
     return (rows.box if kind == BOXES else rows.shape.flatten(1)).tolist()
 
 

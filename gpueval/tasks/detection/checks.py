@@ -8,8 +8,8 @@ from typing import cast
 import numpy as np
 import torch
 
-from gpueval.datasets.coco import masks
 from gpueval.datasets.coco.results import CLASS_INDICES, MAP_THEM
+from gpueval.ops.masks import measure, take
 from gpueval.structures.coco import BOXES, KEYPOINTS, MASKS, CocoResults, CocoTruth, Id, box_area
 from gpueval.structures.joints import Skeleton
 from gpueval.structures.scores import Array
@@ -55,7 +55,7 @@ def check_coco(
     if kind == MASKS and len(rows) and not rows.area.any():
         return [*notes, "The masks are empty. A pixel must be above 0.5 to count."]
 
-    def measure(reading: Reading) -> float:
+    def rescore(reading: Reading) -> float:
         own = reading.apply(rows, xywh=True, points="shape" if kind == KEYPOINTS else "")
         return score(replace(results, rows=replace(own, area=box_area(own.box)) if kind == BOXES else own))
 
@@ -71,7 +71,7 @@ def check_coco(
     shapes = {BOXES: readings.box_forms(xywh=not results.gave_corners), KEYPOINTS: [readings.y_first()], MASKS: []}
     others = [*shapes[kind], *_other_ids(results.category_ids, len(truth.categories))]
     joints = sides if kind == KEYPOINTS and rows.shape.shape[1] == len(_MIRRORED) else None
-    misread = Rereading(inputs, "AP", measure, others, frames, kind != MASKS, joints).warnings()
+    misread = Rereading(inputs, "AP", rescore, others, frames, kind != MASKS, joints).warnings()
     if kind == MASKS and not misread:
         misread = _row_major(inputs, results)
     return notes + (misread or missing_classes(inputs)) + check_coverage(inputs, cap)
@@ -85,8 +85,8 @@ def _row_major(inputs: Inputs, results: CocoResults) -> list[str]:
     if (before := sample.fit(Reading())).mean() > NO_FIT:
         return []
     chosen, box = torch.from_numpy(sample.rows).unique(), rows.box.clone()
-    own = (results.masks[number] for number in rows.shape[chosen].tolist())
-    box[chosen] = masks.measure([mask | {"size": mask["size"][::-1]} for mask in own])[0][:, [1, 0, 3, 2]]
+    masks, numbers = results.masks.to("cpu"), rows.shape[chosen]
+    box[chosen] = measure(take(masks.strings, numbers), masks.size[numbers].flip(1), "torch").box[:, [1, 0, 3, 2]]
     after = Sample(replace(inputs, found=replace(rows, box=box)), _MASKED_OBJECTS).fit(Reading())
     if not is_sure(after - before):
         return []

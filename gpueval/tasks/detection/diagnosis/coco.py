@@ -10,12 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gpueval.datasets.coco import masks as coco_masks
+from gpueval.datasets.coco.masks import contours
 from gpueval.ops.groups import chunked_pairs, find_groups
+from gpueval.ops.masks import measure, paired_iou, take
 from gpueval.ops.resampling import resampled_ap, resampled_counts
 from gpueval.report.analysis import Analysis
 from gpueval.report.content import Chart, Picture, Plot, Section, Series, Sheet, Strokes, diamond, rectangle
-from gpueval.structures.coco import KEYPOINTS, MASKS, CocoDetections, CocoObjects, Mask, to_corners
+from gpueval.structures.coco import KEYPOINTS, MASKS, CocoDetections, CocoObjects, to_corners
+from gpueval.structures.masks import Masks, from_saved
 from gpueval.structures.scores import TRUE_POSITIVE
 from gpueval.tasks.detection.diagnosis.errors import Matches
 from gpueval.tasks.detection.diagnosis.sections import DetectorDiagnosis
@@ -132,14 +134,15 @@ class CocoAnalysis(Analysis):
         parts = []
         for targets, rows in chunked_pairs(*find_groups(self.detections.frame, objects.frame)):
             pairs = self.detections.shape[rows], objects.shape[targets]
-            iou = coco_masks.mask_iou(found, truth, crowd, *pairs)
+            iou = paired_iou(found, truth, crowd, *pairs, backend="torch")
             parts.append([column[iou > 0] for column in (*pairs, iou)])
         return ListedOverlaps(*(torch.cat(column) for column in zip(*parts, strict=True)))
 
     @cached_property
-    def _masks(self) -> dict[type, list[Mask]]:
+    def _masks(self) -> dict[type, Masks]:
         sides = {CocoDetections: self.evidence.predicted, CocoObjects: self.evidence.truth}
-        return {kind: coco_masks.unpack(side["masks"]) for kind, side in sides.items() if "masks" in side}
+        saved = {kind: from_saved(side["masks"]) for kind, side in sides.items() if "masks" in side}
+        return {kind: measure(*own, "torch").to(self.device) for kind, own in saved.items()}
 
     @property
     def _overlap_name(self) -> str:
@@ -152,7 +155,8 @@ class CocoAnalysis(Analysis):
         if self.settings.kind == KEYPOINTS:
             return [_skeleton(pose, predicted=isinstance(rows, CocoDetections)) for pose in rows.shape.tolist()]
         if self._masks:
-            return [coco_masks.contours(self._masks[type(rows)][number]) for number in rows.shape.tolist()]
+            masks = self._masks[type(rows)]
+            return list(map(contours, take(masks.strings, rows.shape).split(), masks.size[rows.shape].tolist()))
         return [rectangle(*box) for box in to_corners(rows.box).tolist()]
 
     def _image(self, frame: int) -> str | None:

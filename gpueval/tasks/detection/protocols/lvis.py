@@ -8,11 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpueval.datasets.coco.masks import measure
 from gpueval.datasets.predictions import Batch, send
 from gpueval.errors import OptionError
 from gpueval.ops.groups import find_groups, narrowed, places_in_runs, rank_within
-from gpueval.structures.coco import MASKS, CocoDetections, CocoResults, CocoTruth
+from gpueval.structures.coco import CocoDetections, CocoResults, CocoTruth
 from gpueval.structures.lvis import FREQUENCIES, LvisTruth
 from gpueval.structures.scores import Departure, Layout, Noted, Scores
 from gpueval.structures.tables import Table
@@ -64,8 +63,8 @@ class LvisProtocol(CocoProtocol):
 
         verified = torch.cat([objects.frame * labels + objects.label, keys(truth.negative)])
         rows = capped.where(_among(capped.frame * labels + capped.label, verified))
-        if self.by_class and self.settings.kind == MASKS:  # whatever boxes came with the masks
-            rows = replace(rows, area=send(measure(predictions.masks)[1], rows.device)[rows.shape])
+        if self.by_class and predictions.masks:  # whatever boxes came with the masks
+            rows = replace(rows, area=send(predictions.masks.area, rows.device)[rows.shape])
         rows = rows.where(rows.area > 0)
         # A detection that lies in no size range is ignored unless it matches, which is the rule for these.
         excused = _among(rows.frame * labels + rows.label, keys(truth.not_exhaustive))

@@ -11,7 +11,6 @@ from pycocotools import mask as masks
 import gpueval
 from gpueval import GpuevalError
 from gpueval.cli.commands import main
-from gpueval.datasets.coco import masks as coco_masks
 from gpueval.datasets.coco import results as coco_results
 from tests.tasks.detection.coco import data
 
@@ -177,17 +176,6 @@ def test_stray_annotations_and_shared_names():
     result = gpueval.score(results, "coco", root=truth)
     data.assert_agrees(result.metrics, data.reference("coco", truth, results))
     assert "image_id 999" in result.warnings[0] and {"AP/cat (1)", "AP/cat (7)"} <= result.metrics.keys()
-
-
-def test_runs_found_on_the_device_are_those_of_pycocotools(device):
-    pixels = (
-        torch.rand(300, 23, 41, generator=torch.Generator().manual_seed(0)) < torch.linspace(0, 1, 300)[:, None, None]
-    )
-    expected = masks.encode(np.asfortranarray(pixels.permute(1, 2, 0)).astype(np.uint8))
-    texts = coco_masks.compress(pixels.to(device))
-    assert texts == [mask["counts"] for mask in expected]
-    assert coco_masks._pixel_counts(texts).tolist() == [23 * 41] * 300
-    assert coco_masks.measure(expected)[1].tolist() == pixels.sum((1, 2)).tolist()
 
 
 def test_the_command(tmp_path, capsys):

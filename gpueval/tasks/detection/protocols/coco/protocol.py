@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
-from gpueval.datasets.coco.masks import mask_iou, pack
 from gpueval.datasets.coco.outputs import Outputs
 from gpueval.datasets.coco.records import Numbering, show
 from gpueval.datasets.coco.results import unknown_categories
 from gpueval.datasets.predictions import Batch, require_finite, send
 from gpueval.errors import OptionError, listing
 from gpueval.limits import require_frame_sizes
-from gpueval.structures.coco import BOXES, MASKS, CocoResults, CocoTruth, Id, from_corners, scored_boxes, to_corners
+from gpueval.ops.masks import paired_iou
+from gpueval.structures.coco import BOXES, CocoResults, CocoTruth, Id, from_corners, scored_boxes, to_corners
 from gpueval.structures.evidence import Columns, Evidence
 from gpueval.structures.scores import Departure, Noted, Scores
 from gpueval.structures.tables import AnyTable, Objects, Table
@@ -26,6 +26,8 @@ from gpueval.tasks.detection.protocols.coco.summary import CocoSettings, summary
 from gpueval.tasks.detection.protocols.coco.targets import assemble_batches, tabulate_batch
 from gpueval.tasks.detection.rules import CocoRules
 from gpueval.tasks.labels import Classes, LabelMap
+
+_ROUNDING = 1e-9  # more than the scorer lowers a threshold of 1 by
 
 
 class CocoProtocol(DetectionProtocol[CocoRules]):
@@ -43,8 +45,10 @@ class CocoProtocol(DetectionProtocol[CocoRules]):
         usual = self.settings == CocoSettings.of(type(self.options)(kind=self.options.kind))
         return [] if len(self._chosen(truth)) == len(truth.categories) and usual else [Departure()]
 
-    def reader(self, truth: CocoTruth, device: torch.device) -> Callable[[Sequence[Any], Sequence[int]], Table] | None:
-        return None if self.settings.kind == BOXES else self._outputs(truth, device).tabulate
+    def reader(
+        self, truth: CocoTruth, device: torch.device, backend: str = "auto"
+    ) -> Callable[[Sequence[Any], Sequence[int]], Table] | None:
+        return None if self.settings.kind == BOXES else self._outputs(truth, device, backend).tabulate
 
     def from_model(
         self, truth: CocoTruth, rows: Any, classes: Classes | None, any_label: bool = False
@@ -84,10 +88,12 @@ class CocoProtocol(DetectionProtocol[CocoRules]):
         masks: Overlaps | None = None
         if (listed := predictions.mask_overlaps) is not None:
             masks, predicted["mask_overlaps"] = ListedOverlaps(**listed).lookup(), listed
-        elif self.settings.kind == MASKS:
+        elif predictions.masks is not None and truth.masks is not None:
             crowd = objects.crowd.new_zeros(len(truth.masks)).index_copy_(0, objects.shape, objects.crowd)
-            masks = partial(mask_iou, predictions.masks, truth.masks, crowd)
-            labelled["masks"], predicted["masks"] = pack(truth.masks), pack(predictions.masks)
+            sides = predictions.masks.to(rows.device), truth.masks.to(rows.device)
+            least = self.settings.iou_thresholds[0] - _ROUNDING
+            masks = partial(paired_iou, *sides, crowd, least=least, backend=backend)
+            labelled["masks"], predicted["masks"] = truth.masks.saved(), predictions.masks.saved()
         names = [truth.categories[label] for label in chosen]
         scorer = CocoScorer(self.settings, names, len(truth.ids), masks)
         scores = scorer.score(detections, targets, backend)
@@ -112,8 +118,8 @@ class CocoProtocol(DetectionProtocol[CocoRules]):
             truth, self.objects(truth), predictions, self.settings.kind, self.settings.max_detections[-1], ap
         )
 
-    def _outputs(self, truth: CocoTruth, device: torch.device) -> Outputs:
-        return Outputs(truth, self.settings.kind, len(self.settings.sigmas), device)
+    def _outputs(self, truth: CocoTruth, device: torch.device, backend: str = "auto") -> Outputs:
+        return Outputs(truth, self.settings.kind, len(self.settings.sigmas), device, backend)
 
     def _chosen(self, truth: CocoTruth) -> list[int]:
         if self.options.categories is None:
