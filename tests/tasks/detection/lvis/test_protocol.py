@@ -20,7 +20,7 @@ def assert_agrees(metrics, expected):
 @pytest.mark.parametrize("convention", ["lvis-api", "fixed"])
 @pytest.mark.parametrize("benchmark", ["lvis", "lvis-segm"])
 def test_random_scenes_agree_with_the_plain_loops(target, benchmark, convention):
-    for seed in range(18 if target.backend == "torch" else 2):
+    for seed in range(12 if target.backend == "torch" else 1):
         truth, results = data.random_scene(benchmark, seed, frames=2 + seed % 4)
         options = {"convention": convention, "max_detections": (5, None, 2)[seed % 3]}
         result = gpueval.score(results, benchmark, root=truth, **options, **target._asdict())

@@ -23,7 +23,7 @@ from gpueval.tasks.detection.protocols.coco.matching import SIZE_RANGES, Matches
 from gpueval.tasks.detection.protocols.coco.summary import RECALL_LEVELS, CocoSettings, summarize
 
 _CPU_ROWS = 1 << 18
-_HIGHEST_THRESHOLD = 1 - 1e-10  # so that rounding cannot fail a perfect overlap
+HIGHEST_THRESHOLD = 1 - 1e-10  # so that rounding cannot fail a perfect overlap
 
 
 class _Constants(NamedTuple):
@@ -84,14 +84,14 @@ class CocoScorer:
 
     def _constants(self, device: torch.device) -> _Constants:
         own = self.settings
-        thresholds, variances = np.minimum(own.iou_thresholds, _HIGHEST_THRESHOLD), np.square(np.array(own.sigmas) * 2)
+        thresholds, variances = np.minimum(own.iou_thresholds, HIGHEST_THRESHOLD), np.square(np.array(own.sigmas) * 2)
         tables = thresholds, list(SIZE_RANGES.values()), variances, RECALL_LEVELS, own.max_detections[:-1]
         return _Constants(*upload(device, *tables))
 
     def _match(
         self, detections: CocoDetections, objects: CocoObjects, constants: _Constants, backend: str
     ) -> Iterator[Matches]:
-        cap, least = self.settings.max_detections[-1], min(self.settings.iou_thresholds[0], _HIGHEST_THRESHOLD)
+        cap, least = self.settings.max_detections[-1], min(self.settings.iou_thresholds[0], HIGHEST_THRESHOLD)
         overlaps, counts = self.overlaps(detections, objects, backend, constants), (self.frames, len(self.categories))
         pairs = find_candidates(detections, objects, *counts, cap, least, constants.sizes, overlaps)
         return (match(pairs, objects.crowd, own, backend) for own in constants.thresholds.split(MOST_THRESHOLDS))

@@ -47,7 +47,7 @@ class Metric(NamedTuple):
     threshold: float | None = None  # None: the mean over all
 
 
-def _metrics(settings: CocoSettings) -> list[Metric]:
+def metrics_of(settings: CocoSettings) -> list[Metric]:
     """In the order of pycocotools' `stats`."""
     cap, keypoints = settings.max_detections[-1], settings.kind == KEYPOINTS
 
@@ -75,7 +75,7 @@ def summarize(settings: CocoSettings, categories: Sequence[str], precision: Arra
         values = (ap if metric.name.startswith("AP") else recall)[row]
         return _mean(values if metric.threshold is None else values[abs(thresholds - metric.threshold) < 1e-9])
 
-    columns = {metric.name: by_category(metric) for metric in _metrics(settings)}
+    columns = {metric.name: by_category(metric) for metric in metrics_of(settings)}
     metrics = {name: mean_of_defined(values) for name, values in columns.items()}
     for stem in ("AP", "AP50"):
         metrics |= {f"{stem}/{name}": value for name, value in zip(categories, columns[stem].tolist(), strict=True)}
@@ -109,7 +109,7 @@ def _curve(thresholds: Array, precision: Array) -> Curve:
 
 def summary_text(settings: CocoSettings, metrics: Mapping[str, float]) -> str:
     """The lines that pycocotools prints, for the scripts that parse them."""
-    return "\n".join(summary_line(own, settings.iou_thresholds, metrics[own.name]) for own in _metrics(settings))
+    return "\n".join(summary_line(own, settings.iou_thresholds, metrics[own.name]) for own in metrics_of(settings))
 
 
 def summary_line(metric: Metric, thresholds: Sequence[float], value: float, more: str = "") -> str:
