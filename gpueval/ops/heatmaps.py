@@ -1,4 +1,4 @@
-"""From heatmaps to keypoints."""
+"""From heatmaps, or SimCC's vectors, to keypoints."""
 
 import math
 
@@ -38,6 +38,17 @@ def decode_heatmaps(
     cells = (width - 1, height - 1) if method == "udp" else (width, height)
     scale = constants(points, input_size[0] / cells[0], input_size[1] / cells[1])
     return (points * scale).view(people, joints, 2), scores.view(people, joints)
+
+
+def decode_simcc(across: Tensor, down: Tensor, input_size: tuple[float, float]) -> tuple[Tensor, Tensor]:
+    """As `decode_heatmaps`, from SimCC's [N, K, X] and [N, K, Y] vectors, whose bins divide the input evenly.
+
+    The score is the lower of the two maxima. Where that is not positive, the joint is at bin (-1, -1).
+    """
+    (x_score, x), (y_score, y) = across.max(2), down.max(2)
+    scores = torch.minimum(x_score, y_score)
+    bins = torch.where((scores > 0)[..., None], torch.stack([x, y], 2).float(), -1.0)
+    return bins * constants(bins, input_size[0] / across.shape[2], input_size[1] / down.shape[2]), scores
 
 
 def _examples(generator: torch.Generator) -> Examples:

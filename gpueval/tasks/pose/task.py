@@ -13,21 +13,17 @@ from gpueval.datasets.posetrack.outputs import Candidates, box_around, from_pose
 from gpueval.datasets.posetrack.results import read_boxes, require_distinct_tracks
 from gpueval.datasets.posetrack.split import PoseTrackSplit
 from gpueval.datasets.split import pair_frames
-from gpueval.engine.building import load_model
-from gpueval.engine.models import borrowed, modules_in, require_unsharded, unwrap
 from gpueval.engine.session import Session
-from gpueval.errors import OptionError
 from gpueval.structures.joints import Skeleton
 from gpueval.structures.poses import People, Poses
-from gpueval.structures.scores import Departure, Noted
+from gpueval.structures.scores import Noted
 from gpueval.structures.tables import Detections
 from gpueval.tasks.base import Task
 from gpueval.tasks.detection.adapters.base import Detector
-from gpueval.tasks.detection.options import Detection
-from gpueval.tasks.detection.running import DetectionRun
 from gpueval.tasks.labels import Classes, refuse_classes
-from gpueval.tasks.pose.adapters.top_down import TopDown
+from gpueval.tasks.pose.adapters import find_adapter, refuse_top_down
 from gpueval.tasks.pose.options import Pose
+from gpueval.tasks.pose.people import GROUND_TRUTH, TopDownRun, detect_people, require_detector_for
 from gpueval.tasks.pose.protocols.posetrack.protocol import PoseTrackProtocol
 from gpueval.tasks.pose.running import PoseRun
 
@@ -48,10 +44,9 @@ class PoseTask(Task[Pose, PoseTrackProtocol]):
 
     def run(self, split: PoseTrackSplit, model: Any, classes: Classes | None, session: Session) -> Noted[Poses]:
         own, data, pairing = self.options, split.data, split.pairing()
-        if classes is not None and own.detector is None:
-            raise OptionError("classes names the labels of detector=, and there is none. Did you mean joints?")
+        require_detector_for(classes, own)
         sequences = [[frame for frame in data.frames_of(one) if frame < split.scored] for one in pairing.needed]
-        frames, boxes, uses_truth = list(chain(*sequences)), None, own.person_boxes == "ground-truth"
+        frames, boxes, uses_truth = list(chain(*sequences)), None, own.person_boxes == GROUND_TRUTH
         if (path := own.person_boxes) is not None:
             boxes = _true_boxes(data.truth.people) if uses_truth else read_boxes(Path(path).expanduser(), pairing)
             boxes = boxes.where(torch.isin(boxes.frame, boxes.frame.new_tensor(frames)))
@@ -62,34 +57,30 @@ class PoseTask(Task[Pose, PoseTrackProtocol]):
         paths = split.input_files()["images"]
         require_images([paths[f] for f in frames], "Running a model needs the folder `images` beside `posetrack_data`.")
         run = PoseRun(session, own, paths, data.truth.names, sequences)
-        if own.is_top_down:
-            boxes = self._detect(run, frames, classes) if boxes is None else boxes.to(session.device)
-            boxes = boxes if own.box_threshold is None else boxes.where(boxes.score >= own.box_threshold)
-            people = run.top_down(TopDown(model, _skeleton(split), own, session.backend), boxes)
-        else:
+        if not own.is_top_down:
+            refuse_top_down(model, own)
             people = run.whole_frames(Detector(model, own), _skeleton(split))
-        notes = pairing.warnings() + [Departure.because("The person boxes are the ground truth's")] * uses_truth
-        details = {"adapter": "top-down", "person_boxes": str(path or "detector")} if own.is_top_down else {}
-        return _scored(split, "The model's output", people).adding(*notes, **{"adapter": "whole-frame"} | details)
-
-    def _detect(self, run: PoseRun, frames: list[int], classes: Classes | None) -> Detections:
-        given = self.options.detector
-        detector = unwrap(load_model(given) if isinstance(given, str) else given)
-        require_unsharded(modules_in(detector))
-        paths, names = [run.paths[frame] for frame in frames], [run.names[frame] for frame in frames]
-        with borrowed(detector, run.session.device):
-            boxes = DetectionRun(run.session, Detection(), paths, names).boxes(detector, classes, ["person"]).value
-        return replace(boxes, frame=boxes.frame.new_tensor(frames)[boxes.frame])
+            return _scored(split, "The model's output", people).adding(*pairing.warnings(), adapter="whole-frame")
+        kind = find_adapter(model, own)
+        named = None if split.skeleton else kind.own_joints(model)
+        adapter = kind(model, _skeleton(split, named), own, session.backend)
+        if boxes is None:
+            boxes = detect_people(session, own, [paths[f] for f in frames], [run.names[f] for f in frames], classes)
+            boxes = replace(boxes, frame=boxes.frame.new_tensor(frames)[boxes.frame])
+        top_down = TopDownRun(session, adapter, paths, run.names, boxes)
+        poses = _scored(split, "The model's output", run.top_down(top_down), named)
+        return poses.adding(*pairing.warnings()).then(top_down.noted)
 
 
-def _skeleton(split: PoseTrackSplit) -> Skeleton:
-    return split.skeleton or Skeleton.named("coco")
+def _skeleton(split: PoseTrackSplit, named: Skeleton | None = None) -> Skeleton:
+    """What `joints` says, or else the names that the model carries, or else COCO's."""
+    return split.skeleton or Skeleton.named("coco" if named is None else named.names)
 
 
-def _scored(split: PoseTrackSplit, source: str, people: Candidates) -> Noted[Poses]:
-    poses = people.scored(_skeleton(split))
+def _scored(split: PoseTrackSplit, source: str, people: Candidates, named: Skeleton | None = None) -> Noted[Poses]:
+    poses = people.scored(skeleton := _skeleton(split, named))
     require_distinct_tracks(poses, Listing(source, list(split.data.truth.names), split.data.ids))
-    return Noted(poses, [] if split.skeleton else _skeleton(split).doubts(people.points))
+    return Noted(poses, [] if split.skeleton or named else skeleton.doubts(people.points))
 
 
 def _true_boxes(people: People) -> Detections:

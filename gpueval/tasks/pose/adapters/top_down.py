@@ -1,39 +1,52 @@
-"""Top-down pose networks: crops of people go in, and heatmaps come out."""
+"""Bare top-down networks: crops of people go in, and heatmaps or SimCC's vectors come out."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import grid_sample
 
+from gpueval.datasets.images import Image
 from gpueval.default_device import as_users
 from gpueval.engine.models import input_dtype
-from gpueval.errors import ModelError
+from gpueval.errors import ModelError, OptionError
 from gpueval.ops.arguments import constants
-from gpueval.ops.heatmaps import decode_heatmaps
+from gpueval.ops.heatmaps import decode_heatmaps, decode_simcc
 from gpueval.structures.joints import Skeleton
+from gpueval.structures.scores import Floats
 from gpueval.tasks.detection.adapters.base import describe
-from gpueval.tasks.pose.options import Pose
+from gpueval.tasks.pose.adapters.base import OTHER_JOINTS, PoseAdapter, flip_back
+from gpueval.tasks.pose.options import TOP_DOWN_DEFAULTS, PoseModel
 
-_PADDING = 1.25
 _MEANS, _DEVIATIONS = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
-@dataclass(frozen=True)
-class TopDown:
-    model: Any
-    skeleton: Skeleton
-    options: Pose
-    backend: str
+def _whole_frame(image: Image, boxes: Floats) -> Tensor:
+    return torch.from_numpy(image)
 
-    def windows(self, boxes: Tensor) -> Tensor:
-        """Left, top, width, height of each padded box, widened to the shape of a crop."""
-        shape = constants(boxes, *self.options.crop_size)
-        sides = (boxes[:, 2:] - boxes[:, :2]).clamp(min=1) * _PADDING
-        sides = (sides / shape).amax(1, keepdim=True) * shape
-        return torch.cat([(boxes[:, :2] + boxes[:, 2:] - sides) / 2, sides], 1)
+
+class TopDown(PoseAdapter):
+    """Crops and decodes on the device."""
+
+    name = "top-down"
+
+    def __init__(self, model: Any, skeleton: Skeleton, options: PoseModel, backend: str) -> None:
+        super().__init__(model, skeleton, options, backend)
+        self.cut, self.fits_simcc = _whole_frame, options.heatmap_decoding in (None, "argmax")
+        self.settle(**TOP_DOWN_DEFAULTS)
+        self.size, self.decoding = self.settings["crop_size"], self.settings["heatmap_decoding"]
+        self.mirrored = self.mirrored_joints() if self.options.flip_test else []
+
+    @staticmethod
+    def recognises(model: Any, options: PoseModel) -> bool:
+        return True
+
+    def preprocess(self, samples: Sequence[Tensor], spans: Sequence[slice], boxes: Tensor) -> list[Any]:
+        return self.prepare(self.crop(samples, [span.stop - span.start for span in spans], self.windows(boxes)))
+
+    def decode(self, output: list[list[Tensor]], boxes: Tensor) -> Tensor:
+        return self.locate(output, self.windows(boxes))
 
     def crop(self, frames: Sequence[Tensor], counts: Sequence[int], windows: Tensor) -> Tensor:
         """RGB crops [N, 3, H, W] in 0..1, bilinear, and black beyond the border.
@@ -52,9 +65,9 @@ class TopDown:
 
     def _grid(self, windows: Tensor, frame_shape: Sequence[int]) -> Tensor:
         axes = []
-        for axis, size in enumerate(self.options.crop_size):
+        for axis, size in enumerate(self.size):
             # UDP puts the last pixel on the window's far edge; the classic warp stops one pixel short.
-            cells = size - (self.options.heatmap_decoding == "udp")
+            cells = size - (self.decoding == "udp")
             steps = torch.arange(size, dtype=windows.dtype, device=windows.device) / cells
             places = windows[:, axis, None] + windows[:, axis + 2, None] * steps
             axes.append(((2 * places + 1) / frame_shape[1 - axis] - 1).float())
@@ -69,31 +82,48 @@ class TopDown:
         views = [crops, crops.flip(3)] if self.options.flip_test else [crops]
         return views if preprocess is None else list(map(preprocess, views))
 
-    def forward(self, inputs: list[Any], people: int) -> list[Tensor]:
+    def forward(self, inputs: list[Any], people: int) -> list[list[Tensor]]:
         # Copied at once, because a model that replays a CUDA graph overwrites its output in the next call.
         outputs = (self.model(**own) if isinstance(own, Mapping) else self.model(own) for own in inputs)
-        return [self._heatmaps(output, people).to(torch.float32, copy=True) for output in outputs]
+        return [[part.to(torch.float32, copy=True) for part in self._parts(output, people)] for output in outputs]
 
-    def locate(self, heatmaps: list[Tensor], windows: Tensor) -> Tensor:
-        """[N, slots, 3] rows of x, y and score, in the frame's pixels."""
-        maps = heatmaps[0].to(windows.device)
-        if self.options.flip_test:
-            mirrored = torch.stack([heatmaps[1][:, slot] for slot in self.skeleton.mirrored], 1).flip(3)
-            if self.options.heatmap_decoding != "udp":
-                mirrored = torch.cat([mirrored[..., :1], mirrored[..., :-1]], 3)
-            maps = (maps + mirrored.to(windows.device)) / 2
-        width, height = self.options.crop_size
-        points, scores = decode_heatmaps(maps, (width, height), self.options.heatmap_decoding, backend=self.backend)
-        places = windows[:, None, :2] + points / constants(windows, width, height) * windows[:, None, 2:]
+    def locate(self, outputs: list[list[Tensor]], windows: Tensor) -> Tensor:
+        parts, *flipped = ([part.to(windows.device) for part in output] for output in outputs)
+        if flipped:
+            others = [flip_back(part, self.mirrored, along_x=not place) for place, part in enumerate(flipped[0])]
+            if len(parts) == 1 and self.decoding != "udp":
+                others = [torch.cat([others[0][..., :1], others[0][..., :-1]], 3)]
+            parts = [(part + other) / 2 for part, other in zip(parts, others, strict=True)]
+        if len(parts) == 1:
+            points, scores = decode_heatmaps(parts[0], self.size, self.decoding, backend=self.backend)
+        else:
+            points, scores = decode_simcc(parts[0], parts[1], self.size)
+        places = windows[:, None, :2] + points / constants(windows, *self.size) * windows[:, None, 2:]
         return torch.cat([places, scores[..., None].double()], 2)
 
-    def _heatmaps(self, output: object, people: int) -> Tensor:
+    def _parts(self, output: object, people: int) -> Sequence[Tensor]:
+        """The heatmaps, or the vectors for x and for y."""
         decode = as_users(self.options.decode)
-        maps = getattr(output, "heatmaps", output) if decode is None else decode(output)
-        slots = len(self.skeleton.names)
-        if not isinstance(maps, Tensor) or maps.ndim != 4 or maps.shape[:2] != (people, slots):
+        given: Any = getattr(output, "heatmaps", output) if decode is None else decode(output)
+        is_pair, slots = isinstance(given, list | tuple) and len(given) == 2, len(self.skeleton.names)
+        parts = list(given) if is_pair else [given]
+        if not all(isinstance(own, Tensor) and own.shape[: -1 if is_pair else -2] == (people, slots) for own in parts):
             raise ModelError(
-                f"Expected heatmaps of shape [{people}, {slots}, H, W], but got {describe(maps)}. "
-                "Pass joints= (--joints) for other joints, or decode= to pick the heatmaps from the model's output."
+                f"Expected heatmaps of shape [{people}, {slots}, H, W], or SimCC's pair [{people}, {slots}, X] and "
+                f"[{people}, {slots}, Y], but got {' and '.join(map(describe, parts))}. Pass decode= to pick them from "
+                f"the model's output. {OTHER_JOINTS}"
             )
-        return maps
+        if is_pair:
+            self._require_simcc(parts[0].shape[2], parts[1].shape[2])
+        return parts
+
+    def _require_simcc(self, across: int, down: int) -> None:
+        width, height = self.size
+        if not self.fits_simcc:
+            raise OptionError("heatmap_decoding is for heatmaps, and the model gives SimCC's vectors. Leave it out.")
+        if abs(across * height - down * width) >= max(width, height):  # more than rounding to whole bins explains
+            raise ModelError(
+                f"SimCC's vectors have {across} and {down} bins, which is not the shape of a {width}x{height} crop. "
+                "The one for x comes first. Pass decode= to swap them, or crop_size= (--crop-size)."
+            )
+        self.settings["heatmap_decoding"] = None
