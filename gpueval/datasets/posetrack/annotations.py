@@ -66,6 +66,10 @@ def find_annotations(root: PathLike | None, year: str, split: str | None) -> tup
 @matlab.one_reader()
 def read_split(folder: Path, files: dict[str, Path]) -> Sequences:
     parts = [_checked(read_pose_file(path, is_truth=True)) for path in files.values()]
+    return join_sequences(folder, list(files), parts)
+
+
+def join_sequences(folder: Path, sequences: list[str], parts: list[PoseFile]) -> Sequences:
     sizes = [len(part.listing.names) for part in parts]
     offsets = [0, *accumulate(sizes)]
     people = join([replace(p.people, frame=p.people.frame + first) for p, first in zip(parts, offsets, strict=False)])
@@ -80,12 +84,12 @@ def read_split(folder: Path, files: dict[str, Path]) -> Sequences:
 
     labels = [
         part.listing.names[frame] or f"{part.listing.label(frame)} of {name}"
-        for name, part in zip(files, parts, strict=True)
+        for name, part in zip(sequences, parts, strict=True)
         for frame in range(len(part.listing.names))
     ]
     truth = Truth(labels, frames, people, *_flat_polygons(list(chain.from_iterable(by_frame))))
     names, ids = [n for part in parts for n in part.listing.names], [i for part in parts for i in part.listing.ids]
-    return Sequences(folder, list(files), offsets, names, ids, truth)
+    return Sequences(folder, sequences, offsets, names, ids, truth)
 
 
 def image_paths(folder: Path, names: Sequence[str]) -> list[Path]:

@@ -66,8 +66,9 @@ def read_pose_file(path: Path, skeleton: Skeleton | None = None, is_truth: bool 
     return _tabulate(content, str(path), skeleton)
 
 
-def as_pose_file(content: object, skeleton: Skeleton | None) -> PoseFile:
-    return _tabulate(convert(content, _CONTENT, "The predictions", _WANTED), "The predictions", skeleton)
+@schema.collector_paused()
+def as_pose_file(content: object, skeleton: Skeleton | None, source: str = "The predictions") -> PoseFile:
+    return _tabulate(convert(content, _CONTENT, source, _WANTED), source, skeleton)
 
 
 def join(parts: Sequence[AnyTable]) -> AnyTable:

@@ -91,11 +91,16 @@ def write_results(folder: Path, poses: Poses, split: Sequences, sequences: Itera
         write_file(folder / f"{split.sequences[sequence]}.json", msgspec.json.encode(_MARK | content))
 
 
+def annorect(pose: list[list[float]], track: int | None) -> Json:
+    """One person in the form of 2017, from their 15 rows of x, y and score."""
+    joints = [{"id": [j], "x": [x], "y": [y], "score": [score]} for j, (x, y, score) in enumerate(pose) if x == x]
+    return {"annopoints": [{"point": joints}]} | ({} if track is None else {"track_id": [track]})
+
+
 def _annolist(split: Sequences, frames: range, frame: list[int], tracks: list[int | None], points: Array) -> Json:
     rects: dict[int, list[object]] = {own: [] for own in frames}
     for own, track, pose in zip(frame, tracks, points.tolist(), strict=True):
-        joints = [{"id": [j], "x": [x], "y": [y], "score": [score]} for j, (x, y, score) in enumerate(pose) if x == x]
-        rects[own].append({"annopoints": [{"point": joints}]} | ({} if track is None else {"track_id": [track]}))
+        rects[own].append(annorect(pose, track))
     return {"annolist": [{"image": [{"name": split.names[own]}], "annorect": rects[own]} for own in frames]}
 
 

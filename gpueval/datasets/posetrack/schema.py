@@ -105,9 +105,14 @@ def collector_paused() -> Iterator[None]:
 
 def parse_file(path: Path, kind: object, wanted: str) -> Any:
     if path.suffix.lower() == ".mat":
-        annolist = matlab.read_variable(path, "annolist")
-        return convert({} if annolist is None else {"annolist": _plain(annolist)}, kind, str(path), wanted)
+        return convert(read_matlab(path), kind, str(path), wanted)
     return read_json(path, kind, wanted)
+
+
+def read_matlab(path: Path) -> dict[str, Any]:
+    """What the JSON form of a 2017 file holds."""
+    annolist = matlab.read_variable(path, "annolist")
+    return {} if annolist is None else {"annolist": _plain(annolist)}
 
 
 def _plain(array: Any) -> Any:
