@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 import torch
@@ -96,6 +96,44 @@ class _ResNet50(nn.Module):
         return [levels[number] for number in self.used_layers]
 
 
+class _InvertedResidual(nn.Module):
+    def __init__(self, inputs: int, outputs: int, expansion: int, stride: int, dilation: int) -> None:
+        super().__init__()
+        width, padding = inputs * expansion, dilation if stride == 1 else 0
+        depthwise = _normed(width, width, 3, False, stride=stride, padding=padding, dilation=dilation, groups=width)
+        self.conv = nn.Sequential(
+            *_normed(inputs, width, 1), nn.ReLU6(True), *depthwise, nn.ReLU6(True), *_normed(width, outputs, 1)
+        )
+        self.has_shortcut = stride == 1 and inputs == outputs
+
+    def forward(self, features: Tensor) -> Tensor:
+        branch: Tensor = self.conv(features)
+        return branch + features if self.has_shortcut else branch
+
+
+class _MobileNetV2(nn.ModuleDict):
+    """With stride 8, like the ResNet. Checkpoints hold all eight stages, whichever are used."""
+
+    def __init__(self, width_mult: float = 1, used_layers: Sequence[int] = (3, 5, 7)) -> None:
+        if not used_layers or not set(used_layers) <= set(range(8)):
+            raise ValueError("used_layers must be among 0 to 7")
+        widths = [int(width * width_mult) for width in (32, 16, 24, 32, 64, 96, 160, 320)]
+        strides, dilations = (1, 2, 2, 1, 1, 1, 1), ([1], [1, 1], [1, 1, 1], [1, 2, 2, 2], [2, 2, 2], [2, 4, 4], [4])
+        stages = [nn.Sequential(*_normed(3, widths[0], 3, stride=2), nn.ReLU6(True))]
+        for number, (stride, (first, *rest)) in enumerate(zip(strides, dilations, strict=True)):
+            inputs, width = widths[number : number + 2]
+            opening = _InvertedResidual(inputs, width, 6 if number else 1, stride, first)
+            stages.append(nn.Sequential(opening, *(_InvertedResidual(width, width, 6, 1, own) for own in rest)))
+        super().__init__(_named("layer", stages, 0))
+        self.used_layers = list(used_layers)
+
+    def forward(self, images: Tensor) -> Features:
+        levels = [images]
+        for stage in islice(self.values(), max(self.used_layers) + 1):
+            levels.append(stage(levels[-1]))
+        return [levels[number + 1] for number in self.used_layers]
+
+
 class _Narrowing(nn.Module):
     def __init__(self, inputs: int, outputs: int, centre: int) -> None:
         super().__init__()
@@ -161,7 +199,12 @@ def _blend(levels: Tensor, weights: Tensor | None) -> Tensor:
     return levels.mean(0) if weights is None else (levels * weights.softmax(0).view(-1, 1, 1, 1, 1)).sum(0)
 
 
-_BACKBONES: _Builders = {"alexnetlegacy": _legacy_alexnet, "alexnet": _alexnet, "resnet50": _ResNet50}
+_BACKBONES: _Builders = {
+    "alexnetlegacy": _legacy_alexnet,
+    "alexnet": _alexnet,
+    "resnet50": _ResNet50,
+    "mobilenetv2": _MobileNetV2,
+}
 
 
 class SiamRPN(nn.Module):
