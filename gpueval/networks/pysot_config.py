@@ -1,5 +1,6 @@
 """pysot's YAML configuration, with its defaults."""
 
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -64,6 +65,17 @@ class PysotConfig(msgspec.Struct, rename="upper"):
     adjust: Adjust = msgspec.field(default_factory=Adjust)
     rpn: Part = msgspec.field(default_factory=Part)
     mask: Mask = msgspec.field(default_factory=Mask)
+
+
+def config_of(network: object) -> PysotConfig | None:
+    """What `load_model` left on the network, or the global `cfg` from which pysot's ModelBuilder was built."""
+    if is_from_pysot(network) and (module := sys.modules.get("pysot.core.config")):
+        return read_config(module.cfg)
+    return getattr(network, TRACKER_CONFIG, None)
+
+
+def is_from_pysot(model: object) -> bool:
+    return any(kind.__module__.startswith("pysot.") for kind in type(model).__mro__)
 
 
 def read_config(source: Mapping[str, Any] | PathLike) -> PysotConfig:

@@ -1,6 +1,7 @@
 """The tables of single-object tracking. Frames are numbered through all sequences."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -11,6 +12,8 @@ TAGS = ("camera_motion", "illum_change", "motion_change", "size_change", "occlus
 
 # What a row holds: one of VOT's three markers, or a region of this many numbers.
 SKIPPED, STARTED, FAILED, BOX, POLYGON = 0, 1, 2, 4, 8
+
+STAGES = ("loading", "preprocessing", "model", "postprocessing")
 
 _STEADY_ROWS = 30
 
@@ -52,6 +55,20 @@ class Tracks(Regions):
     def first_rows(self) -> Tensor:
         """For each row, the row at which its run begins."""
         return torch.searchsorted(self.run, self.run)
+
+
+@dataclass(frozen=True)
+class TimedTracks(Tracks):
+    """With what only running the tracker can tell."""
+
+    stages: Tensor  # float32 [N, 4]: the seconds in each of STAGES, NaN where unknown
+    facts: dict[str, object]  # JSON values for the evidence, and no column
+
+    def columns(self) -> dict[str, Tensor]:
+        return {name: column for name, column in vars(self).items() if name != "facts"}
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "TimedTracks":
+        return replace(self, facts=self.facts, **{name: change(column) for name, column in self.columns().items()})
 
 
 @dataclass(frozen=True)

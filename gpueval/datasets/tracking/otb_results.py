@@ -143,9 +143,20 @@ def write_results(
             _write_pass(folder / "got10k", _GOT10K_NAMES.get(video.name, video.name), rows, seconds)
 
 
+def write_for_pytracking(folder: Path, videos: Sequence[Video], runs: Sequence[Sequence[tuple[Rows, Seconds]]]) -> None:
+    """Whole pixels, under pytracking's names. Its analysis scores boxes as they are written."""
+    for video, [(rows, _)] in zip(videos, runs, strict=True):
+        write_file(_pytracking_file(folder, video), Rows(rows.kind, np.trunc(rows.region)).text())
+
+
 def file_names(folder: Path, videos: Sequence[Video], protocol: str) -> list[Path]:
     forms = ("{}.txt", "times/{}_time.txt") if protocol == "ope" else ("{}.json",)
-    return [folder / form.format(video.name) for video in videos for form in forms]
+    own = [folder / form.format(video.name) for video in videos for form in forms]
+    return own + [_pytracking_file(folder, video) for video in videos if protocol == "ope"]
+
+
+def _pytracking_file(folder: Path, video: Video) -> Path:
+    return folder / "pytracking" / f"{video.name.replace('-', '_') if video.name in TARGETS else video.name}.txt"
 
 
 def _write_pass(folder: Path, name: str, rows: Rows, seconds: Seconds) -> None:

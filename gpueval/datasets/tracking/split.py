@@ -18,14 +18,16 @@ from gpueval.datasets.tracking.otb import read_otb
 from gpueval.datasets.tracking.otb_catalogue import TARGETS
 from gpueval.datasets.tracking.otb_starts import SHIFTS, TRE_RUNS, check_starts
 from gpueval.datasets.tracking.rows import BOXES, SHAPES_OR_MARKERS, Rows, rows_from
-from gpueval.datasets.tracking.videos import Video, as_targets, as_tracks, entries, split_tracks
+from gpueval.datasets.tracking.videos import Video, as_targets, as_tracks, entries, split_tracks, stages_text
 from gpueval.datasets.tracking.vot_results import checked_run, follows_restarts
 from gpueval.errors import DataError, listing, require_choice
+from gpueval.files import write_file
 from gpueval.options import Settings
 from gpueval.structures.scores import Departure, Noted
-from gpueval.structures.tracks import TAGS, Tracks, VideoTruth
+from gpueval.structures.tracks import TAGS, TimedTracks, Tracks, VideoTruth
 
 _RUN_COUNTS = {"ope": 1, "tre": TRE_RUNS, "sre": len(SHIFTS)}
+_STAGES_FILE = "stage_times.csv"
 
 
 class VideoSplit(Split[Tracks]):
@@ -48,6 +50,10 @@ class VideoSplit(Split[Tracks]):
         source = Path(given).expanduser() if isinstance(given, str | os.PathLike) else given
         return self.read_runs(source).map(partial(as_tracks, self.videos))
 
+    def write_stages(self, folder: Path, predictions: Tracks) -> None:
+        if isinstance(predictions, TimedTracks):
+            write_file(folder / _STAGES_FILE, stages_text(self.videos, predictions))
+
     def input_files(self) -> dict[str, list[Path]]:
         return {"images": [path for video in self.videos for path in video.frames()]}
 
@@ -66,9 +72,9 @@ class VideoSplit(Split[Tracks]):
 class OtbSplit(VideoSplit):
     name = "test"
 
-    def __init__(self, options: VideoFormat, settings: Settings, experiment: str) -> None:
+    def __init__(self, options: VideoFormat, settings: Settings, experiment: str, for_pytracking: bool) -> None:
         super().__init__(read_otb, options, settings)
-        self.experiment = experiment
+        self.experiment, self.for_pytracking = experiment, for_pytracking
         for name in sorted({attribute for video in self.videos for attribute in video.attributes}):
             self.truth.attributes[name] = [n for n, video in enumerate(self.videos) if name in video.attributes]
         official = {name: target.frames for name, target in TARGETS.items() if options.edition in target.benchmarks}
@@ -102,11 +108,14 @@ class OtbSplit(VideoSplit):
         return [Departure.because(f"{video.name} has {len(runs)} runs and not {wanted}")]
 
     def write(self, folder: Path, predictions: Tracks) -> list[str]:
-        otb_results.write_results(folder, self.videos, split_tracks(self.videos, predictions), self.experiment)
+        otb_results.write_results(folder, self.videos, runs := split_tracks(self.videos, predictions), self.experiment)
+        if self.for_pytracking:
+            otb_results.write_for_pytracking(folder, self.videos, runs)
+        self.write_stages(folder, predictions)
         return []
 
     def result_files(self, folder: Path) -> list[Path]:
-        return otb_results.file_names(folder, self.videos, self.experiment)
+        return [*otb_results.file_names(folder, self.videos, self.experiment), folder / _STAGES_FILE]
 
     def other_results(self, folder: Path) -> list[str]:
         others = set(map(name_key, TARGETS)) - set(map(name_key, self.ids))
@@ -141,10 +150,12 @@ class VotSplit(VideoSplit):
 
     def write(self, folder: Path, predictions: Tracks) -> list[str]:
         vot_results.write_results(folder, self.videos, split_tracks(self.videos, predictions))
+        self.write_stages(folder, predictions)
         return []
 
     def result_files(self, folder: Path) -> list[Path]:
-        return [path for name in self.ids for path in vot_results.files_of(folder / "baseline" / name)]
+        runs = (path for name in self.ids for path in vot_results.files_of(folder / "baseline" / name))
+        return [*runs, folder / _STAGES_FILE]
 
     def other_results(self, folder: Path) -> list[str]:
         return [entry.name for entry in entries(folder / "baseline") if entry.name not in self.ids]

@@ -15,7 +15,7 @@ from gpueval.datasets.tracking.rows import Rows
 from gpueval.errors import DataError
 from gpueval.files import PathLike, naming_failures
 from gpueval.structures.scores import Array
-from gpueval.structures.tracks import Targets, Tracks
+from gpueval.structures.tracks import STAGES, Targets, TimedTracks, Tracks
 
 Seconds = NDArray[np.float64]
 
@@ -133,6 +133,22 @@ def split_tracks(videos: Sequence[Video], tracks: Tracks) -> list[list[tuple[Row
 def times_text(runs: Sequence[Seconds]) -> str:
     """A line for each frame, and a column for each run."""
     return "".join(",".join(f"{value:.8f}" for value in frame) + "\n" for frame in zip(*runs, strict=True))
+
+
+def stages_text(videos: Sequence[Video], tracks: TimedTracks) -> str:
+    """A CSV file with a line for each frame that was timed. Runs and frames count from 1 within a sequence."""
+    import pandas as pd
+
+    frame, run, stages = (column.cpu().numpy() for column in (tracks.frame, tracks.run, tracks.stages))
+    firsts = np.cumsum([0, *map(len, videos)])
+    owner = np.searchsorted(firsts, frame, "right") - 1
+    places = {
+        "sequence": np.array([video.name for video in videos], object)[owner],
+        "run": run - run[np.searchsorted(owner, owner)] + 1,
+        "frame": frame - firsts[owner] + 1,
+    }
+    table = pd.DataFrame(places | dict(zip(STAGES, stages.T, strict=True)))
+    return str(table.dropna().to_csv(index=False, float_format="%.8f", lineterminator="\n"))
 
 
 def _joined(parts: Sequence[Rows]) -> tuple[Array, Array]:

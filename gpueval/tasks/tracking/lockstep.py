@@ -48,6 +48,7 @@ class Run:
 
 
 Begin = Callable[[Run], None]
+Laps = dict[int, NDArray[np.int64]]  # by run, [rows, 2]: the stopwatch's lap, and how many runs shared it
 
 
 def empty_tracks(device: torch.device) -> Tracks:
@@ -88,6 +89,7 @@ class _Progress:
     def __init__(self, run: Run, device: torch.device) -> None:
         self.run, self.next_start = run, 0
         self.kind, self.seconds = np.full(len(run), SKIPPED, np.int8), np.full(len(run), np.nan)
+        self.laps = np.zeros((len(run), 2), np.int64)
         self.region = torch.full((len(run), POLYGON), torch.nan, dtype=torch.float64, device=device)
 
 
@@ -102,8 +104,12 @@ class _Seat:
 
 
 class Lockstep:
-    def __init__(self, session: Session, tracker: Any, runs: Sequence[Run], share: list[int], begin: Begin) -> None:
-        self.session, self.tracker, self.runs, self.begin = session, tracker, runs, begin
+    def __init__(
+        self, session: Session, tracker: Any, runs: Sequence[Run], share: list[int], begin: Begin, laps: Laps
+    ) -> None:
+        """Each run that ends is added to `laps`."""
+        self.session, self.tracker, self.runs, self.begin, self.laps = session, tracker, runs, begin, laps
+        self.timed = contextlib.nullcontext if isinstance(tracker, SiamRpnTracker) else session.running_model
         self.single = isinstance(tracker, SingleTracker)
         self.device = torch.device("cpu") if self.single else session.device
         self.slots = 1 if self.single else min(session.batch_size, len(share))
@@ -125,6 +131,7 @@ class Lockstep:
         ended: list[int] = []
         with contextlib.closing(loading), self.session.progress_bar(self.frames) as bar:
             clock = time.perf_counter()
+            self.session.stopwatch.end_lap()
             for [step], [images] in loading:
                 seats = [self._seat(*place) for place in self.schedule.at(step)]
                 if self.single:
@@ -132,11 +139,14 @@ class Lockstep:
                 busy = self._step(seats, images)
                 # Device work is queued, so for a batch only the time from step to step is true.
                 previous, clock = clock, time.perf_counter()
+                if judging := (step + 1) % patience == 0 or step == steps[-1]:
+                    self._judge()
+                lap = self.session.stopwatch.end_lap()
                 for seat in busy:
                     seat.progress.seconds[seat.row] = (clock - previous) / len(busy)
+                    seat.progress.laps[seat.row] = lap, len(busy)
                 ended += [seat.unit for seat in seats if seat.row == len(seat.progress.run) - 1]
-                if (step + 1) % patience == 0 or step == steps[-1]:
-                    self._judge()
+                if judging:
                     yield from map(self._piece, ended)
                     ended.clear()
                 bar.update(len(seats))
@@ -151,7 +161,7 @@ class Lockstep:
     def _step(self, seats: list[_Seat], images: dict[str, Any]) -> list[_Seat]:
         def call(method: Callable[..., object], group: list[_Seat], *more: Tensor) -> tuple[Any, list[Any]]:
             frames = [images[str(seat.progress.run.paths[seat.row])] for seat in group]
-            with _naming(group), self.session.running_model():
+            with _naming(group), self.timed():
                 return method([seat.slot for seat in group], frames, *more), frames
 
         starting = [seat for seat in seats if seat.row == seat.progress.next_start]
@@ -220,13 +230,14 @@ class Lockstep:
         for seat, hit in zip(seats, hits, strict=True):
             progress = seat.progress
             if seat.row < progress.next_start:
-                progress.kind[seat.row], progress.seconds[seat.row] = SKIPPED, np.nan
+                progress.kind[seat.row] = SKIPPED
             elif not hit:
                 progress.kind[seat.row], progress.next_start = FAILED, seat.row + RESTART_DELAY
         self.unjudged.clear()
 
     def _piece(self, unit: int) -> Piece[Tracks]:
         progress = self.open.pop(unit)
+        progress.seconds[progress.kind == SKIPPED], self.laps[unit] = np.nan, progress.laps
         rows = torch.arange(self.first_rows[unit], self.first_rows[unit + 1], device=self.device)
         kind, seconds = self._to_device(progress.kind), self._to_device(progress.seconds)
         region = progress.region.masked_fill_((kind < BOX)[:, None], torch.nan)

@@ -1,6 +1,6 @@
 """The options of single-object tracking and of its protocols."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from gpueval.errors import OptionError
 from gpueval.options import FLAG, Options, anything, choice, count, numbers, of_run, option
@@ -10,6 +10,7 @@ _INTERVAL = numbers(
     lambda ends: len(ends) == 2 and all(isinstance(end, int) for end in ends) and 1 <= ends[0] <= ends[1],
     separators=",-",
 )
+_SHIFT = "start half a pixel right and down, as pysot's test.py does"
 
 
 class Tracking(Options):
@@ -24,16 +25,19 @@ class Tracking(Options):
 class OtbRules(Options):
     code = "gpueval.tasks.tracking.protocols.otb:OtbProtocol"
 
-    convention: str | None = option(None, choice("pysot", "matlab"), "whose rules to follow")
+    convention: str | None = option(None, choice("pysot", "matlab", "pytracking"), "whose rules to follow")
     protocol: str = option("ope", choice("ope", "tre", "sre"), "one pass, or temporal or spatial robustness")
     round_boxes: bool = option(False, FLAG, "round a tracker's boxes before scoring them")
-    shift_start: bool = of_run(False, FLAG, "move the start box by half a pixel, as pysot's test.py does")
+    shift_start: bool | None = of_run(None, FLAG, _SHIFT)
+    chose_convention: ClassVar[bool]  # set on each instance, and no field
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        object.__setattr__(self, "chose_convention", self.convention is not None)
         object.__setattr__(self, "convention", self.convention or ("pysot" if self.protocol == "ope" else "matlab"))
-        if self.protocol != "ope" and self.convention == "pysot":
-            raise OptionError(f"pysot has no {self.protocol.upper()}. Leave convention out, or pass 'matlab'.")
+        if self.protocol != "ope" and self.convention != "matlab":
+            lack = f"{self.convention} has no {self.protocol.upper()}"
+            raise OptionError(f"{lack}. Leave convention out, or pass 'matlab'.")
 
 
 class VotRules(Options):
@@ -42,3 +46,4 @@ class VotRules(Options):
     official_interval: tuple[int, int]
     eao_interval: tuple[int, int] | None = option(None, _INTERVAL, "the run lengths that EAO averages, as LOW,HIGH")
     repetitions: int | None = of_run(None, count(1), "runs of each sequence (default: 1)")
+    shift_start: bool | None = of_run(None, FLAG, _SHIFT)

@@ -6,7 +6,8 @@ import inspect
 import os
 import random
 import zlib
-from collections.abc import Generator, Iterator, Sequence
+from collections import ChainMap
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -21,14 +22,14 @@ from gpueval.engine.models import borrowed
 from gpueval.engine.session import Session
 from gpueval.engine.work import Piece, share_work
 from gpueval.errors import ModelError, OptionError
-from gpueval.networks.pysot_config import TRACKER_CONFIG, read_config
+from gpueval.networks.pysot_config import config_of, read_config
 from gpueval.structures.scores import Noted
-from gpueval.structures.tracks import Tracks
+from gpueval.structures.tracks import STAGES, TimedTracks, Tracks
 from gpueval.tasks.base import Task
 from gpueval.tasks.labels import Classes, refuse_classes
 from gpueval.tasks.tracking.adapters.siamrpn import SiamRpnTracker
-from gpueval.tasks.tracking.adapters.single import SingleTracker, family_of, has_methods
-from gpueval.tasks.tracking.lockstep import Lockstep, Run, empty_tracks
+from gpueval.tasks.tracking.adapters.single import SingleTracker, factory_of, family_of, has_methods
+from gpueval.tasks.tracking.lockstep import Laps, Lockstep, Run, empty_tracks
 from gpueval.tasks.tracking.options import Tracking
 from gpueval.tasks.tracking.protocols import TrackingProtocol
 
@@ -36,6 +37,8 @@ _ACCEPTED = (
     "Pass a tracker of pysot (init, track), got10k or OpenCV (init, update) or pytracking (initialize, track), "
     "a batched one (start, step), a SiamRPN network (template, track), or a function without arguments that makes one."
 )
+
+Plan = Callable[[object], Noted[list[Run]]]
 
 
 class TrackingTask(Task[Tracking, TrackingProtocol[Any]]):
@@ -47,17 +50,17 @@ class TrackingTask(Task[Tracking, TrackingProtocol[Any]]):
 
     def run(self, split: VideoSplit, model: Any, classes: Classes | None, session: Session) -> Noted[Tracks]:
         refuse_classes(classes, "single-object trackers", "sequences")
-        found = self.protocol.runs(split, model).then(partial(run_tracker, session, model, self.options))
+        found = run_tracker(session, model, self.options, partial(self.protocol.runs, split), self.protocol.restarts)
         timed = found.value.seconds[~found.value.seconds.isnan()].cpu().numpy()
         return found.adding(frames_per_second=len(timed) / float(timed.sum()))
 
 
-def run_tracker(session: Session, model: Any, options: Tracking, runs: Sequence[Run]) -> Noted[Tracks]:
-    """All ranks' rows, in the order of `runs`."""
-    seed, image_type, lengths = options.seed, options.image_type, [len(run) for run in runs]
+def run_tracker(session: Session, model: Any, options: Tracking, plan: Plan, restarts: bool) -> Noted[Tracks]:
+    """All ranks' rows, in the order of the runs that `plan` gives for the tracker."""
+    seed, image_type, laps = options.seed, options.image_type, Laps()
     with _random_state_kept(session.device), contextlib.ExitStack() as stack:
         _seed_all(session.device, seed)
-        factory = None if _is_tracker(model) else model
+        factory = None if _is_tracker(model) else factory_of(model)
         if factory is not None:
             stack.enter_context(torch.inference_mode(False))
             with unshielded():
@@ -65,9 +68,12 @@ def run_tracker(session: Session, model: Any, options: Tracking, runs: Sequence[
             stack.enter_context(borrowed(model, session.device))
         tracker = _batched(session, model, options.tracker_config, options.crops)
         if (family := family_of(model)) is not None:
-            tracker = family(model, factory, runs[0].truth is not None, session.device, image_type)
+            tracker = family(model, factory, restarts, session.device, image_type)
         elif image_type is not None:
             raise OptionError("image_type is for a tracker of one target. A batched one always gets RGB tensors.")
+        runs = (planned := plan(tracker)).value
+        for text in planned.warnings:
+            session.warn(text, text)
 
         def begin(run: Run) -> None:
             # A run's random numbers depend neither on its rank nor on the runs before it.
@@ -77,7 +83,7 @@ def run_tracker(session: Session, model: Any, options: Tracking, runs: Sequence[
 
         def work(share: list[int]) -> Generator[Piece[Tracks], None, None]:
             while share:
-                lockstep = Lockstep(session, tracker, runs, share, begin)
+                lockstep = Lockstep(session, tracker, runs, share, begin, laps)
                 try:
                     with contextlib.closing(lockstep.pieces()) as pieces:
                         for piece in pieces:
@@ -88,10 +94,27 @@ def run_tracker(session: Session, model: Any, options: Tracking, runs: Sequence[
                         raise
 
         _seed_all(session.device, seed, session.ranks.rank)
-        rows = share_work(session, lengths, empty_tracks(session.device), work)
+        rows = share_work(session, list(map(len, runs)), empty_tracks(session.device), work)
     frames = np.concatenate([np.arange(run.first_frame, run.first_frame + len(run)) for run in runs])
     name = tracker.name if isinstance(tracker, SingleTracker | SiamRpnTracker) else "batched"
-    return Noted(replace(rows, frame=torch.from_numpy(frames).to(session.device))).adding(adapter=name)
+    rows = replace(rows, frame=torch.from_numpy(frames).to(session.device))
+    stages = _stage_seconds(session, runs, laps).masked_fill_(rows.seconds.isnan()[:, None], torch.nan)
+    facts: dict[str, object] = {"anchors": tracker.grid} if isinstance(tracker, SiamRpnTracker) else {}
+    tracks = TimedTracks(**rows.columns(), stages=stages, facts=facts)
+    return Noted(tracks, details=planned.details | {"adapter": name})
+
+
+def _stage_seconds(session: Session, runs: Sequence[Run], laps: Laps) -> torch.Tensor:
+    """Each row's share of its step. NaN for the runs that an earlier job finished."""
+    seconds = session.stopwatch.laps(STAGES)
+    own = {unit: seconds[rows[:, 0]] / rows[:, 1:].clip(min=1) for unit, rows in laps.items()}
+    known = ChainMap(*session.ranks.exchange(own))
+    parts = [known.get(unit, np.full((len(run), len(STAGES)), np.nan)) for unit, run in enumerate(runs)]
+    return torch.from_numpy(np.concatenate(parts)).to(session.device, torch.float32)
+
+
+def _stage(session: Session, name: str) -> contextlib.AbstractContextManager[None]:
+    return session.running_model() if name == "model" else session.stopwatch.on_device(name)
 
 
 def _is_tracker(model: object) -> bool:
@@ -115,10 +138,12 @@ def _made_by(factory: Any) -> object:
 def _batched(session: Session, model: Any, config: Any, crops: str | None) -> object:
     """A tracker around a SiamRPN network. A whole tracker stays as it is."""
     if family_of(model) is None and not has_methods(model, "start", "step"):
-        settings = getattr(model, TRACKER_CONFIG, None) if config is None else read_config(config)
+        settings = config_of(model) if config is None else read_config(config)
         if settings is None:
             raise ModelError("A SiamRPN network needs its anchors and settings. Pass tracker_config='config.yaml'.")
-        return SiamRpnTracker(model, settings, crops or "device", session.device, session.backend)
+        return SiamRpnTracker(
+            model, settings, crops or "device", session.device, session.backend, partial(_stage, session)
+        )
     if config is not None or crops is not None:
         raise OptionError("tracker_config and crops are for a SiamRPN network, but this is a whole tracker.")
     return model

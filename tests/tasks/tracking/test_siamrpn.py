@@ -120,7 +120,7 @@ def test_whole_runs_in_lockstep_give_pysots_boxes(fixtures, crossing, tmp_path, 
         data.write_rows(tmp_path / key / "groundtruth_rect.txt", stored[key].tolist())
         (tmp_path / key / "img").symlink_to(crossing[0].parent)
     settings = {"root": tmp_path, "save": tmp_path / "out", "crops": "opencv", "progress": False, "device": device}
-    gpueval.evaluate(gpueval.load_model("siamrpn", checkpoint), "otb100", **settings)
+    gpueval.evaluate(gpueval.load_model("siamrpn", checkpoint), "otb100", shift_start=False, **settings)
     for key in ("boxes", "edge_boxes"):
         np.testing.assert_allclose(data.file_rows(tmp_path / "out" / f"{key}.txt"), stored[key], rtol=0, atol=0.01)
 
@@ -140,7 +140,7 @@ def test_a_checkpoint_of_another_network_is_refused(fixtures):
         ("MODEL: {}\nTEST: {}", "missing required field `TRACK`"),
         ("TRACK: {PENALTY: 0.1}", "unknown field `PENALTY`"),
         ("TRACK: {TYPE: SiamMaskTracker}", "Build the tracker with pysot"),
-        ("TRACK: {LR: 5e-2}\nBACKBONE: {TYPE: mobilenetv2}", "alexnetlegacy, alexnet, resnet50"),
+        ("TRACK: {LR: 5e-2}\nBACKBONE: {TYPE: resnet34}", "alexnetlegacy, alexnet, resnet50, mobilenetv2"),
         ("TRACK: {}\nBACKBONE: {TYPE: alexnet, KWARGS: {width: 2}}", "It takes width_mult"),
     ],
 )

@@ -1,8 +1,10 @@
 """pysot's SiamRPN tracker for many sequences at once, with its state on the device."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -18,16 +20,23 @@ from gpueval.ops.siamese import context_side, crop_squares, follow_anchors
 _LARGEST_SQUARE = 1 << 20  # keeps a diverged target's indices in range
 
 
-def anchor_table(config: PysotConfig) -> Tensor:
-    """float64 [5, A]: cx, cy, w, h and the Hann window, ordered by shape, row and column."""
+def anchor_grid(config: PysotConfig) -> dict[str, Any]:
+    """The anchors, and what sets a crop's scale. Saved results hold this, so its keys are part of the file format."""
     stride, track = config.anchor.stride, config.track
-    cells = (track.instance_size - track.exemplar_size) // stride + 1 + track.base_size
     widths = [int(math.sqrt(stride**2 / ratio)) for ratio in config.anchor.ratios]
     shapes = [
-        (width * scale, int(width * ratio) * scale)
+        [width * scale, int(width * ratio) * scale]
         for width, ratio in zip(widths, config.anchor.ratios, strict=True)
         for scale in config.anchor.scales
     ]
+    cells = (track.instance_size - track.exemplar_size) // stride + 1 + track.base_size
+    crop = {"exemplar_size": track.exemplar_size, "context_amount": track.context_amount}
+    return {"shapes": shapes, "stride": stride, "cells": cells, **crop}
+
+
+def anchor_table(config: PysotConfig) -> Tensor:
+    """float64 [5, A]: cx, cy, w, h and the Hann window, ordered by shape, row and column."""
+    shapes, stride, cells = itemgetter("shapes", "stride", "cells")(anchor_grid(config))
     centres, hann = (np.arange(cells) - cells // 2) * stride, np.hanning(cells)
     columns = centres, centres[:, None], *np.array(shapes).T[..., None, None], np.outer(hann, hann)
     return torch.from_numpy(np.stack(np.broadcast_arrays(*columns)).reshape(5, -1))
@@ -45,7 +54,16 @@ class SiamRpnTracker:
 
     name = "siamrpn"
 
-    def __init__(self, network: Any, config: PysotConfig, crops: str, device: torch.device, backend: str) -> None:
+    def __init__(
+        self,
+        network: Any,
+        config: PysotConfig,
+        crops: str,
+        device: torch.device,
+        backend: str,
+        stage: Callable[[str], AbstractContextManager[object]] = nullcontext,
+    ) -> None:
+        self.stage, self.grid = stage, anchor_grid(config)
         self.network, self.track, self.crops, self.device, self.backend = network, config.track, crops, device, backend
         self.dtype, self.anchors = input_dtype(network), anchor_table(config).to(device)
         track = config.track
@@ -56,22 +74,27 @@ class SiamRpnTracker:
 
     def start(self, slots: Sequence[int], frames: Sequence[Tensor], boxes: Tensor) -> None:
         targets = torch.cat([boxes[:, :2] + (boxes[:, 2:] - 1) / 2, boxes[:, 2:]], 1)
-        fills = torch.stack([frame.sum((0, 1)) // frame.shape[:2].numel() for frame in frames]).to(torch.uint8)
-        templates = self._crop(frames, self._layout(frames), targets, fills, self.track.exemplar_size)
+        with self.stage("preprocessing"):
+            fills = torch.stack([frame.sum((0, 1)) // frame.shape[:2].numel() for frame in frames]).to(torch.uint8)
+            templates = self._crop(frames, self._layout(frames), targets, fills, self.track.exemplar_size)
         self._slots.update(zip(slots, map(_Slot, targets, fills, templates), strict=True))
         self._stepping = None
 
     def step(self, slots: Sequence[int], frames: Sequence[Tensor]) -> Tensor:
         if list(slots) != self._stepping:
             self._regroup(list(slots))
-        layout = self._layout(frames)
-        output = self.network.track(self._crop(frames, layout, self._targets, self._fills, self.track.instance_size))
-        scores, offsets = self._maps(output, "cls", 2), self._maps(output, "loc", 4)
-        moved, _, _ = follow_anchors(
-            scores, offsets, self.anchors, self._targets, layout[:, 1:], self.settings, backend=self.backend
-        )
-        self._targets.copy_(moved)
-        return torch.cat([moved[:, :2] - moved[:, 2:] / 2, moved[:, 2:]], 1)
+        with self.stage("preprocessing"):
+            layout = self._layout(frames)
+            crops = self._crop(frames, layout, self._targets, self._fills, self.track.instance_size)
+        with self.stage("model"):
+            output = self.network.track(crops)
+        with self.stage("postprocessing"):
+            scores, offsets = self._maps(output, "cls", 2), self._maps(output, "loc", 4)
+            moved, _, _ = follow_anchors(
+                scores, offsets, self.anchors, self._targets, layout[:, 1:], self.settings, backend=self.backend
+            )
+            self._targets.copy_(moved)
+            return torch.cat([moved[:, :2] - moved[:, 2:] / 2, moved[:, 2:]], 1)
 
     def _regroup(self, slots: list[int]) -> None:
         """The network keeps its templates where only it can reach them, so a new group means a new template pass."""
@@ -79,7 +102,8 @@ class SiamRpnTracker:
         self._targets, self._fills = torch.stack([s.target for s in group]), torch.stack([s.fill for s in group])
         for slot, row in zip(group, self._targets, strict=True):
             slot.target = row  # a view, which follows the steps
-        self.network.template(torch.stack([slot.template for slot in group]))
+        with self.stage("model"):
+            self.network.template(torch.stack([slot.template for slot in group]))
         self._stepping = slots
 
     def _layout(self, frames: Sequence[Tensor]) -> Tensor:

@@ -1,6 +1,7 @@
 """The trackers of pysot, got10k, pytracking and OpenCV, behind the batched interface with one slot."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from gpueval.datasets.images import Image
 from gpueval.default_device import unshielded
 from gpueval.engine.models import set_mode
 from gpueval.errors import ModelError
+from gpueval.options import import_object
 
 
 def has_methods(model: Any, *names: str) -> bool:
@@ -49,6 +51,10 @@ class SingleTracker:
     @classmethod
     def recognises(cls, model: object) -> bool:
         return has_methods(model, *cls.methods)
+
+    def polygon_to_box(self) -> Callable[[list[float]], list[float]] | None:
+        """How the tracker wants to be started on one of VOT's polygons, if it says."""
+        return None
 
     def renew(self) -> None:
         if self.factory is not None:
@@ -109,6 +115,11 @@ class _Got10k(SingleTracker):
 class _Pytracking(SingleTracker):
     name, methods, usual_image = "pytracking", ("initialize", "track"), "rgb"
 
+    def polygon_to_box(self) -> Callable[[list[float]], list[float]] | None:
+        if (way := getattr(getattr(self.tracker, "params", None), "vot_anno_conversion_type", None)) is None:
+            return None
+        return partial(import_object("pytracking.utils.convert_vot_anno_to_rect:convert_vot_anno_to_rect"), type=way)
+
     def _start(self, image: Any, box: list[float]) -> None:
         self.previous = self.tracker.initialize(image, {"init_bbox": box}) or {}
 
@@ -153,6 +164,21 @@ def _field(output: Any, key: str) -> object:
 
 
 ADAPTERS: list[type[SingleTracker]] = [_Pytracking, _Got10k, _Pysot, _OpenCv]
+
+
+def factory_of(model: Any) -> Any:
+    """pytracking's `Tracker(name, parameters)` makes trackers, but is no function."""
+    if not has_methods(model, "create_tracker", "get_parameters"):
+        return model
+    if model.tracker_class is None:
+        raise ModelError(f"pytracking has no tracker {model.name!r}. The folders in pytracking/tracker are its names.")
+
+    def make() -> object:
+        parameters = model.get_parameters()
+        parameters.visualization, parameters.debug = False, 0
+        return model.create_tracker(parameters)
+
+    return make
 
 
 def family_of(model: object) -> type[SingleTracker] | None:

@@ -17,10 +17,14 @@ from gpueval.report.content import Cell, Chart, Outline, Picture, Plot, Section,
 from gpueval.structures.scores import Floats
 from gpueval.structures.tracks import BOX, Targets, Tracks
 from gpueval.tasks.bias import bias_section
+from gpueval.tasks.tracking.diagnosis.anchors import anchor_sections
+from gpueval.tasks.tracking.diagnosis.times import frame_time_sections
 from gpueval.tasks.tracking.protocols.vot import polygons, start_boxes
 
 Rows = NDArray[np.int64]
 Mask = NDArray[np.bool_]
+
+RECOVERED, SOON = 0.5, 5  # the IoU that counts as back on the target, and frames
 
 _WORST = 6
 _NOTABLE_RATIO = 1.5
@@ -90,11 +94,15 @@ class TrackingAnalysis(Analysis):
         }
         return {name: mask[self.rows["frame"]] for name, mask in (labelled | measured).items()}
 
-    def event_sheet(self, events: Rows, conditions: dict[str, Mask], more: dict[str, list[Cell]]) -> Sheet:
+    def places(self, events: Rows) -> dict[str, list[Cell]]:
+        """The columns that say where some rows are."""
         several = self.rows["local run"].max() > 1
         columns: dict[str, list[Any]] = {"sequence": [self.sequences[n] for n in self.rows["sequence"][events]]}
         columns |= {"run": self.rows["local run"][events].tolist()} if several else {}
-        columns |= {"frame": self.rows["local frame"][events].tolist(), **more}
+        return columns | {"frame": self.rows["local frame"][events].tolist()}
+
+    def event_sheet(self, events: Rows, conditions: dict[str, Mask], more: dict[str, list[Cell]]) -> Sheet:
+        columns = self.places(events) | more
         columns["in force"] = [", ".join(name for name, mask in conditions.items() if mask[row]) for row in events]
         return Sheet.of(self.events_name, columns)
 
@@ -130,6 +138,17 @@ class TrackingAnalysis(Analysis):
         errors = errors[np.isfinite(errors).all(1)]
         bias = [bias_section("Place and size, while on the target", errors)] if len(errors) else []
         return [Section("Success curve", [steepest]), *bias]
+
+    def run_sections(self) -> list[Section]:
+        """What is known only of a tracker that gpueval ran."""
+        sections, rows = [], self.rows
+        if grid := self.evidence.facts.get("anchors"):
+            centre, size = _upright(self._shapes[1])
+            sections += anchor_sections(grid, centre, size, self.owners, rows["frame"], self.overlap)
+        if stages := self.evidence.predicted.get("stages"):
+            seconds = {name: column.double().numpy() for name, column in stages.items()}
+            sections += frame_time_sections(seconds, rows, self.places)
+        return sections
 
     def worst_section(self, badness: Sequence[Any], summaries: Sequence[str], events: Rows) -> Section:
         """Shows the run of each bad sequence that has the most events."""

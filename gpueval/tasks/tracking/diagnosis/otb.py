@@ -10,11 +10,9 @@ from gpueval.datasets.tracking.otb import read_otb
 from gpueval.datasets.tracking.videos import Video
 from gpueval.report.content import Cell, Chart, Plot, Section, Series, Sheet
 from gpueval.structures.scores import Floats
-from gpueval.tasks.tracking.diagnosis.base import Mask, Rows, TrackingAnalysis
+from gpueval.tasks.tracking.diagnosis.base import RECOVERED, SOON, Mask, Rows, TrackingAnalysis
 from gpueval.tasks.tracking.options import OtbRules
 from gpueval.tasks.tracking.protocols.otb import HEADLINES, OtbProtocol
-
-_RECOVERED, _SOON = 0.5, 5
 
 
 class OtbAnalysis(TrackingAnalysis):
@@ -61,12 +59,13 @@ class OtbAnalysis(TrackingAnalysis):
             self._loss_section(lost, losses),
             *self.fit_sections(np.nan_to_num(self.curves["success"]["success"])),
             self.worst_section([-value for value in auc], [f"AUC {value:.3f}" for value in auc], losses),
+            *self.run_sections(),
         ]
 
     def _lost(self) -> Mask:
         """From a row without overlap up to the next that is back on the target."""
         missed, rows = self.overlap == 0, np.arange(len(self.overlap))
-        decisive = missed | (self.overlap >= _RECOVERED) | self.rows["first"]
+        decisive = missed | (self.overlap >= RECOVERED) | self.rows["first"]
         return np.asarray(missed[np.maximum.accumulate(np.where(decisive, rows, 0))])
 
     def _loss_section(self, lost: Mask, losses: Rows) -> Section:
@@ -77,11 +76,11 @@ class OtbAnalysis(TrackingAnalysis):
         stops = np.flatnonzero(np.append(~lost | self.rows["first"], True))
         ends = stops[np.searchsorted(stops, losses, "right")]
         recovered = ~np.append(self.rows["first"], True)[ends]
-        soon = float((recovered & (ends - losses <= _SOON)).mean()) if len(losses) else np.nan
+        soon = float((recovered & (ends - losses <= SOON)).mean()) if len(losses) else np.nan
         summary: list[list[Cell]] = [
             ["losses", len(losses)],
             ["recovered", int(recovered.sum())],
-            [f"share recovered within {_SOON} frames", soon],
+            [f"share recovered within {SOON} frames", soon],
             ["share of frames lost", float(lost.mean())],
             ["segment overlap", segment_overlap],
         ]
@@ -99,8 +98,8 @@ class OtbAnalysis(TrackingAnalysis):
         }
         findings = [
             f"Losses of the target: {len(losses):,}, which take {lost.mean():.1%} of the frames. {cause}",
-            f"{recovered.mean():.0%} of the losses end with an IoU of {_RECOVERED} or more, "
-            f"and {soon:.0%} do within {_SOON} frames.",
+            f"{recovered.mean():.0%} of the losses end with an IoU of {RECOVERED} or more, "
+            f"and {soon:.0%} do within {SOON} frames.",
             between,
         ]
         return Section("Losses", findings, [totals, counts, self.event_sheet(losses, conditions, more)])

@@ -10,12 +10,14 @@ from torch import Tensor
 
 from gpueval.datasets.tracking.videos import Video
 from gpueval.datasets.tracking.vot import read_vot
-from gpueval.report.content import Chart, Plot, Section, Series, Sheet
-from gpueval.structures.scores import Floats
-from gpueval.structures.tracks import FAILED, TAGS
-from gpueval.tasks.tracking.diagnosis.base import Mask, Rows, TrackingAnalysis
+from gpueval.report.content import Cell, Chart, Plot, Section, Series, Sheet
+from gpueval.structures.scores import Floats, ratio
+from gpueval.structures.tracks import FAILED, STARTED, TAGS
+from gpueval.tasks.tracking.diagnosis.base import RECOVERED, SOON, Mask, Rows, TrackingAnalysis
 from gpueval.tasks.tracking.protocols.vot import row_overlaps
 from gpueval.tasks.tracking.protocols.vot_eao import Fragments
+
+_AFTER_RESTART = 30  # frames
 
 
 class VotAnalysis(TrackingAnalysis):
@@ -67,8 +69,8 @@ class VotAnalysis(TrackingAnalysis):
         scores = [(self.metrics[f"failures/{name}"], self.metrics[f"accuracy/{name}"]) for name in self.sequences]
         badness = [(count, -np.nan_to_num(accuracy, nan=1)) for count, accuracy in scores]
         summaries = [f"failures {count:.3g}, accuracy {accuracy:.2f}" for count, accuracy in scores]
-        sections = [self._failure_section(failures), *self.fit_sections(success)]
-        return [*sections, self.worst_section(badness, summaries, failures)]
+        sections = [self._failure_section(failures), *self._recovery_sections(), *self.fit_sections(success)]
+        return [*sections, self.worst_section(badness, summaries, failures), *self.run_sections()]
 
     def _failure_section(self, failures: Rows) -> Section:
         if not len(failures):
@@ -78,6 +80,46 @@ class VotAnalysis(TrackingAnalysis):
         runs = int(self.rows["run"][-1]) + 1
         finding = f"Failures: {len(failures):,}, in {len(set(self.rows['run'][failures])):,} of {runs:,} runs. {cause}"
         return Section("Failures", [finding], [counts, self.event_sheet(failures, conditions, {})])
+
+    def _recovery_sections(self) -> list[Section]:
+        """How the tracker fares from each restart to its next failure, or to the end of its run."""
+        kind, first = self.rows["kind"], self.rows["first"]
+        stops = np.flatnonzero(np.append(first | (kind == FAILED) | (kind == STARTED), True))
+        restarts = np.flatnonzero((kind == STARTED) & ~first)
+        restarts = restarts[~np.append(first, True)[restarts + 1]]  # one in a run's last frame shows nothing
+        if not len(restarts):
+            return []
+        ends = stops[np.searchsorted(stops, restarts, "right")]
+        failed, held = np.append(kind == FAILED, False)[ends], ends - restarts - 1
+        failed_soon = failed & (held < SOON)
+
+        steps = np.arange(1, _AFTER_RESTART + 1)
+        # As in EAO, the overlap is 0 from a failure on.
+        following = np.nan_to_num(self.overlap)[(restarts[:, None] + steps).clip(max=len(kind) - 1)]
+        after = np.where(steps <= held[:, None], following, np.where(failed, 0, np.nan)[:, None])
+        early = ratio(np.nansum(after[:, :SOON], 1), np.isfinite(after[:, :SOON]).sum(1))
+        recovered = ~failed_soon & (after[:, :SOON] >= RECOVERED).any(1)
+        summary: list[list[Cell]] = [
+            ["restarts", len(restarts)],
+            ["recovered", int(recovered.sum())],
+            [f"share recovered within {SOON} frames", float(recovered.mean())],
+            [f"share failing again within {SOON} frames", float(failed_soon.mean())],
+            ["median frames tracked", float(np.median(held))],
+        ]
+        more: dict[str, list[Cell]] = {
+            "recovered": np.where(recovered, "yes", "no").tolist(),
+            f"IoU over {SOON} frames": early.tolist(),
+            "frames tracked": held.tolist(),
+            "until": np.where(failed, "a failure", "the end").tolist(),
+        }
+        finding = (
+            f"Restarts: {len(restarts):,}. Within {SOON} frames, {recovered.mean():.0%} reach an IoU of {RECOVERED} "
+            f"and do not fail, and {failed_soon.mean():.0%} fail again."
+        )
+        curve = Series("", steps, ratio(np.nansum(after, 0), np.isfinite(after).sum(0)))
+        plot = Plot("Overlap after a restart", "frames", "mean IoU", [Chart("", [curve])], y_range=(0, 1))
+        sheets = [Sheet("recovery", ["measure", "value"], summary), Sheet.of("restarts", self.places(restarts) | more)]
+        return [Section("Recovery", [finding], sheets, [plot])]
 
     @cached_property
     def _totals(self) -> tuple[Tensor, Tensor, Tensor]:

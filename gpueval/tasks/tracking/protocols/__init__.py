@@ -9,7 +9,7 @@ from gpueval.options import AnyOptions
 from gpueval.structures.evidence import Evidence, Tables
 from gpueval.structures.scores import Noted, Scores
 from gpueval.structures.tables import Objects
-from gpueval.structures.tracks import Tracks, VideoTruth
+from gpueval.structures.tracks import STAGES, TimedTracks, Tracks, VideoTruth
 from gpueval.tasks.base import BaseProtocol
 from gpueval.tasks.checks.inputs import of_one_class
 from gpueval.tasks.tracking.checks import check_tracks, corners
@@ -18,9 +18,11 @@ from gpueval.tasks.tracking.lockstep import Run
 
 class TrackingProtocol(BaseProtocol[AnyOptions]):
     overlap_metric: str  # the one that tells most plainly how well the boxes fit
+    restarts = False  # after a failure
 
     @abstractmethod
-    def runs(self, split: VideoSplit, model: object) -> Noted[list[Run]]: ...
+    def runs(self, split: VideoSplit, tracker: object) -> Noted[list[Run]]:
+        """For a batched tracker, or the adapter around any other."""
 
     def objects(self, truth: VideoTruth) -> Objects:
         box = corners(truth.rows)
@@ -37,5 +39,8 @@ def with_evidence(
     scores: Scores, family: str, truth: VideoTruth, tracks: Tracks, settings: Mapping[str, object], **facts: object
 ) -> Scores:
     tables: Tables = {"targets": truth.rows, **{name: {name: column} for name, column in truth.columns.items()}}
-    evidence = Evidence.of(family, tables, {"tracks": tracks}, settings, sequences=truth.ids, **truth.facts, **facts)
+    found: Tables = {"tracks": tracks}
+    if isinstance(tracks, TimedTracks):
+        found, facts = {**found, "stages": dict(zip(STAGES, tracks.stages.T, strict=True))}, facts | tracks.facts
+    evidence = Evidence.of(family, tables, found, settings, sequences=truth.ids, **truth.facts, **facts)
     return replace(scores, details={**scores.details, "sequences": truth.ids}, evidence=evidence)

@@ -13,9 +13,12 @@ from gpueval.datasets.tracking.otb_starts import SHIFTS, candidates, shifted_box
 from gpueval.datasets.tracking.split import VideoSplit
 from gpueval.datasets.tracking.videos import Video
 from gpueval.errors import DataError
+from gpueval.networks.pysot_config import is_from_pysot
 from gpueval.ops.iou import box_errors
 from gpueval.structures.scores import Curve, Floats, Layout, Noted, Scores
 from gpueval.structures.tracks import Targets, Tracks, VideoTruth
+from gpueval.tasks.tracking.adapters.siamrpn import SiamRpnTracker
+from gpueval.tasks.tracking.adapters.single import SingleTracker
 from gpueval.tasks.tracking.lockstep import Run
 from gpueval.tasks.tracking.options import OtbRules
 from gpueval.tasks.tracking.protocols import TrackingProtocol, with_evidence
@@ -23,20 +26,39 @@ from gpueval.tasks.tracking.protocols import TrackingProtocol, with_evidence
 OVERLAP_LEVELS, DISTANCE_LEVELS = 21, 51
 HEADLINES = ("success_auc", "precision@20", "success@0.5")
 
+_UNSHIFTED = (
+    "The tracker has pysot's interface, but was started on the ground truth's box. pysot's test.py starts half a "
+    "pixel right and down: pass shift_start=True for that, or shift_start=False to keep this start."
+)
+_PYTRACKING = (
+    "The tracker has pytracking's interface, but was scored by pysot's rules. pytracking cuts boxes to whole pixels: "
+    "pass convention='pytracking' for its numbers, or convention='pysot' to keep these."
+)
+
 
 class OtbProtocol(TrackingProtocol[OtbRules]):
     headline = overlap_metric = "success_auc"
 
     def needs(self) -> dict[str, object]:
-        return {"experiment": self.options.protocol}
+        return {"experiment": self.options.protocol, "for_pytracking": self.convention == "pytracking"}
 
-    def runs(self, split: VideoSplit, model: object) -> Noted[list[Run]]:
-        shift, runs = np.array([0.5, 0.5, 0, 0]) * self.options.shift_start, []
+    def runs(self, split: VideoSplit, tracker: object) -> Noted[list[Run]]:
+        shifted = self._shifts_start(tracker)
+        shift, runs = np.array([0.5, 0.5, 0, 0]) * shifted.value, []
         for video, first_frame in zip(split.videos, split.first_frames, strict=True):
             paths = video.frames()
             for number, (row, box) in enumerate(self._starts(video, paths[0])):
                 runs.append(Run(video.name, number, first_frame + row, paths[row:], (box + shift)[None]))
-        return Noted(runs)
+        named = isinstance(tracker, SingleTracker) and tracker.name == "pytracking"
+        other_rules = named and self.options.protocol == "ope" and not self.options.chose_convention
+        return Noted(runs, shifted.warnings + [_PYTRACKING] * other_rules, {"shift_start": shifted.value})
+
+    def _shifts_start(self, tracker: object) -> Noted[bool]:
+        if self.options.shift_start is not None or self.options.protocol != "ope":
+            return Noted(bool(self.options.shift_start))
+        if isinstance(tracker, SingleTracker) and tracker.name == "pysot":
+            return Noted(True) if is_from_pysot(tracker.tracker) else Noted(False, [_UNSHIFTED])
+        return Noted(isinstance(tracker, SiamRpnTracker))
 
     def _starts(self, video: Video, first_image: Path) -> Iterator[tuple[int, NDArray[np.float64] | list[float]]]:
         boxes, allowed = video.truth.region[:, :4], candidates(video)
@@ -53,20 +75,23 @@ class OtbProtocol(TrackingProtocol[OtbRules]):
         return ((row, boxes[row]) for row in rows)
 
     def match(self, tracks: Tracks, targets: Targets, backend: str) -> tuple[Tensor, Tensor]:
-        """Each row's overlap and centre distance. Against invalid ground truth the first is NaN and the second 0."""
-        matlab = self.convention == "matlab"
+        """Each row's overlap and centre distance. Against invalid ground truth the first is NaN."""
+        pysot, pytracking = self.convention == "pysot", self.convention == "pytracking"
         truth, boxes = targets.region[:, :4].index_select(0, tracks.frame), tracks.region[:, :4]
         if self.options.round_boxes:
             boxes = boxes.round()
-        if matlab:
-            boxes = _repaired(boxes, truth, tracks.first_rows())
-            can_succeed = can_miss = (truth > 0).all(1)
+        if pytracking:  # as in the files that it writes
+            boxes = boxes.trunc()
+        if pysot:
+            has_area, has_centre = (truth[:, 2:] > 0).all(1), (truth[:, :2] + (truth[:, 2:] - 1) / 2 > 0).all(1)
         else:
-            can_succeed, can_miss = (truth[:, 2:] > 0).all(1), (truth[:, :2] + (truth[:, 2:] - 1) / 2 > 0).all(1)
-        overlap, squared_distance = box_errors(boxes, truth, matlab, backend=backend)
-        if not matlab:  # MATLAB lets rounding lift a perfect box above the last threshold
+            boxes = _repaired(boxes, truth, tracks.first_rows())
+            has_area = has_centre = (truth > 0).all(1)
+        overlap, squared_distance = box_errors(boxes, truth, not pysot, backend=backend)
+        if pysot:  # the others let rounding lift a perfect box above the last threshold
             overlap = overlap.clamp(max=1)
-        return overlap.masked_fill_(~can_succeed, torch.nan), squared_distance.sqrt_().masked_fill_(~can_miss, 0)
+        distance = squared_distance.sqrt_().masked_fill_(~has_centre, torch.inf if pytracking else 0)
+        return overlap.masked_fill_(~has_area, torch.nan), distance
 
     def score(self, truth: VideoTruth, predictions: Tracks, backend: str) -> Scores:
         sequence, count = truth.rows.sequence.index_select(0, predictions.frame), len(truth.ids)
@@ -110,7 +135,7 @@ def _shares(sequence: Tensor, count: int, level: Tensor, levels: int) -> Floats:
 
 
 def _repaired(boxes: Tensor, truth: Tensor, first_rows: Tensor) -> Tensor:
-    """MATLAB repeats the previous box in place of an invalid one, and then makes a run's first box the ground truth."""
+    """The previous box in place of an invalid one, and then the ground truth in place of a run's first."""
     rows = torch.arange(len(boxes), device=boxes.device)
     invalid = (boxes.isnan().all(1) | (boxes[:, 2:] <= 0).any(1)) & ~truth.isnan().any(1)
     sources = torch.where(invalid, first_rows, rows).cummax(0).values

@@ -11,6 +11,7 @@ from gpueval.errors import listing
 from gpueval.ops.pixel_iou import box_corners, pixel_overlap
 from gpueval.structures.scores import Array, Curve, Departure, Floats, Layout, Noted, Scores
 from gpueval.structures.tracks import BOX, FAILED, STARTED, TAGS, Regions, Targets, Tracks, VideoTruth
+from gpueval.tasks.tracking.adapters.single import SingleTracker
 from gpueval.tasks.tracking.lockstep import Run
 from gpueval.tasks.tracking.options import VotRules
 from gpueval.tasks.tracking.protocols import TrackingProtocol, with_evidence
@@ -32,17 +33,17 @@ def running_polygons(kind: NDArray[np.int8], region: NDArray[np.float64]) -> NDA
     return np.where((kind == BOX)[:, None], np.stack([left, top, left, bottom, right, bottom, right, top], 1), region)
 
 
-def start_boxes(polygons: NDArray[np.float64]) -> NDArray[np.float64]:
+def start_boxes(polygons: NDArray[np.float64], shift: bool = True) -> NDArray[np.float64]:
     """The upright box, of about the same area, with which a tracker is started on each polygon."""
     vertices = polygons.reshape(-1, 4, 2)
     extent = np.ptp(vertices, axis=1)
     area, upright_area = np.linalg.norm(np.diff(vertices[:, :3], axis=1), axis=2).prod(1), extent.prod(1)
     size = np.sqrt(np.divide(area, upright_area, out=np.ones_like(area), where=upright_area > 0))[:, None] * extent + 1
-    return np.concatenate([vertices.mean(1) - (size - 1) / 2, size], 1)
+    return np.concatenate([vertices.mean(1) - (size - shift) / 2, size], 1)
 
 
 class VotProtocol(TrackingProtocol[VotRules]):
-    convention, headline, overlap_metric = "pysot", "eao", "accuracy"
+    convention, headline, overlap_metric, restarts = "pysot", "eao", "accuracy", True
 
     def __init__(self, options: VotRules) -> None:
         super().__init__(options)
@@ -52,16 +53,19 @@ class VotProtocol(TrackingProtocol[VotRules]):
         reason = f"EAO's interval is not that of {truth.facts['benchmark']}"
         return [] if self.interval == self.options.official_interval else [Departure.because(reason)]
 
-    def runs(self, split: VideoSplit, model: object) -> Noted[list[Run]]:
-        repetitions, runs, notes = self.options.repetitions, [], []
+    def runs(self, split: VideoSplit, tracker: object) -> Noted[list[Run]]:
+        repetitions, shift, runs, notes = self.options.repetitions, self.options.shift_start, [], []
+        model = tracker.tracker if isinstance(tracker, SingleTracker) else tracker
+        to_box = tracker.polygon_to_box() if isinstance(tracker, SingleTracker) and shift is None else None
+        shift = to_box is None and shift is not False
         if repetitions is None and getattr(model, "is_deterministic", None) is False:
             notes.append("The tracker says that it is not deterministic. VOT then asks for repetitions=15.")
         for video, first_frame in zip(split.videos, split.first_frames, strict=True):
             paths, truth = video.frames(), running_polygons(video.truth.kind, video.truth.region)
             notes += size_warnings(video, paths[0])
-            boxes = start_boxes(truth)
+            boxes = np.array(list(map(to_box, truth.tolist()))) if to_box else start_boxes(truth, shift)
             runs += [Run(video.name, number, first_frame, paths, boxes, truth) for number in range(repetitions or 1)]
-        return Noted(runs, notes)
+        return Noted(runs, notes, {"shift_start": shift})
 
     def score(self, truth: VideoTruth, predictions: Tracks, backend: str) -> Scores:
         tracks, targets, names, tags = predictions, truth.rows, truth.ids, truth.columns["tags"].numpy()
