@@ -179,7 +179,9 @@ class COCOeval(StandIn):
         content["images"] = [self.cocoGt.imgs.get(image, {"id": image}) for image in p.imgIds]
         content["categories"] = [{"id": category} for category in p.catIds]
         split = open_split(content, p)
-        results = split.read(found).value
+        # The NumPy boxes and areas that loadRes adds would send the reader down its slow path.
+        plain = found if p.iouType == BOXES else [{**own, "area": None, "bbox": None} for own in found]
+        results = split.read(plain).value
         # loadRes chose the area by what came with the results, which need not be what is scored.
         stated = torch.from_numpy(np.fromiter((own.get("area", math.nan) for own in found), np.float64, len(found)))
         rows = replace(results.rows, area=torch.where(stated.isnan(), results.rows.area, stated))
