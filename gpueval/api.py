@@ -16,6 +16,7 @@ from gpueval.datasets.split import Split
 from gpueval.default_device import shielded
 from gpueval.engine.building import load_model
 from gpueval.engine.devices import autocast_dtype, choose_device, require_precision, scoring_device
+from gpueval.engine.exported import Exported
 from gpueval.engine.fingerprint import describe_setting, fingerprint
 from gpueval.engine.journal import Journal
 from gpueval.engine.models import (
@@ -91,8 +92,10 @@ def evaluate(
     of_run = {"batch_size": batch_size, "num_workers": num_workers, "autocast": autocast, "resume": resume}
     common = {"root": root, "split": split, "limit": limit, "save": save, "backend": backend}
     settings = Settings().given(of_run | common)
-    loaded = unwrap(load_model(model) if isinstance(model, str) else model)
-    name, model = name or (model if isinstance(model, str) else _name_of(loaded)), loaded
+    is_named = isinstance(model, str | os.PathLike)
+    name = name or (str(model) if is_named else None)
+    model = unwrap(load_model(model) if is_named else model)
+    name = name or _name_of(model)
     require_unsharded(modules_in(model))
     session = Session.on(choose_device(device, devices_of(model)), settings.backend)
     session.batch_size, session.num_workers, session.progress = settings.batch_size, settings.num_workers, progress
@@ -116,8 +119,8 @@ def evaluate(
             if folder is not None:
                 identity = _identity(pipeline, opened.value, settings, classes, session.autocast)
                 session.journal = Journal(folder, identity, ranks, settings.resume)
-            with borrowed(model, session.device), first_ranks_statistics(model, ranks):
-                found = opened.then(lambda own: pipeline.task.run(own, model, classes, session))
+            with borrowed(model, session.device) as ready, first_ranks_statistics(model, ranks):
+                found = opened.then(lambda own: pipeline.task.run(own, ready, classes, session))
             if folder is not None:  # first, so that nothing after the long part can lose it
                 found = found.adding(*ranks.on_first(lambda: _write(opened.value, found.value, folder)) or ())
             result = _finish(pipeline, opened.value, found, session, name, folder, folder, with_model=True)
@@ -171,6 +174,8 @@ def _name_of_files(path: Path) -> str:
 
 
 def _name_of(model: object) -> str:
+    if isinstance(model, Exported):
+        return model.name
     owner = model if module_of(model) is None else module_of(model)
     return str(getattr(owner, "__name__", type(owner).__name__))
 

@@ -44,6 +44,8 @@ class Pipeline:
         if hasattr(reader, "fetch"):
             (ranks or Ranks()).on_first(lambda: reader.fetch(dataset, settings), of_each_node=True)
         split = reader(dataset, settings, **self.protocol.needs())
+        if getattr(self.benchmark.task, "exif", False):
+            split.truth.facts["exif"] = True
         # Whether numbers would be comparable is idle talk where there are none.
         notes = [text for text in split.warnings if split.labelled or not isinstance(text, Departure)]
         opened = Noted(split, notes + self.protocol.judge(split.truth))
@@ -52,7 +54,7 @@ class Pipeline:
     def check_images(self, split: Split[Movable], session: Session) -> None:
         with session.stopwatch.on_host("checking"):
             paths, objects = split.input_files()["images"], self.protocol.objects(split.truth)
-            for text in check_images(paths, objects, split.truth.size_of, session.ranks):
+            for text in check_images(paths, objects, split.truth.size_of, "exif" in split.truth.facts, session.ranks):
                 session.warn("images", text)
 
     def score(self, truth: GroundTruth[Movable] | None, predictions: Movable, session: Session) -> Scores:

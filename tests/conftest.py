@@ -8,7 +8,7 @@ import torch
 from benchmarks.cases import ARCHIVES, Absent, case_folder, install_ptxrun
 from tests.pretend_gpu import pretended_gpu
 
-pytest.register_assert_rewrite("tests.proofs")
+pytest.register_assert_rewrite("tests.proofs", "tests.photographs")
 
 
 class Target(NamedTuple):
@@ -125,3 +125,10 @@ def cases():
             pytest.skip(str(reason))
 
     return folder
+
+
+@pytest.fixture(scope="session")
+def photographs(cases, tmp_path_factory):
+    from tests.photographs import Photographs
+
+    return Photographs.lay_out(cases, tmp_path_factory.mktemp("photographs"))

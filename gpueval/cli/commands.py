@@ -15,6 +15,8 @@ from gpueval.files import require_writable, write_file
 from gpueval.options import Option, Settings, split_names
 from gpueval.version import __version__
 
+_MODELS = "ssd300, ssd512, siamrpn, torchvision:NAME, hf:NAME, ultralytics:FILE, module:factory, or an exported model"
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
@@ -42,8 +44,10 @@ def _parser(words: Sequence[str] = ()) -> argparse.ArgumentParser:
         return own
 
     run = command("run", _run, "run a model over a benchmark and score it")
-    run.add_argument("--model", required=True, help="ssd300, siamrpn, torchvision:NAME, hf:NAME or module:factory")
+    run.add_argument("--model", required=True, help=_MODELS)
     run.add_argument("--checkpoint", metavar="FILE", help="the model's weights")
+    run.add_argument("--checkpoint-key", metavar="KEY", help="which of the checkpoint's sets of weights, such as ema")
+    run.add_argument("--allow-pickle", action="store_true", help="let the checkpoint run code as it loads")
     run.add_argument("--config", metavar="FILE", help="settings for building the model")
     run.add_argument("--classes", type=split_names, help="the model's class names from label 0 on, separated by commas")
     run.add_argument("--no-progress", dest="progress", action="store_false", help="hide the progress bar")
@@ -118,6 +122,7 @@ def _parsed(arguments: dict[str, Any], with_model: bool) -> dict[str, Any]:
 
 
 def _run(model: str, checkpoint: str | None = None, config: str | None = None, **arguments: Any) -> None:
+    loading = {name: arguments.pop(name) for name in ("checkpoint_key", "allow_pickle") if name in arguments}
     arguments = _parsed(arguments, with_model=True)
     from gpueval.api import evaluate
     from gpueval.engine.building import load_model
@@ -125,7 +130,7 @@ def _run(model: str, checkpoint: str | None = None, config: str | None = None, *
 
     choose_device(arguments.get("device"))
     arguments.setdefault("name", Path(checkpoint).stem if checkpoint else model)
-    _present(evaluate, load_model(model, checkpoint, config), **arguments)
+    _present(evaluate, load_model(model, checkpoint, config, **loading), **arguments)
 
 
 def _score(results: str, **arguments: Any) -> None:

@@ -5,7 +5,7 @@ from pathlib import Path
 from torch import Tensor, nn
 
 from gpueval.demo.drawings import SHAPES
-from gpueval.networks.ssd300 import head_rows
+from gpueval.networks.ssd import head_rows
 from gpueval.ops.decoding import ssd_priors
 
 CHECKPOINT = Path(__file__).with_name("tiny_ssd.pt")

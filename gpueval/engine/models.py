@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from gpueval.engine.exported import Exported, as_exported, is_program
 from gpueval.engine.ranks import Ranks
 from gpueval.errors import ModelError
 
@@ -22,7 +23,15 @@ _MODE_NAMES = ("mode", "flag", "train", "training", "is_train", "is_training")
 def unwrap(model: object) -> object:
     """The model inside DDP, whose forward pass would wait for ranks that have fewer batches."""
     inner = getattr(model, "_orig_mod", model)  # torch.compile's wrapper
-    return unwrap(inner.module) if isinstance(inner, nn.parallel.DistributedDataParallel | nn.DataParallel) else model
+    if isinstance(inner, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        return unwrap(inner.module)
+    is_frozen = not hasattr(model, "training")  # other TorchScript moves and switches as any module does
+    return model if isinstance(model, torch.jit.ScriptModule) and not is_frozen else as_exported(model) or model
+
+
+def comes_from(model: object, package: str) -> bool:
+    """Whether a toolkit defines the model's class or one of its bases. That needs no import of the toolkit."""
+    return any(f"{base.__module__}.".startswith(f"{package}.") for base in type(module_of(model)).__mro__)
 
 
 def module_of(model: object) -> nn.Module | None:
@@ -54,19 +63,23 @@ def _members(value: object) -> list[object]:
 
 
 def devices_of(model: object) -> set[torch.device]:
+    if isinstance(model, Exported):
+        return {model.device}
     module = module_of(model)
     return set() if module is None else {tensor.device for tensor in chain(module.parameters(), module.buffers())}
 
 
 def input_dtype(model: object) -> torch.dtype:
     """The precision of the weights, so that a model converted with `.half()` gets inputs that it accepts."""
+    if isinstance(model, Exported):
+        return model.dtype
     module = module_of(model)
     floats = (p.dtype for p in (() if module is None else module.parameters()) if p.is_floating_point())
     return next(floats, torch.float32)
 
 
 @contextlib.contextmanager
-def borrowed(model: object, device: torch.device) -> Iterator[None]:
+def borrowed(model: object, device: torch.device) -> Iterator[object]:
     """Eval mode on `device`, without gradients. A model that is spread over several devices stays where it is."""
     with contextlib.ExitStack() as restore:
         # Not inference mode: a tensor that the model caches there could never be trained through.
@@ -79,9 +92,9 @@ def borrowed(model: object, device: torch.device) -> Iterator[None]:
             if len(homes) == 1 and homes != {device}:
                 restore.callback(module.to, homes.pop())
                 module.to(device)
-            restore.callback(_restore_modes, [(part, part.training) for part in module.modules()])
+            restore.callback(_restore_modes, [(part, part.training) for part in module.modules() if _has_mode(part)])
             set_mode(module, training=False)
-        yield
+        yield model.on(device) if isinstance(model, Exported) else model
 
 
 @contextlib.contextmanager
@@ -100,12 +113,20 @@ def first_ranks_statistics(model: object, ranks: Ranks) -> Iterator[None]:
 
 def set_mode(module: nn.Module, training: bool) -> None:
     """Through the modules' own `train`, in which a LoRA layer merges its weights, unless that starts a training run."""
-    if all(map(_train_sets_mode, module.modules())):
+    if all(_has_mode(part) and _train_sets_mode(part) for part in module.modules()):
         module.train(True) if training else module.eval()
         return
-    module.training = training
+    if _has_mode(module):
+        module.training = training
     for child in module.children():
         set_mode(child, training)
+
+
+def _has_mode(module: nn.Module) -> bool:
+    """A frozen or exported part has none, and Ultralytics' wrapper shows that of its network."""
+    if isinstance(module, torch.jit.ScriptModule):
+        return hasattr(module, "training")
+    return hasattr(module, "_orig_mod") or ("training" in vars(module) and not is_program(module))
 
 
 def _restore_modes(modes: list[tuple[nn.Module, bool]]) -> None:

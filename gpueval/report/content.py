@@ -84,6 +84,7 @@ class Picture:
     image: str | None  # a path; without a readable file the outlines go on a plain ground
     outlines: list[Outline]
     size: tuple[float, float] | None = None  # of that ground, in place of the outlines' own extent
+    exif: bool = False  # the outlines are on the image as its orientation turns it
 
 
 @dataclass(frozen=True)

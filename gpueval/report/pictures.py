@@ -46,7 +46,7 @@ class View(NamedTuple):
 
         if picture.image is not None:
             with contextlib.suppress(DataError):
-                pixels = read_rgb(Path(picture.image))[..., ::-1]
+                pixels = read_rgb(Path(picture.image), picture.exif)[..., ::-1]
                 height, width = pixels.shape[:2]
                 scale = min(1, _WIDTH / width)
                 small = cv2.resize(pixels, None, fx=scale, fy=scale, interpolation=cv2.INTER_AREA)

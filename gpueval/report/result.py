@@ -4,7 +4,7 @@ import hashlib
 import pkgutil
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -133,7 +133,10 @@ class Result:
         write_file(folder / REPORT_FACTS, to_json(summary | {"sections": facts}))
 
     def _diagnosis(self, analysis: Analysis) -> list[Section]:
-        return analysis.diagnose() + ([time_section(self.timings, self._steps)] if self._steps else [])
+        sections = analysis.diagnose()
+        if analysis.evidence.facts.get("exif"):
+            sections = [replace(own, pictures=[replace(one, exif=True) for one in own.pictures]) for own in sections]
+        return sections + ([time_section(self.timings, self._steps)] if self._steps else [])
 
     def _analysis(self, device: torch.device | str = "cpu") -> Analysis:
         kind: type[Analysis] = pkgutil.resolve_name(ANALYSES[(evidence := self._require_evidence()).family])

@@ -1,21 +1,28 @@
 import argparse
 import fractions
 import json
+import os
+from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 import torchvision
 
 import gpueval
 from gpueval import GpuevalError
 from gpueval.demo.network import TinySSD
-from gpueval.networks.ssd300 import SSD300
+from gpueval.networks.ssd import SSD300, SSD512
 from gpueval.tasks.detection.adapters.ssd import SsdDetector
 from gpueval.tasks.detection.options import Hooks
 from tests.formula import formula_weights
 
 FACTORY = "gpueval.demo.network:TinySSD"
+
+
+def prefixed(prefix, weights):
+    return {prefix + key: value for key, value in weights.items()}
 
 
 @pytest.fixture
@@ -32,14 +39,66 @@ def saved(tmp_path):
     [
         lambda weights: weights,
         lambda weights: {"state_dict": {f"module.{key}": value for key, value in weights.items()}, "epoch": 3},
-        lambda weights: {"model": weights, "args": argparse.Namespace(lr=0.1)},
+        lambda weights: {"model": weights, "args": argparse.Namespace(lr=0.1, out=Path("runs"))},
+        lambda weights: {"net": weights, "best": np.float64(0.7), "ap": np.ones(3, np.float32), "epoch": np.int64(3)},
+        lambda weights: {"model_state": prefixed("_orig_mod.module.", weights), "model": {"name": "ssd"}},
+        lambda weights: {"ema": {"module": weights, "updates": 9}},
+        lambda weights: {"ema": prefixed("module.", weights) | {"n_averaged": torch.tensor(9)}},
+        lambda weights: {"state_dict": prefixed("model._orig_mod.", weights) | {"criterion.weight": torch.ones(1)}},
     ],
 )
+@pytest.mark.filterwarnings("error")
 def test_wrapped_checkpoints_load(saved, wrap):
     weights = TinySSD().state_dict()
     model = gpueval.load_model(FACTORY, saved(wrap(weights)))
     torch.testing.assert_close(model.state_dict(), weights, rtol=0, atol=0)
     assert not model.training
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda plain, averaged: {"ema": averaged, "model": plain},
+        lambda plain, averaged: {"state_dict": prefixed("ema.module.", averaged) | prefixed("model.", plain)},
+    ],
+)
+def test_a_second_set_of_weights_is_named_and_can_be_chosen(saved, wrap):
+    plain, averaged = TinySSD().state_dict(), TinySSD().state_dict()
+    path = saved(wrap(plain, averaged))
+    with pytest.warns(gpueval.GpuevalWarning, match="under 'model'.*also has 'ema.*checkpoint_key"):
+        torch.testing.assert_close(gpueval.load_model(FACTORY, path).state_dict(), plain, rtol=0, atol=0)
+    chosen = gpueval.load_model(FACTORY, path, checkpoint_key="ema")
+    torch.testing.assert_close(chosen.state_dict(), averaged, rtol=0, atol=0)
+    with pytest.raises(GpuevalError, match=r"no weights under 'best'. Choose from: .*ema"):
+        gpueval.load_model(FACTORY, path, checkpoint_key="best")
+
+
+def tied():
+    layer = torch.nn.Linear(2, 2)
+    return torch.nn.Sequential(layer, torch.nn.Linear(2, 2), layer)
+
+
+def test_safetensors_load_with_their_shared_layers(tmp_path):
+    safetensors.torch.save_model(model := tied(), path := tmp_path / "model.safetensors")
+    loaded = gpueval.load_model(f"{__name__}:tied", path)
+    torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
+    path.write_bytes(path.read_bytes()[:-9])
+    with pytest.raises(GpuevalError, match="cut short"):
+        gpueval.load_model(f"{__name__}:tied", path)
+
+
+def test_a_checkpoints_code_runs_only_when_allowed(saved, tmp_path):
+    class MakesFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "made"),)
+
+    model = TinySSD()
+    for content in ({"model": model.state_dict(), "extra": MakesFolder()}, model):
+        with pytest.raises(GpuevalError, match=r"allow_pickle=True \(--allow-pickle\)"):
+            gpueval.load_model(FACTORY, path := saved(content))
+    assert not (tmp_path / "made").exists()
+    loaded = gpueval.load_model(FACTORY, path, allow_pickle=True)
+    torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
 
 
 def test_keys_that_do_not_fit_are_listed(saved):
@@ -83,6 +142,12 @@ def test_a_torchvision_checkpoint_brings_its_class_count(saved, name):
 def test_ssd300_has_the_published_size():
     weights = SSD300().state_dict()
     assert (len(weights), sum(value.numel() for value in weights.values())) == (71, 26_285_486)
+
+
+def test_ssd512_has_the_published_priors_and_takes_its_class_count(saved):
+    model = gpueval.load_model("ssd512", saved({"state_dict": prefixed("model.", SSD512(5).state_dict())}))
+    loc, conf, priors = model.to("meta")(torch.zeros(1, 3, 512, 512, device="meta"))
+    assert (loc.shape, conf.shape, priors.shape) == ((1, 24_564, 4), (1, 24_564, 5), (24_564, 4))
 
 
 def test_ssd300_and_its_preprocessing_match_ssd_pytorch(cases, saved, device, monkeypatch):

@@ -9,7 +9,7 @@ from benchmarks.counting import counted
 from gpueval import GpuevalError
 from gpueval.engine.agreement import distance
 from gpueval.engine.finite import FiniteCheck
-from gpueval.networks.ssd300 import SSD300
+from gpueval.networks.ssd import SSD300
 from gpueval.structures.tracks import BOX, Tracks
 from tests.processes import torchrun
 

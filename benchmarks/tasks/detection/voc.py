@@ -20,7 +20,7 @@ from benchmarks.peers import voc_loop
 from gpueval.datasets.images import read_rgb
 from gpueval.datasets.voc import annotations as voc
 from gpueval.datasets.voc import results as voc_results
-from gpueval.networks.ssd300 import SSD300
+from gpueval.networks.ssd import SSD300
 from gpueval.structures.tables import AnyTable, Detections, Objects
 from gpueval.tasks.detection.adapters.ssd import SsdDetector
 from gpueval.tasks.detection.options import Hooks

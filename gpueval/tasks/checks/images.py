@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from gpueval.datasets.images import is_turned, read_image_shape
+from gpueval.datasets.images import read_image_shape
 from gpueval.engine.ranks import Ranks
 from gpueval.errors import DataError
 from gpueval.structures.tables import Objects
@@ -17,7 +17,11 @@ _OVERHANG, _MOST_OVERHANGING = 1.1, 0.25
 
 
 def check_images(
-    paths: Sequence[Path], objects: Objects, size_of: Callable[[int], tuple[float, float]] | None, ranks: Ranks
+    paths: Sequence[Path],
+    objects: Objects,
+    size_of: Callable[[int], tuple[float, float]] | None,
+    exif: bool,
+    ranks: Ranks,
 ) -> list[str]:
     """Every file's header against its annotated size. Where none is stated, a sample against the objects' reach."""
     reach = np.zeros((len(paths), 2))
@@ -26,7 +30,7 @@ def check_images(
     own = []
     for frame in frames[ranks.rank :: ranks.count].tolist():
         with contextlib.suppress(DataError):  # the run reports a file that it needs and cannot read
-            size, stated = read_image_shape(paths[frame])[::-1], size_of(frame) if size_of else (0, 0)
+            size, stated = read_image_shape(paths[frame], exif)[::-1], size_of(frame) if size_of else (0, 0)
             known = stated[0] > 0 and stated[1] > 0
             if size != stated if known else (reach[frame] > np.multiply(size, _OVERHANG)).any():
                 width, height = stated if known else reach[frame]
@@ -34,12 +38,13 @@ def check_images(
                     f"annotated as {width:g} x {height:g}" if known else f"has objects out to {width:.0f}, {height:.0f}"
                 )
                 said = f"{paths[frame]} is {size[0]} x {size[1]} pixels, but {said}"
-                own.append((frame, known, is_turned(paths[frame]), said))
+                own.append((frame, known, read_image_shape(paths[frame], not exif) == size != size[::-1], said))
     odd = sorted(one for part in ranks.exchange(own) for one in part)
     if turned := [said for _, _, is_so, said in odd if is_so]:
+        labelled, seen = ("as stored", "upright") if exif else ("upright", "as stored")
         return [
-            f"{len(turned):,} photographs have an EXIF rotation and were labelled upright, but the model sees them as "
-            f"stored: {turned[0]}. Turn the files themselves, as `mogrify -auto-orient` does."
+            f"{len(turned):,} photographs have an EXIF rotation and were labelled {labelled}, but the model sees them "
+            f"{seen}: {turned[0]}. {'Leave out' if exif else 'Pass'} exif=True (--exif)."
         ]
     if not any(known for _, known, _, _ in odd) and len(odd) <= max(2, _MOST_OVERHANGING * len(frames)):
         return []

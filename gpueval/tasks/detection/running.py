@@ -15,10 +15,10 @@ from gpueval.errors import DataError
 from gpueval.structures.scores import Noted, Value
 from gpueval.structures.tables import Detections, Table
 from gpueval.tasks.detection.adapters import find_adapter
-from gpueval.tasks.detection.adapters.base import Detector, Sample
-from gpueval.tasks.detection.adapters.ssd import GuessedSsd, RefusedList
+from gpueval.tasks.detection.adapters.base import Detector, Sample, Wanted
+from gpueval.tasks.detection.adapters.functions import RefusedList, by_output
 from gpueval.tasks.detection.options import Detection
-from gpueval.tasks.labels import Classes, LabelMap
+from gpueval.tasks.labels import Classes, LabelMap, names_by_label
 
 Tabulate = Callable[[Sequence[Any], Sequence[int]], Table]
 
@@ -30,30 +30,37 @@ class DetectionRun:
     paths: Sequence[Path]
     names: Sequence[object]  # what messages call each frame
     tabulate: Tabulate | None = None  # for dicts with more than boxes
+    categories: Sequence[str] = ()  # the benchmark's
+    outputs: frozenset[str] = frozenset({"boxes"})
 
     def detect(
         self, model: object, classes: Classes | None, finish: Callable[[Any, Classes | None], Noted[Value]]
     ) -> Noted[Value]:
         """`finish` takes all ranks' rows in frame order, with the model's own float64 labels, and their names."""
         session, boxes = self.session, Detections.empty(self.session.device)
-        detector = find_adapter(model, self.options, session.backend)
-        classes = detector.classes if classes is None else classes
+        wanted = Wanted(
+            self.categories, None if classes is None else names_by_label(classes), self.outputs, session.device
+        )
+        detector = find_adapter(model, self.options, session.backend, wanted)
+
+        def named(rows: Table) -> Noted[Value]:
+            return finish(rows, detector.classes if classes is None else classes)
+
         empty = self.tabulate([], []) if self.tabulate else replace(boxes, label=boxes.score)
-        finish(empty, classes)  # refuses class names that fit nothing
+        named(empty)  # refuses class names that fit nothing
 
         def work(share: list[int]) -> Generator[Piece[Table], None, None]:
             nonlocal detector
             try:
-                yield from self._run(detector, share, lambda rows: finish(rows, classes))
+                yield from self._run(detector, share, named)
                 return
             except RefusedList as refusal:
-                if self.tabulate:
-                    raise refusal.args[0] from None
-                detector = GuessedSsd(model, self.options, session.backend, refusal.args[0])
-            yield from self._run(detector, share, lambda rows: finish(rows, classes))
+                complaint = refusal.args[0]
+            detector = by_output(model, self.options, session.backend, wanted, complaint)
+            yield from self._run(detector, share, named)
 
-        rows = share_work(session, [1] * len(self.paths), empty, work)
-        return finish(rows, classes).adding(adapter=detector.name)
+        found = named(share_work(session, [1] * len(self.paths), empty, work))
+        return found.adding(adapter=detector.name, **detector.details())
 
     def boxes(self, model: object, classes: Classes | None, categories: Sequence[str]) -> Noted[Detections]:
         """Continuous pixel boxes, labelled by their place in `categories`."""
@@ -62,7 +69,7 @@ class DetectionRun:
             require_finite(rows, self.names)
             return LabelMap(classes, categories).relabel(rows, self.names)
 
-        return self.detect(model, classes, finish)
+        return replace(self, categories=categories).detect(model, classes, finish)
 
     def _run(
         self, detector: Detector, share: list[int], check: Callable[[Table], object]
@@ -90,10 +97,10 @@ class DetectionRun:
 
         with session.stopwatch.on_host("loading"):
             shapes = [self._aspect_ratio(frame) for frame in share] if detector.needs_equal_shapes else None
-        return session.map_batches(ImageFiles(self.paths, detector.prepare), share, step, shapes)
+        return session.map_batches(ImageFiles(self.paths, detector.prepare, self.options.exif), share, step, shapes)
 
     def _aspect_ratio(self, frame: int) -> Fraction:
         try:
-            return Fraction(*read_image_shape(self.paths[frame]))
+            return Fraction(*read_image_shape(self.paths[frame], self.options.exif))
         except DataError:  # it only orders the frames, and OpenCV reads some files that Pillow does not
             return Fraction(0)

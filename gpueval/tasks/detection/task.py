@@ -1,7 +1,6 @@
 """2D detection: images go in, and boxes, masks or keypoints come out."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -35,9 +34,13 @@ class DetectionTask(BatchTask[Detection, DetectionProtocol[Any]]):
 
     def run(self, split: Split[Any], model: Any, classes: Classes | None, session: Session) -> Noted[Any]:
         require_images(paths := split.input_files()["images"])
-        classes = own_classes(model) if classes is None and self.protocol.labels_are_ids else classes
-        run = DetectionRun(session, self.options, paths, split.ids, self.protocol.reader(split.truth, session.device))
-        return run.detect(model, classes, partial(self.protocol.from_model, split.truth))
+        truth, protocol = split.truth, self.protocol
+        reader, outputs = protocol.reader(truth, session.device), frozenset({protocol.output()})
+        fallback = own_classes(model) if protocol.labels_are_ids else None
+        run = DetectionRun(session, self.options, paths, split.ids, reader, truth.categories, outputs)
+        return run.detect(
+            model, classes, lambda rows, own: protocol.from_model(truth, rows, fallback if own is None else own)
+        )
 
     def tabulate(self, batch: Batch) -> tuple[Table, ...]:
         return self.protocol.tabulate(batch)

@@ -1,12 +1,10 @@
-"""SSD networks in the style of ssd.pytorch, and bare callables, which may turn out to be one."""
+"""SSD networks in the style of ssd.pytorch."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,14 +12,15 @@ from gpueval.datasets.images import Image
 from gpueval.datasets.predictions import send
 from gpueval.engine.models import module_of
 from gpueval.errors import ModelError
-from gpueval.networks.ssd300 import SSD300
+from gpueval.networks.ssd import SSD300
 from gpueval.ops.arguments import constants
 from gpueval.ops.decoding import ssd_detect
 from gpueval.structures.tables import Detections
-from gpueval.tasks.detection.adapters.base import Detector, Sample, Size, describe
-from gpueval.tasks.detection.options import Detection, Hooks
+from gpueval.tasks.detection.adapters.base import Detector, Sample, Size, Wanted, describe, own_size, padded_rows
+from gpueval.tasks.detection.options import MODEL_SETTINGS, Detection, Hooks
 
 _MEANS_RGB = (123.0, 117.0, 104.0)
+_NMS = ("score_threshold", "nms_threshold", "max_per_image")
 
 
 def has_ssd_parts(model: object) -> bool:
@@ -45,8 +44,9 @@ def _resize(size: Size, image: Image) -> Sample:
 
 
 @contextlib.contextmanager
-def _raw_outputs(module: Any) -> Iterator[None]:
+def raw_outputs(model: object) -> Iterator[None]:
     """ssd.pytorch's test phase ends in an autograd Function that current torch refuses; its other phase does not."""
+    module: Any = module_of(model)
     legacy = (
         isinstance(getattr(module, "detect", None), torch.autograd.Function) and getattr(module, "phase", "") == "test"
     )
@@ -61,13 +61,12 @@ class SsdDetector(Detector):
     """A stack of squares less the channel means goes in; (loc, conf, priors) or Detect's tensor comes out."""
 
     name = "ssd"
+    defaults: Mapping[str, Any] = dict.fromkeys(MODEL_SETTINGS) | {"score_threshold": 0.01, "nms_threshold": 0.45}
 
-    def __init__(self, model: object, hooks: Hooks, backend: str) -> None:
-        super().__init__(model, hooks, backend)
+    def __init__(self, model: object, hooks: Hooks, backend: str, wanted: Wanted | None = None) -> None:
+        super().__init__(model, hooks, backend, wanted)
         if self.custom_preprocess is None:
-            size = getattr(module_of(model), "size", None)
-            side = size if isinstance(size, int) else 300
-            self.prepare = partial(_resize, (size[0], size[1]) if isinstance(size, tuple | list) else (side, side))
+            self.prepare = partial(_resize, own_size(model, self.given) or (300, 300))
 
     @staticmethod
     def recognises(model: object, options: Detection) -> bool:
@@ -76,6 +75,9 @@ class SsdDetector(Detector):
         known = is_ssd_pytorch or getattr(type(module), "forward", None) is SSD300.forward
         return options.preprocess == "ssd" or (known and isinstance(model, torch.nn.Module))
 
+    def details(self) -> dict[str, Any]:
+        return self.given  # the defaults hold only for a network that ends before NMS
+
     def preprocess(self, samples: list[Tensor]) -> object:
         if self.custom_preprocess:
             return super().preprocess(samples)
@@ -83,7 +85,7 @@ class SsdDetector(Detector):
         return pixels.sub_(constants(pixels, *_MEANS_RGB)[:, None, None]).to(self.dtype)
 
     def forward(self, inputs: object) -> object:
-        with _raw_outputs(module_of(self.model)):
+        with raw_outputs(self.model):
             return super().forward(inputs)
 
     def tabulate(
@@ -91,79 +93,31 @@ class SsdDetector(Detector):
     ) -> tuple[Detections, Tensor | None]:
         if self.custom_decode or not is_ssd_output(output):
             return super().tabulate(output, sizes, frames, names, device)
+        self.refuse_settings(("image_size",) * bool(self.custom_preprocess) + _NMS * isinstance(output, Tensor))
         rows = output.to(device) if isinstance(output, Tensor) else self._detect(*(part.to(device) for part in output))
         if len(rows) != len(frames):
             raise ModelError(f"Expected detections for {len(frames)} images, but got {describe(rows)}.")
-        rows = rows[:, 1:].float()
+        rows, labels = rows[:, 1:].float(), torch.arange(1, rows.shape[1], device=device)[:, None]
+        scales = send(torch.tensor([(w, h, w, h) for h, w in sizes], device="cpu"), device)[:, None, None]
+        table = padded_rows(frames, labels, rows[..., 0], rows[..., 1:] * scales)
+        return table, ~(table.score <= 0)
 
-        facts = torch.from_numpy(np.array([(w, h, w, h, frame) for (h, w), frame in zip(sizes, frames, strict=True)]))
-        facts = send(facts, device)[:, None, None]
-        labels = torch.arange(1, rows.shape[1] + 1, device=device)[:, None]
-        frame, label, score = (part.flatten() for part in torch.broadcast_tensors(facts[..., 4], labels, rows[..., 0]))
-        boxes = (rows[..., 1:] * facts[..., :4]).reshape(-1, 4)
-        return Detections(frame, label, score.double(), boxes.double()), ~(score <= 0)
+    def dicts(self, output: Any, sizes: list[Size]) -> Sequence[object]:
+        self.refuse_settings(MODEL_SETTINGS if self.custom_preprocess else _NMS)
+        return super().dicts(output, sizes)
 
     def _detect(self, loc: Tensor, conf: Tensor, priors: Tensor) -> Tensor:
         priors = priors.reshape(-1, 4)
         if loc.shape[1] != len(priors):
             raise ModelError(
                 f"The model gave {loc.shape[1]:,} boxes for {len(priors):,} priors, so its input has the wrong size. "
-                "An SSD gets 300 x 300 pixels, unless it is a module with a `size` attribute or you pass preprocess=."
+                "An SSD gets 300 x 300 pixels, unless it is a module with a `size` attribute or you pass image_size=."
             )
         conf = conf.float().reshape(len(loc), len(priors), -1) if conf.ndim == 2 else conf.float()
         # Some forks apply a softmax or a sigmoid themselves, and a second one would flatten every score.
         is_score = (conf.amin((1, 2)) >= 0) & (conf.amax((1, 2)) <= 1)
         scores = torch.where(is_score[:, None, None], conf, conf.softmax(2))
-        return ssd_detect(loc, scores, priors, backend=self.backend)
-
-
-class RefusedList(Exception):
-    """Holds what the model raised on its first list of images."""
-
-
-class FunctionDetector(SsdDetector):
-    """Takes torchvision's input, and may give its dicts or an SSD's output."""
-
-    name = "callable"
-
-    def __init__(self, model: object, hooks: Hooks, backend: str) -> None:
-        super().__init__(model, replace(hooks, preprocess=hooks.preprocess or list), backend)
-        self.on_trial = hooks.preprocess is None
-
-    @staticmethod
-    def recognises(model: object, options: Detection) -> bool:
-        return callable(model)
-
-    def forward(self, inputs: object) -> object:
-        try:
-            output = super().forward(inputs)
-        except Exception as error:  # code that wants a tensor fails on a list in any way it likes
-            if self.on_trial and not isinstance(error, torch.OutOfMemoryError):
-                raise RefusedList(error) from None
-            raise
-        self.on_trial = False
-        return output
-
-
-class GuessedSsd(SsdDetector):
-    """For a callable that refused the list. If SSD's stack fits no better, its first complaint stands."""
-
-    def __init__(self, model: object, hooks: Hooks, backend: str, complaint: Exception) -> None:
-        super().__init__(model, hooks, backend)
-        self.complaint: Exception | None = complaint
-
-    def forward(self, inputs: object) -> object:
-        if (complaint := self.complaint) is None:
-            return super().forward(inputs)
-        try:
-            if is_ssd_output(output := super().forward(inputs)):
-                self.complaint = None
-                return output
-        except Exception as error:
-            if isinstance(error, torch.OutOfMemoryError) or has_ssd_parts(self.model):
-                raise
-        complaint.__notes__ = [
-            "gpueval passed a list of RGB float CHW tensors in 0..1. For a model that takes something else, "
-            "pass preprocess= and decode=."
-        ]
-        raise complaint
+        own = {name: self.settings[name] for name in ("score_threshold", "max_per_image")}
+        return ssd_detect(
+            loc, scores, priors, iou_threshold=self.settings["nms_threshold"], backend=self.backend, **own
+        )

@@ -17,6 +17,10 @@ from gpueval.tasks.labels import Classes
 class DetectionProtocol(BaseProtocol[AnyOptions]):
     labels_are_ids = False  # of the annotations, unless a model has names for them
 
+    def output(self) -> str:
+        """The key of a model's dicts that it scores."""
+        return {"segm": "masks", "keypoints": "keypoints"}.get(str(self.needs().get("kind")), "boxes")
+
     def reader(self, truth: Any, device: torch.device) -> Callable[[Sequence[Any], Sequence[int]], Table] | None:
         """What tabulates a model's dicts for some frames, if they hold more than boxes."""
         return None

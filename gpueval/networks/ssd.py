@@ -1,4 +1,4 @@
-"""SSD300 on VGG-16, with the parameter names of ssd.pytorch's checkpoints."""
+"""SSD300 and SSD512 on VGG-16, with the parameter names of ssd.pytorch's checkpoints."""
 
 from collections.abc import Iterable
 
@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from gpueval.ops.decoding import ssd_priors
 
 _STAGES = ((64, 2), (128, 2), (256, 3), (512, 3), (512, 3))  # channels, convolutions
-_EXTRAS = ((1024, 256, 512, 2), (512, 128, 256, 2), (256, 128, 256, 1), (256, 128, 256, 1))  # in, middle, out, stride
-_HEADS = ((512, 4), (1024, 6), (512, 6), (256, 6), (256, 4), (256, 4))  # channels, priors for each cell
 _FIRST_HEAD_AT = 23
+_VOC_512 = (35.84, 76.8, 153.6, 230.4, 307.2, 384.0, 460.8, 537.6)  # the priors' sizes in pixels
+_OTHER_512 = (20.48, 51.2, 133.12, 215.04, 296.96, 378.88, 460.8, 542.72)
 
 
 class _ScaledNorm(nn.Module):
@@ -47,19 +47,27 @@ class SSD300(nn.Module):
     """Takes [B, 3, 300, 300] RGB less the channel means. Returns offsets, class logits and priors."""
 
     size = 300
+    # Of each added stage: the middle and the last channel count, and its second convolution's side, stride and padding.
+    _extras: tuple[tuple[int, ...], ...] = ((256, 512, 3, 2, 1), (128, 256, 3, 2, 1), *[(128, 256, 3, 1, 0)] * 2)
+    _cell_priors: tuple[int, ...] = (4, 6, 6, 6, 4, 4)
 
     def __init__(self, num_classes: int = 21) -> None:
         super().__init__()
         self.num_classes = num_classes
         self.vgg = _vgg()
         self.L2Norm = _ScaledNorm(512)
-        self.extras = nn.ModuleList()
-        for before, middle, after, stride in _EXTRAS:
-            self.extras.extend([nn.Conv2d(before, middle, 1), nn.Conv2d(middle, after, 3, stride, padding=stride - 1)])
-        self.loc = nn.ModuleList(nn.Conv2d(channels, n * 4, 3, padding=1) for channels, n in _HEADS)
-        self.conf = nn.ModuleList(nn.Conv2d(channels, n * num_classes, 3, padding=1) for channels, n in _HEADS)
+        self.extras, channels = nn.ModuleList(), [512, 1024]
+        for middle, after, side, stride, padding in self._extras:
+            self.extras.extend([nn.Conv2d(channels[-1], middle, 1), nn.Conv2d(middle, after, side, stride, padding)])
+            channels.append(after)
+        heads = list(zip(channels, self._cell_priors, strict=True))
+        self.loc = nn.ModuleList(nn.Conv2d(before, n * 4, 3, padding=1) for before, n in heads)
+        self.conf = nn.ModuleList(nn.Conv2d(before, n * num_classes, 3, padding=1) for before, n in heads)
         # No buffer: `.half()` must not round the priors, and checkpoints do not hold them.
-        self.priors = ssd_priors(num_classes)
+        self.priors = self._priors()
+
+    def _priors(self) -> Tensor:
+        return ssd_priors(self.num_classes)
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         features = self.vgg[:_FIRST_HEAD_AT](images)
@@ -68,3 +76,21 @@ class SSD300(nn.Module):
             maps.append(expand(squeeze(maps[-1]).relu_()).relu_())
         self.priors = self.priors.to(images.device)
         return head_rows(self.loc, maps, 4), head_rows(self.conf, maps, self.num_classes), self.priors
+
+
+class SSD512(SSD300):
+    """The same for [B, 3, 512, 512], with a seventh map."""
+
+    size = 512
+    _extras = ((256, 512, 3, 2, 1), *[(128, 256, 3, 2, 1)] * 3, (128, 256, 4, 1, 1))
+    _cell_priors = (4, 6, 6, 6, 6, 4, 4)
+
+    def _priors(self) -> Tensor:
+        steps = [8 << level for level in range(7)]
+        return ssd_priors(
+            image_size=self.size,
+            maps=[self.size // step for step in steps],
+            steps=steps,
+            sizes=_VOC_512 if self.num_classes == 21 else _OTHER_512,
+            ratios=[(2,) if count == 4 else (2, 3) for count in self._cell_priors],
+        )

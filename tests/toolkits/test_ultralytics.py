@@ -1,0 +1,154 @@
+"""Ultralytics' models give the detections of its own `val`, and so do their raw heads."""
+
+import copy
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import gpueval
+from gpueval.cli.commands import main
+from tests.photographs import NAMES, assert_same
+
+pytestmark = pytest.mark.toolkit
+SIDE = 160
+
+
+@pytest.fixture(scope="module")
+def ultralytics(package, tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("YOLO_OFFLINE", "true")
+        patch.setenv("YOLO_AUTOINSTALL", "false")
+        patch.setenv("YOLO_CONFIG_DIR", str(tmp_path_factory.mktemp("settings")))
+        module = package("ultralytics")
+        patch.setattr("ultralytics.data.utils.check_font", lambda *_: None)  # a download
+        patch.setattr("ultralytics.models.yolo.segment.val.check_requirements", lambda *_: None)
+        yield module
+
+
+@pytest.fixture(scope="module")
+def trained(ultralytics, photographs, tmp_path_factory):
+    """`trained("yolo11n")` is a file as training leaves it, with seeded weights whose outputs depend on the image."""
+    folder = tmp_path_factory.mktemp("weights")
+
+    def file(name):
+        if not (path := folder / f"{name}.pt").exists():
+            torch.manual_seed(0)
+            family = (ultralytics.RTDETR if "detr" in name else ultralytics.YOLO)(f"{name}.yaml")
+            network = type(family.model)(f"{name}.yaml", nc=len(NAMES), verbose=False)
+            for layer in network.modules():
+                if isinstance(layer, torch.nn.BatchNorm2d):
+                    layer.momentum = 1
+                    torch.nn.init.constant_(layer.weight, 0.3)
+            with torch.no_grad():
+                pixels = [torch.from_numpy(own[:320:2, :320:2]) for own in photographs.pictures()]
+                network.train()(torch.stack(pixels).permute(0, 3, 1, 2) / 255)
+            network.names, network.task = dict(enumerate(NAMES)), family.task
+            torch.save({"model": network.eval(), "train_args": {"imgsz": SIDE, "task": family.task}}, path)
+        return path
+
+    return file
+
+
+def validated(model, photographs, tmp_path, **settings):
+    """The results that `val` writes."""
+    (tmp_path / "images").symlink_to(photographs.folder / "images")
+    (tmp_path / "labels").mkdir()
+    shapes = {
+        "detect": "0.5 0.5 0.2 0.2",
+        "segment": "0.1 0.1 0.9 0.1 0.9 0.9",
+        "pose": "0.5 0.5 0.2 0.2" + " .5 .5 2" * 17,
+    }
+    for path in photographs.paths:
+        (tmp_path / "labels" / f"{path.stem}.txt").write_text(f"0 {shapes[model.task]}\n")
+    (tmp_path / "list.txt").write_text("".join(f"./images/{path.name}\n" for path in photographs.paths))
+    data = {"path": str(tmp_path), "train": "list.txt", "val": "list.txt", "names": NAMES, "kpt_shape": [17, 3]}
+    (tmp_path / "data.yaml").write_text(json.dumps(data))
+    own = {"batch": 1, "save_json": True, "plots": False, "verbose": False, "project": tmp_path, "device": "cpu"}
+    model.val(data=tmp_path / "data.yaml", **own, **settings)
+    return json.loads((tmp_path / "val" / "predictions.json").read_text())
+
+
+@pytest.mark.parametrize(
+    ("name", "benchmark", "key"),
+    [
+        ("yolo11n", "coco", "bbox"),
+        ("yolo26n", "coco", "bbox"),
+        ("yolov10n", "coco", "bbox"),
+        ("rtdetr-l", "coco", "bbox"),
+        ("yolo11n-seg", "coco-segm", "segmentation"),
+        ("yolo11n-seg", "coco", "bbox"),
+        ("yolo11n-pose", "coco-keypoints", "keypoints"),
+        ("yolo11n-pose", "coco", "bbox"),
+    ],
+)
+def test_the_detections_are_those_of_val(ultralytics, trained, photographs, tmp_path, name, benchmark, key):
+    most = 30 if "seg" in name else None
+    theirs = validated(ultralytics.YOLO(trained(name)), photographs, tmp_path, max_det=most or 300)
+    for batch_size in (1, 4):
+        model = ultralytics.YOLO(trained(name))
+        assert_same(photographs.detections(model, benchmark, batch_size=batch_size, max_per_image=most), theirs, key)
+
+
+def test_other_settings_are_vals_too(ultralytics, trained, photographs, tmp_path):
+    model = ultralytics.YOLO(trained("yolo11n"))
+    theirs = validated(copy.deepcopy(model), photographs, tmp_path, imgsz=224, conf=0.0012, iou=0.5)
+    settings = {"image_size": 224, "score_threshold": 0.0012, "nms_threshold": 0.5}
+    assert_same(photographs.detections(model.model, **settings), theirs)
+
+
+def test_the_model_is_left_as_it_was(ultralytics, trained, photographs, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = ultralytics.YOLO(trained("yolo11n"))
+    model.model.train()
+    before = copy.deepcopy(model.state_dict())
+    details = photographs.evaluate(model).details
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert model.model.training and "training" not in vars(model) and not list(tmp_path.iterdir())
+    assert [details[key] for key in ("adapter", "image_size", "score_threshold")] == ["ultralytics", SIDE, 0.001]
+
+
+def test_mistakes_are_named(ultralytics, trained, photographs):
+    model = ultralytics.YOLO(trained("yolo11n"))
+    with pytest.raises(gpueval.GpuevalError, match="gives no masks"):
+        photographs.evaluate(model, "coco-segm")
+    with pytest.raises(gpueval.GpuevalError, match="Ultralytics cannot load"):
+        gpueval.load_model(f"ultralytics:{photographs.folder / 'truth.json'}.pt")
+    with pytest.raises(gpueval.GpuevalError, match="ultralytics:FILE"):
+        gpueval.load_model(trained("yolo11n"))
+    next(model.parameters()).data[0] = torch.nan
+    with pytest.raises(gpueval.GpuevalError, match="NaN"):
+        photographs.evaluate(model)
+
+
+def test_the_command_runs_a_file(ultralytics, trained, photographs, tmp_path):
+    places = [f"--root={photographs.folder / 'truth.json'}", f"--images={photographs.folder / 'images'}"]
+    assert main(["run", "coco", f"--model=ultralytics:{trained('yolo11n')}", *places, f"--save={tmp_path}"]) == 0
+    saved = json.loads((tmp_path / "bbox_results.json").read_text())
+    assert_same(saved, photographs.detections(ultralytics.YOLO(trained("yolo11n"))))
+
+
+@pytest.mark.parametrize(
+    ("name", "form", "settings"),
+    [
+        ("yolo11n", "onnx", {"simplify": False}),
+        ("yolo11n", "torchscript", {}),
+        ("yolo26n", "torchscript", {"nms": False}),
+    ],
+)
+def test_an_exported_file_runs_with_and_without_the_toolkit(
+    ultralytics, trained, photographs, tmp_path, name, form, settings
+):
+    path = ultralytics.YOLO(trained(name)).export(format=form, device="cpu", **settings)
+    theirs = validated(ultralytics.YOLO(path), photographs, tmp_path)
+    for batch_size in (1, 4):
+        assert_same(photographs.detections(path, batch_size=batch_size), theirs)
+        assert_same(photographs.detections(ultralytics.YOLO(path), batch_size=batch_size), theirs)
+
+
+def test_the_toolkits_are_imported_only_for_their_models(ultralytics, tmp_path):
+    kits = {"ultralytics", "transformers", "onnxruntime", "mmengine", "mmpose", "mmdet3d"}
+    script = f"import sys, gpueval.cli as c; c.main(['demo', '--save', 'out']); assert not {kits} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True, capture_output=True)
