@@ -17,13 +17,13 @@ def _decode_strings(
     string = tl.program_id(0)
     start, end = tl.load(offsets + string), tl.load(offsets + string + 1)
     out = lengths + tl.load(firsts + string)
-    done, even_run, odd_run = start * 0, start * 0, start * 0
+    done, even_run, odd_run = start * 0, string * 0, string * 0  # runs wrap around at 32 bits
     for block in range(start, end, BLOCK):
         places = block + tl.arange(0, BLOCK)
         code = tl.load(text + places, places < end, 80).to(tl.int32) - 48
         # The lane of a number's last character gathers the ones before it.
         is_last = code < 32
-        number, goes_on = ((code ^ 16) - 16).to(tl.int64), is_last
+        number, goes_on = (code ^ 16) - 16, is_last
         for back in tl.static_range(1, 7):
             code = tl.load(text + places - back, goes_on & (places - back >= start), 48).to(tl.int32) - 48
             goes_on = code >= 32
@@ -33,7 +33,7 @@ def _decode_strings(
         odd = tl.where(is_last & is_odd, number, 0)
         even = tl.where(is_last & ~is_odd & (index > 0), number, 0)
         run = tl.where(is_odd, odd_run + tl.cumsum(odd, 0), even_run + tl.cumsum(even, 0))
-        tl.store(out + index, tl.where(index == 0, number, run), is_last)
+        tl.store(out + index, tl.where(index == 0, number, run).to(tl.uint32).to(tl.int64), is_last)
         done += tl.sum(is_last.to(tl.int32), 0)
         even_run += tl.sum(even, 0)
         odd_run += tl.sum(odd, 0)

@@ -4,24 +4,25 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from gpueval.errors import DataError
 from gpueval.ops.arguments import require_one_device, require_shape
 from gpueval.ops.backend import Examples, twin
-from gpueval.ops.groups import PAIRS_PER_CHUNK, expand_ranges, joined
-from gpueval.ops.run_lengths import decode, encode, example_masks, find_runs, malformed
+from gpueval.ops.groups import PAIRS_PER_CHUNK, expand_ranges
+from gpueval.ops.run_lengths import MOST_PIXELS, decode, encode, example_masks, find_runs, malformed
 from gpueval.structures.masks import Masks, Runs, Strings, offsets_of
 
-# Characters decoded at once. On a CPU their runs then stay in the cache; on a GPU they take about 1 GB of scratch.
-_CPU_CHARACTERS, _GPU_CHARACTERS = 1 << 17, 1 << 24
+# Characters decoded at once. Each takes some 60 bytes of scratch, which on a CPU should stay in the cache.
+_CPU_CHARACTERS, _GPU_CHARACTERS = 1 << 19, 1 << 24
 
-MOST_PIXELS = 2**32 - 1  # pycocotools' runs have 32 bits
 CORRUPT = (
     "its counts do not add up to its size. Write what pycocotools.mask.encode returns, with the counts decoded as ASCII"
 )
+
+_UFUNCS: dict[str, np.ufunc] = {"sum": np.add, "amin": np.minimum, "amax": np.maximum}
 
 GivenMasks = Tensor | Sequence[Mapping[str, Any]]
 
@@ -79,23 +80,20 @@ def _table(name: str, given: GivenMasks, device: torch.device, backend: str) -> 
 
 def measure(strings: Strings, size: Tensor, backend: str) -> Masks:
     """The table of those masks. One whose string is corrupt, or does not fill its `size`, gets the area NaN."""
-    parts = []
+    height, parts = size[:, 0].clamp(min=1), []
     for rows in _chunks(strings.offsets.diff()):
-        offsets, (height, width) = strings.offsets[rows.start : rows.stop + 1], size[rows].unbind(1)
-        start, end = offsets[[0, -1]].tolist()
-        own = Strings(strings.text[start:end], offsets - start)
+        offsets = strings.offsets[rows.start : rows.stop + 1]
+        own = Strings(strings.text[int(offsets[0]) : int(offsets[-1])], offsets - offsets[0])
         if (broken := malformed(own)).any():
             own = own._replace(text=own.text.masked_fill(broken.repeat_interleave(offsets.diff()), ord("0")))
-        runs = decode(own, backend)
-        least, most = torch.stack(runs.lengths.aminmax()).tolist() if len(runs.lengths) else (0, 0)
-        if least < 0 or most > MOST_PIXELS:
-            odd = (runs.lengths < 0) | (runs.lengths > MOST_PIXELS)
-            broken |= offsets_of(odd)[runs.offsets].diff() > 0
-            runs.lengths.masked_fill_(odd, 0)
-        box, area, pixels = measure_runs(*runs, height.clamp(min=1), backend=backend)
-        parts.append((box.T, area.masked_fill_(broken | (pixels != height * width) | (height < 1), torch.nan)))
-    box, area = joined(parts)
-    return Masks(strings, size, box.T.contiguous(), area)
+        parts.append(measure_runs(*decode(own, backend), height[rows], backend=backend))
+    box, area, pixels = (torch.cat(column) for column in zip(*parts, strict=True))
+    return Masks(
+        strings,
+        size,
+        box,
+        area.masked_fill_((pixels != size[:, 0] * size[:, 1]) | (pixels == 0) | (size[:, 0] < 1), torch.nan),
+    )
 
 
 def take(strings: Strings, rows: Tensor) -> Strings:
@@ -154,30 +152,29 @@ def _measure_examples(generator: torch.Generator) -> Examples:
 
 @twin(_measure_examples)
 def measure_runs(lengths: Tensor, offsets: Tensor, height: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Each mask's float64 box and area, and the sum of its runs. No run may be negative."""
+    """Each mask's float64 box and area, and the sum of its runs."""
     firsts, inside = offsets >> 1, lengths[1::2].contiguous()
-    ends, covered = pad(lengths[::2] + inside, (1, 0)).cumsum_(0), pad(inside, (1, 0)).cumsum_(0)
-    origins, before = ends[firsts], covered[firsts]
-    area, owners = before.diff(), torch.repeat_interleave(firsts.diff(), output_size=len(inside))
-    starts = ends[1:].sub_(inside).sub_(origins.index_select(0, owners))
-
-    # The first and the last run with a pixel give the columns.
-    first = (torch.searchsorted(covered, before[:-1], right=True) - 1).clamp_(max=len(inside) - 1)
-    last = (torch.searchsorted(covered, before[1:]) - 1).clamp_(min=0)
-    left, right = starts[first] // height, (starts[last] + inside[last] - 1) // height + 1
-
-    # In float64, where a CPU divides several times as fast, and exactly for numbers of this size.
-    start, step, run = starts.double(), height.double().index_select(0, owners), inside.double()
-    row, filled = start.sub_((start / step).floor_().mul_(step)), run.clamp(max=1)
-    below, above = (row + run).mul_(filled), step.sub_(row).mul_(filled)  # from the top, and from the bottom
-    bottom, top = (_segment_max(own, firsts) for own in (below, above))
-    top, bottom = (height - top) * (bottom <= height), bottom.clamp(max=height)  # a run may go on in the next column
-    box = torch.stack([left.double(), top, (right - left).double(), bottom - top], 1)
-    return box.masked_fill_(area[:, None] == 0, 0), area.double(), origins.diff()
+    both = lengths[::2] + inside
+    area, total = (_reduce(own, firsts, "sum") for own in (inside, both))
+    ends = both.index_add_(0, firsts[1:-1], total[:-1], alpha=-1).cumsum_(0)  # each mask starts by undoing the last
+    step = height.repeat_interleave(firsts.diff(), output_size=len(inside))
+    starts, filled = ends - inside, inside.clamp(max=1).neg_()
+    right = (_reduce(ends.bitwise_and_(filled), firsts, "amax") - 1) // height + 1
+    row = starts.fmod(step)
+    bottom = _reduce(inside.add_(row).bitwise_and_(filled), firsts, "amax")
+    beyond = filled.bitwise_xor_(-1).bitwise_and_(MOST_PIXELS)  # keeps a run without a pixel from being the least
+    left, top = (_reduce(own.bitwise_or_(beyond), firsts, "amin") for own in (starts, row))
+    left, top = left // height, top * (bottom <= height)  # a run may go on in the next column
+    box = torch.stack([left, top, right - left, bottom.clamp(max=height) - top], 1) * area.clamp(max=1)[:, None]
+    return box.double(), area.double(), total
 
 
-def _segment_max(values: Tensor, offsets: Tensor) -> Tensor:
-    return torch.segment_reduce(values, "max", offsets=offsets, unsafe=True) if len(values) else values
+def _reduce(values: Tensor, offsets: Tensor, how: str) -> Tensor:
+    """Over each of the segments, none of which is empty."""
+    if values.device.type == "cpu":  # where NumPy is several times as fast
+        return torch.from_numpy(_UFUNCS[how].reduceat(values.numpy(), offsets[:-1].numpy()))
+    owners = torch.repeat_interleave(offsets.diff(), output_size=len(values))
+    return values.new_empty(len(offsets) - 1).scatter_reduce_(0, owners, values, how, include_self=False)
 
 
 def _pair_examples(generator: torch.Generator) -> Examples:
@@ -191,14 +188,18 @@ def shared_pixels(
 ) -> Tensor:
     """How many pixels mask rows[i] of the first runs shares with mask objects[i] of the others, of the same size."""
     ends, other_ends = offsets_of(lengths), offsets_of(other_lengths)
-    inside = other_lengths[1::2]
-    covered, other_starts = offsets_of(inside), other_ends[1::2].contiguous()
     starts = offsets[rows]
     counts = offsets[rows + 1] - starts
     pairs, runs = expand_ranges(starts + 1, counts)
     # Where each of the first mask's runs ends, among the others' pixels, and how many inside them lie before that.
     places = ends.index_select(0, runs).add_((other_ends[other_offsets[objects]] - ends[starts]).index_select(0, pairs))
-    begun = torch.searchsorted(other_starts, places)
-    ahead = other_ends[::2].index_select(0, begun).sub_(places).clamp_(min=0)
-    before = covered.index_select(0, begun).sub_(ahead)
-    return offsets_of(before[1::2] - before[::2])[offsets_of(counts >> 1)].diff()
+    before = _covered_before(places, other_ends, offsets_of(other_lengths[1::2]))
+    return _reduce(before[1::2] - before[::2], offsets_of(counts >> 1), "sum")
+
+
+def _covered_before(places: Tensor, ends: Tensor, covered: Tensor) -> Tensor:
+    """`ends` bounds runs that are outside and inside in turn, and `covered` adds up those inside."""
+    if places.device.type == "cpu":  # NumPy searches on from its last answer, which is five times as fast here
+        return torch.from_numpy(np.interp(places.numpy(), ends.numpy(), covered.numpy().repeat(2)[:-1])).long()
+    begun = torch.searchsorted(ends[1::2].contiguous(), places)
+    return covered.index_select(0, begun) - ends[::2].index_select(0, begun).sub_(places).clamp_(min=0)

@@ -1,12 +1,14 @@
 """Keypoint similarity (OKS), and the suppression that rests on it."""
 
+import math
+
 import torch
 from torch import Tensor
 
 from gpueval.errors import DataError
 from gpueval.ops.arguments import constants, require_one_device, require_shape
 from gpueval.ops.backend import Examples, twin
-from gpueval.ops.groups import by_falling_score
+from gpueval.ops.groups import PAIRS_PER_CHUNK, by_falling_score
 from gpueval.ops.iou import example_grid, example_pairs
 from gpueval.ops.nms import keep_by_group, suppress
 from gpueval.structures.joints import COCO_SIGMAS
@@ -16,6 +18,8 @@ AREA_EPSILON = 2.0**-52  # lets an object have the area 0
 
 _CONFIDENT_ABOVE = 0.2
 _SOFT_SURVIVORS = 20
+_CACHED_PAIRS = 1 << 12
+_LOWEST_POWER = -700  # below this exp is next to 0, and takes a CPU ten times as long
 _INSIDE_EXP = ("fma.rn.f64",)
 
 
@@ -142,13 +146,17 @@ def keypoint_similarity(
     bare = ~labelled.any(1, keepdim=True)
     counted = labelled | bare
     # A labelled point is a rectangle without extent, so one formula serves both cases.
-    low = torch.where(bare[:, :, None], (boxes[:, :2] - boxes[:, 2:])[:, None], targets[:, :, :2])
-    high = torch.where(bare[:, :, None], (boxes[:, :2] + boxes[:, 2:] * 2)[:, None], targets[:, :, :2])
-    area, total = areas.index_select(0, objects), areas.new_zeros(len(rows))
-    for joint in range(len(variances)):  # one at a time: the sum has one order everywhere, and scratch stays small
-        point = points[:, joint, :2].index_select(0, rows)
-        below = low[:, joint].index_select(0, objects).sub_(point).clamp_(min=0)
-        gap = point.sub_(high[:, joint].index_select(0, objects)).clamp_(min=0).add_(below).square_()
-        closeness = (gap[:, 0] + gap[:, 1]).div_(variances[joint]).div_(area).mul_(-0.5).exp_()
-        total += closeness.mul_(counted[:, joint].index_select(0, objects))
+    centres = targets[:, :, :2].transpose(1, 2)
+    low = torch.where(bare[:, :, None], (boxes[:, :2] - boxes[:, 2:])[:, :, None], centres).contiguous()
+    high = torch.where(bare[:, :, None], (boxes[:, :2] + boxes[:, 2:] * 2)[:, :, None], centres).contiguous()
+    weights, total = counted.double(), areas.new_zeros(len(rows))
+    step = _CACHED_PAIRS if rows.device.type == "cpu" else PAIRS_PER_CHUNK // 8
+    for own, others, sums in zip(rows.split(step), objects.split(step), total.split(step), strict=True):
+        point = points.index_select(0, own)[:, :, :2].transpose(1, 2).contiguous()
+        below = low.index_select(0, others).sub_(point).clamp_(min=0)
+        gap = point.sub_(high.index_select(0, others)).clamp_(min=0).add_(below).square_()
+        power = (gap[:, 0] + gap[:, 1]).div_(variances).div_(areas.index_select(0, others)[:, None]).mul_(-0.5)
+        closeness = torch.threshold_(power.clamp_(min=_LOWEST_POWER).exp_(), math.exp(_LOWEST_POWER + 1), 0.0)
+        for joint in closeness.mul_(weights.index_select(0, others)).unbind(1):  # so the sum has one order everywhere
+            sums += joint
     return total / counted.sum(1).index_select(0, objects)

@@ -14,6 +14,8 @@ from gpueval.ops.backend import Examples, twin
 from gpueval.ops.groups import expand_ranges
 from gpueval.structures.masks import Runs, Strings, offsets_of
 
+MOST_PIXELS = 2**32 - 1  # pycocotools' runs have 32 bits
+
 _ZERO = ord("0")
 _MOST_DIGITS = 7  # hold any difference of two 32-bit numbers
 
@@ -24,20 +26,21 @@ def malformed(strings: Strings) -> Tensor:
     if not len(text):
         return torch.zeros_like(offsets[1:], dtype=torch.bool)
     codes = text - _ZERO
-    faults, more = codes >> 6, (codes >> 5) & 1
-    for step in (1, 2, 3):  # leaves a 1 where seven in a row say that another follows
-        more = more & pad(more, (step, 0))[:-step]
-    unfinished = (codes[offsets[1:] - 1] >= 32) & (offsets.diff() > 0)
-    if not faults.bitwise_or_(more).max():
+    more = codes & 32
+    for step in (1, 2, 3):  # leaves the bit where seven in a row say that another follows
+        more = more[step:] & more[:-step]
+    unfinished = (codes.index_select(0, (offsets[1:] - 1).clamp_(min=0)) >= 32) & (offsets.diff() > 0)
+    if codes.max() < 64 and not (len(more) and more.max()):
         return unfinished
+    faults = (codes >= 64) | (pad(more, (len(codes) - len(more), 0)) > 0)
     return unfinished | (offsets_of(faults)[offsets].diff() > 0)
 
 
 def decode(strings: Strings, backend: str) -> Runs:
-    """Of strings that are not `malformed`. One host read."""
+    """Of strings that are not `malformed`. As in pycocotools, a run is taken modulo 2 ** 32. One host read."""
     text, offsets = strings
-    continued = pad((text - _ZERO) >> 5, (1, 0)).long().cumsum_(0)
-    counts = (offsets - continued[offsets]).diff()
+    continued = pad((text - _ZERO) >> 5, (1, 0)).int().cumsum_(0)
+    counts = (offsets - continued.index_select(0, offsets)).diff()
     firsts = offsets_of((counts + (counts & 1)).clamp_(min=2))
     return Runs(decode_strings(text, offsets, counts, firsts, int(firsts[-1]), backend=backend), firsts)
 
@@ -95,27 +98,27 @@ def _string_examples(generator: torch.Generator) -> Examples:
 @twin(_string_examples)
 def decode_strings(text: Tensor, offsets: Tensor, counts: Tensor, firsts: Tensor, total: int) -> Tensor:
     """`total` run lengths. String i has counts[i] numbers, which go from firsts[i] on. The others are 0."""
-    codes, size = text - _ZERO, len(text)
+    codes, spare = text - _ZERO, firsts.diff() - counts
     more = pad(codes >> 5, (_MOST_DIGITS, 0))
-    follows = more[_MOST_DIGITS - 1 : -1]
-    place, unbroken = follows.clone(), follows
-    for back in range(2, _MOST_DIGITS):
-        place += (unbroken := unbroken & more[_MOST_DIGITS - back : -back])
-    digits = (codes - ((codes >> 4).clamp_(max=1) << 5)).view(torch.int8).long()
-    digits <<= (place * 5).long()
+    follows = more[_MOST_DIGITS - 1 :]
+    place, unbroken = follows.clone(), follows.clone()
+    for back in range(1, _MOST_DIGITS - 1):
+        place += unbroken.bitwise_and_(more[_MOST_DIGITS - 1 - back : -back])
+    digits = codes.sub_((codes >> 4).clamp_(max=1), alpha=32).view(torch.int8).int()
+    digits <<= place.mul_(5)[:-1].int()
 
-    steps = pad(follows ^ 1, (0, 1)).long().index_add_(0, offsets[1:], firsts.diff() - counts)
+    steps = (follows ^ 1).long().index_add_(0, offsets[1:], spare)
     steps[:1] -= 1
-    lengths = offsets.new_zeros(total).scatter_add_(0, steps.cumsum_(0)[:size], digits)
+    lengths = digits.new_zeros(total).scatter_add_(0, steps.cumsum_(0)[:-1], digits)
 
     # Without its first number, a string is two interleaved running sums. Each starts by undoing the string before.
     heads, pairs, rows = firsts[:-1], lengths.view(-1, 2), firsts[1:] >> 1
-    leading = lengths[heads]
+    leading = lengths.index_select(0, heads)
     lengths.index_fill_(0, heads, 0)
-    sums = pad(pairs.cumsum(0).index_select(0, rows - 1), (0, 0, 1, 0)).diff(dim=0)
-    pairs.index_add_(0, rows[:-1], sums[:-1].neg_()).cumsum_(0)
-    lengths[firsts[1:] - 1] *= counts == firsts.diff()
-    return lengths.index_copy_(0, heads, leading)
+    sums = pad(pairs.cumsum(0, dtype=torch.int32).index_select(0, rows - 1), (0, 0, 1, 0))
+    pairs.index_add_(0, rows[:-1], sums[:-2] - sums[1:-1]).cumsum_(0)
+    lengths.index_fill_(0, torch.where(spare > 0, firsts[1:] - 1, heads), 0).index_copy_(0, heads, leading)
+    return lengths.long().bitwise_and_(MOST_PIXELS)
 
 
 def _edges(masks: Tensor) -> Tensor:

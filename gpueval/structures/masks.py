@@ -29,7 +29,11 @@ class Strings(NamedTuple):
     @classmethod
     def of(cls, counts: Sequence[bytes]) -> "Strings":
         lengths = torch.from_numpy(np.fromiter(map(len, counts), np.int64, len(counts)))
-        return cls(torch.from_numpy(np.frombuffer(bytearray().join(counts), np.uint8)), offsets_of(lengths))
+        return cls.in_buffer(bytearray().join(counts), lengths)
+
+    @classmethod
+    def in_buffer(cls, text: bytearray, lengths: Tensor) -> "Strings":
+        return cls(torch.from_numpy(np.frombuffer(text, np.uint8)), offsets_of(lengths))
 
     def split(self) -> list[bytes]:
         text = self.text.cpu().numpy().tobytes()
@@ -52,12 +56,6 @@ class Masks:
         strings = Strings(*(column.to(device) for column in self.strings))
         return Masks(strings, *(column.to(device) for column in (self.size, self.box, self.area)))
 
-    @classmethod
-    def cat(cls, parts: Sequence["Masks"]) -> "Masks":
-        columns = ((own.strings.text, own.strings.offsets.diff(), own.size, own.box, own.area) for own in parts)
-        text, lengths, *rest = (torch.cat(column) for column in zip(*columns, strict=True))
-        return cls(Strings(text, offsets_of(lengths)), *rest)
-
     def saved(self) -> dict[str, Tensor]:
         """As a result's evidence has them."""
         text, offsets = self.strings
@@ -71,4 +69,4 @@ def from_saved(columns: Mapping[str, Tensor]) -> tuple[Strings, Tensor]:
 
 
 def offsets_of(counts: Tensor) -> Tensor:
-    return pad(counts, (1, 0)).cumsum(0)
+    return pad(counts, (1, 0)).long().cumsum_(0)

@@ -21,7 +21,7 @@ from gpueval.datasets.predictions import unread_flag
 from gpueval.datasets.split import data_folders, id_advice
 from gpueval.errors import DataError, OptionError, counted, listing
 from gpueval.files import PathLike
-from gpueval.ops.masks import MOST_PIXELS
+from gpueval.ops.run_lengths import MOST_PIXELS
 from gpueval.structures.coco import BOXES, KEYPOINTS, MASKS, CocoObjects, Id, box_area, numbered
 from gpueval.structures.masks import Masks, Size, Strings
 from gpueval.structures.scores import Departure
@@ -43,9 +43,6 @@ class Image(Record):
     height: Any = None
     width: Any = None
     neg_category_ids: Any = None
-
-    def __post_init__(self) -> None:
-        self.file_name = self.file_name if isinstance(self.file_name, str) else None
 
     def size(self) -> tuple[float, float]:
         return typed_json.number_or_nan(self.width), typed_json.number_or_nan(self.height)
@@ -105,20 +102,34 @@ class Index:
 
     @cached_property
     def file_names(self) -> list[str | None]:
-        return [image.file_name for image in self.images]
+        return [image.file_name if isinstance(image.file_name, str) else None for image in self.images]
+
+    @cached_property
+    def extents(self) -> Tensor:
+        """[frames, 2]: each image's width and height, or NaN."""
+        try:
+            return torch.stack([floats(self.images, "width"), floats(self.images, "height")], 1)
+        except (TypeError, ValueError, OverflowError):
+            return torch.from_numpy(np.array([image.size() for image in self.images]))
 
     def size(self, frame: int) -> Size:
-        width, height = self.images[frame].size()
-        if not (height >= 1 and width >= 1 and height * width <= MOST_PIXELS):
+        """Its height and width, for masks."""
+        if (size := self._mask_sizes[frame]) is None:
             raise DataError(f"{self.source}: image {show(self.image_ids[frame])} needs its height and width for masks.")
-        return int(height), int(width)
+        return size
 
-    def sizes(self, frames: Tensor) -> tuple[list[Size], Tensor]:
-        """Of each of those frames, as a list and as [N, 2]."""
-        distinct, places = np.unique(frames.numpy(), return_inverse=True)
-        sizes = list(map(self.size, distinct.tolist()))
-        column = np.array(sizes, np.int64).reshape(-1, 2)[places]
-        return list(map(sizes.__getitem__, places.tolist())), torch.from_numpy(column)
+    def sizes(self, frames: Tensor) -> list[Size]:
+        sizes: list[Any] = list(map(self._mask_sizes.__getitem__, own := frames.tolist()))
+        return sizes if all(sizes) else list(map(self.size, own))
+
+    def size_column(self, frames: Tensor) -> Tensor:
+        """`sizes` as [N, 2]."""
+        return self.extents.flip(1).long().index_select(0, frames)
+
+    @cached_property
+    def _mask_sizes(self) -> list[Size | None]:
+        extents = self.extents.tolist()
+        return [(int(h), int(w)) if h >= 1 and w >= 1 and h * w <= MOST_PIXELS else None for w, h in extents]
 
 
 @dataclass
@@ -222,9 +233,8 @@ def read_truth(source: Path | Mapping[str, Any], kind: str, joints: int) -> Trut
     masks, shape, area = None, numbered(frame), floats(records, "area")  # NaN where it is missing
     crowd = ignored = floats(records, "iscrowd").nan_to_num_() != 0
     if kind == MASKS:
-        sizes, size = index.sizes(frame)
-        counts = coco_masks.to_counts([record.segmentation or [] for record in records], sizes, place)
-        masks = coco_masks.to_masks(Strings.of(counts), size, place)
+        counts = coco_masks.to_counts([record.segmentation or [] for record in records], index.sizes(frame), place)
+        masks = coco_masks.to_masks(Strings.of(counts), index.size_column(frame), place)
         box, own_area = masks.box, masks.area
         if bare := sum(not record.segmentation for record in records):
             if bare == len(records):
@@ -251,7 +261,8 @@ def read_truth(source: Path | Mapping[str, Any], kind: str, joints: int) -> Trut
 
 def _by_id(records: Sequence[Any]) -> list[Any]:
     distinct = {record.id: record for record in records}
-    return [distinct[name] for name in sorted(distinct, key=lambda name: (isinstance(name, str), name))]
+    texts = [name for name in distinct if isinstance(name, str)]
+    return [distinct[name] for name in sorted(distinct.keys() - texts) + sorted(texts)]
 
 
 def _shared_ids(records: Sequence[Any], distinct: Sequence[Any], kind: str, field: str) -> list[str]:
@@ -285,7 +296,7 @@ def _unlisted(strays: Sequence[Any], index: Index) -> str:
 
 
 def _overhanging(index: Index, objects: CocoObjects) -> list[str]:
-    sizes = torch.from_numpy(np.array([image.size() for image in index.images]))[objects.frame]
+    sizes = index.extents[objects.frame]
     past = ((objects.box[:, :2] + objects.box[:, 2:] > sizes * 1.05) & (sizes > 0)).any(1)
     if (count := int(past.sum())) <= _MOST_OVERHANGING * len(past):
         return []

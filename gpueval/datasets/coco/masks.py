@@ -1,8 +1,10 @@
 """COCO's segmentations as strings of run lengths. pycocotools draws the polygons, since its rounding is the rule."""
 
+import contextlib
 import math
 import warnings
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -22,8 +24,11 @@ def _routines() -> Any:
     return mask
 
 
-def to_counts(shapes: Sequence[Segmentation], sizes: Sequence[Size], place: Callable[[int], str]) -> list[bytes]:
+def to_counts(shapes: Sequence[Segmentation], sizes: list[Size], place: Callable[[int], str]) -> list[bytes]:
     """Polygons and run lengths of either kind as the strings of masks of the given sizes."""
+    with contextlib.suppress(AttributeError, TypeError, UnicodeEncodeError):  # the usual results, with no Python loop
+        if list(map(attrgetter("size"), shapes)) == sizes:
+            return list(map(str.encode, map(attrgetter("counts"), shapes)))
     counts, routines = list[bytes](), _routines()
     try:
         for shape, size in zip(shapes, sizes, strict=True):

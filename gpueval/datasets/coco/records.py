@@ -1,8 +1,9 @@
 """The records of COCO's JSON, and their fields as columns."""
 
-import struct
+import math
 from collections.abc import Callable, Iterable, Sequence
-from itertools import chain
+from functools import cache
+from itertools import count
 from operator import attrgetter
 from typing import Any
 
@@ -15,6 +16,9 @@ from torch import Tensor
 from gpueval.errors import DataError
 
 Box = tuple[float, float, float, float]
+
+_FLOAT_BYTES = 9  # in MessagePack
+_LONGEST_TABLE = 1 << 22
 
 
 class Record(msgspec.Struct, gc=False):
@@ -33,7 +37,7 @@ class Numbering(dict[Any, int]):
     """Positions by id. An id that is not there yet gets the next position."""
 
     def __init__(self, ids: Iterable[object]) -> None:
-        super().__init__((name, position) for position, name in enumerate(ids))
+        super().__init__(zip(ids, count()))
 
     def __missing__(self, name: object) -> int:
         self[name] = position = len(self)
@@ -44,65 +48,78 @@ class Numbering(dict[Any, int]):
 
     def of_numbers(self, ids: Tensor) -> Tensor:
         if self and self.fits_floats():
-            known, positions = ids.new_tensor(list(self)).sort()
-            slots = torch.searchsorted(known, ids).clamp_(max=len(known) - 1)
-            if known.index_select(0, slots).equal(ids):
-                return positions.index_select(0, slots)
+            known, given = np.fromiter(self, np.float64, len(self)), ids.cpu().numpy()
+            if known.min() >= 0 and known.max() < _LONGEST_TABLE:
+                table = np.zeros(int(known.max()) + 1, np.int64)
+                table[known.astype(np.int64)] = np.arange(len(known))
+                with np.errstate(invalid="ignore"):
+                    positions = table.take(given.astype(np.int64), mode="clip")
+            else:
+                order = known.argsort()
+                positions = order.take(np.searchsorted(known, given, sorter=order), mode="clip")
+            if np.array_equal(known.take(positions), given):
+                return torch.from_numpy(positions).to(ids.device)
         distinct, slots = ids.unique(return_inverse=True)
         return torch.tensor([self[name] for name in distinct.tolist()], dtype=torch.int64, device=ids.device)[slots]
 
     def fits_floats(self) -> bool:
-        return not any(isinstance(name, str) or abs(name) >= 2**53 for name in self)
+        return str not in set(map(type, self)) and max(map(abs, self), default=0) < 2**53
 
 
-class PlainBox(Record):
-    """The usual result, in floats alone."""
+@cache
+def plain_result(joints: int) -> Any:
+    """The usual result for a box, or for a pose of so many joints, in floats alone. A pose's missing box is NaN."""
+    fields: list[Any] = [("image_id", float), ("category_id", float), ("score", float), ("bbox", Box)]
+    if joints:
+        fields[-1:] = [("keypoints", tuple[(float,) * 3 * joints]), ("bbox", Box, (math.nan,) * 4)]  # type: ignore[misc]
+    return msgspec.defstruct("PlainResult", fields, bases=(Record,))
 
-    image_id: float
-    bbox: Box
-    score: float
-    category_id: float
 
-
-def plain_columns(pieces: Iterable[Sequence[PlainBox]], most: int) -> list[NDArray[np.float64]]:
-    """A column for each field, of at most `most` records. Room that stays unused is never touched, so costs nothing.
+def plain_columns(pieces: Iterable[Sequence[Any]], joints: int, most: int) -> list[Tensor]:
+    """A column for each field of at most `most` records. Room that stays unused is never touched, so costs nothing.
 
     In MessagePack all these records have one layout, so NumPy can pick out the numbers with no Python loop.
     """
-    marks = [n + 0.1 for n in range(7)]
-    sample = msgspec.msgpack.encode(PlainBox(marks[0], (marks[1], marks[2], marks[3], marks[4]), *marks[5:]))
-    starts = [sample.index(struct.pack(">d", mark)) for mark in marks]
-    image, box, score, category = columns = [np.empty(shape) for shape in (most, (most, 4), most, most)]
-    done = 0
-    for records in filter(None, pieces):
-        packed, count = msgspec.msgpack.encode(records), len(records)
-        first = len(packed) - count * len(sample)
-        for column, start in zip((image, *box.T, score, category), starts, strict=True):
-            column[done : done + count] = np.ndarray(count, ">f8", packed, first + start, len(sample))
-        done += count
-    return [column[:done] for column in columns]
+    names, widths = plain_result(joints).__struct_fields__, [1, 1, 1, *[3 * joints] * bool(joints), 4]
+    sample = [(name, [0.0] * width if width > 1 else 0.0) for name, width in zip(names, widths, strict=True)]
+    ends = [len(msgspec.msgpack.encode(dict(sample[: field + 1]))) for field in range(len(names))]
+    columns, done = [np.empty((most, width)) for width in widths], 0
+    for packed in map(msgspec.msgpack.encode, pieces):  # frees a piece's records before the next, for the cache
+        rows = len(packed) // ends[-1]
+        for column, end in zip(columns, ends, strict=True):
+            column[done : done + rows] = _picked(packed, rows, ends[-1], end, column.shape[1])
+        done += rows
+    return [torch.from_numpy(column[:done]).squeeze(1) for column in columns]
+
+
+def _picked(packed: bytes, rows: int, each: int, end: int, width: int) -> NDArray[np.float64]:
+    """From a list of items of `each` bytes, the `width` floats that lie before byte `end` of an item."""
+    first = len(packed) - rows * each + end - width * _FLOAT_BYTES + 1 if rows else 0
+    return np.ndarray((rows, width), ">f8", packed, first, (each, _FLOAT_BYTES))
 
 
 def floats(records: Sequence[object], field: str, width: int = 0) -> Tensor:
     """[N] from a field of numbers, or [N, width] from one whose lists all have that length."""
     values = map(attrgetter(field), records)
-    if not width:
-        return _filled(values, np.float64, len(records))
-    return _filled(chain.from_iterable(values), np.float64, len(records) * width).view(-1, width)
+    if not width or not records:
+        return _filled(values, np.float64, len(records)).view(len(records), *[width] * bool(width))
+    each = len(msgspec.msgpack.encode([0.0] * width))
+    return torch.from_numpy(
+        _picked(msgspec.msgpack.encode(list(values)), len(records), each, each, width).astype(float)
+    )
 
 
 def keypoints(records: Sequence[Any], joints: int, place: Callable[[int], str]) -> Tensor:
-    for index, record in enumerate(records):
-        if len(record.keypoints) != 3 * joints:
-            raise DataError(
-                f"{place(index)} has {len(record.keypoints)} numbers in keypoints, not x, y, v for each of {joints} "
-                "points. For another skeleton pass sigmas= (--sigmas), one for each point."
-            )
+    if odd := [row for row, record in enumerate(records) if len(record.keypoints) != 3 * joints]:
+        raise DataError(
+            f"{place(odd[0])} has {len(records[odd[0]].keypoints)} numbers in keypoints, not x, y, v for each of "
+            f"{joints} points. For another skeleton pass sigmas= (--sigmas), one for each point."
+        )
     return floats(records, "keypoints", 3 * joints).view(-1, joints, 3)
 
 
-def _filled(values: Iterable[Any], kind: Any, count: int) -> Tensor:
-    return torch.from_numpy(np.fromiter(values, kind, count))
+def _filled(values: Iterable[Any], kind: Any, length: int) -> Tensor:
+    return torch.from_numpy(np.fromiter(values, kind, length))
 
 
 def show(name: object) -> str:

@@ -7,6 +7,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -19,7 +20,7 @@ from gpueval.datasets import typed_json
 from gpueval.datasets.coco import masks as coco_masks
 from gpueval.datasets.coco import records as coco_json
 from gpueval.datasets.coco.annotations import Index
-from gpueval.datasets.coco.records import Box, Numbering, PlainBox, Record, Segmentation, floats, plain_columns, show
+from gpueval.datasets.coco.records import Box, Numbering, Record, Segmentation, floats, plain_result, show
 from gpueval.datasets.predictions import as_tensor
 from gpueval.datasets.split import file_stem, id_advice
 from gpueval.errors import DataError, counted, listing
@@ -40,11 +41,11 @@ from gpueval.structures.coco import (
 from gpueval.structures.masks import Masks, Strings
 
 # A file is parsed in pieces of about this size: their records stay in the cache, and memory does not pile up.
-_PIECE_BYTES = 1 << 18
-_SHORTEST_RECORD = len('{"image_id":1,"category_id":1,"bbox":[1,1,1,1],"score":1}')
+_PIECE_BYTES = 1 << 17
+_SHORTEST_RECORD = len('{"image_id":1,"category_id":1,"bbox":[1,1,1,1],"score":1}')  # and a joint adds "1,1,1,"
 _PIECE_RECORDS = 10_000
-_COLUMNS: list[int | slice] = [0, slice(1, 5), 5, 6]  # of a row of seven: image, box, score and category
-_BETWEEN_RECORDS = re.compile(rb"\}\s*,\s*\{")
+_COLUMNS: list[int | slice] = [0, 6, 5, slice(1, 5)]  # of a row of seven: image, category, score and box
+_BETWEEN_RECORDS = re.compile(rb"\}\s*(,)\s*\{")
 
 
 CLASS_INDICES = "The category ids look like contiguous class indices from {}"
@@ -99,7 +100,7 @@ class ResultReader:
     """Reads one set of results."""
 
     def __init__(self, index: Index, kind: str, joints: int) -> None:
-        self.index, self.kind, self.joints = index, kind, joints
+        self.index, self.kind, self.joints = index, kind, joints * (kind == KEYPOINTS)
         self.frames, self.labels = Numbering(index.image_ids), Numbering(index.category_ids)
         self.source, self.warnings = "The results", list[str]()
         self.masks: Masks | None = None
@@ -121,7 +122,9 @@ class ResultReader:
         self.source, size = str(path), size_of(path)
         # The quick way serves a well-formed list. The other takes the rarer forms, and says where a fault is.
         with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-            return self._from_pieces(msgspec.json.decode, _cut(path), size // _SHORTEST_RECORD)
+            most = size // (_SHORTEST_RECORD + 6 * max(self.joints - 1, 0))
+            if (rows := self._from_pieces(msgspec.json.decode, _cut(path), most)) is not None:
+                return rows
         content = typed_json.read_json(path, self.whole, self.wanted)
         return self._from_records(_in_pieces(self._unwrapped(content)))
 
@@ -129,9 +132,10 @@ class ResultReader:
         content = getattr(given, "dataset", given)
         if not isinstance(content, list | tuple | Mapping):
             raise DataError(f"Cannot score the type {type(given).__name__}. Pass a file, an array, or {self.wanted}.")
-        if self.kind == BOXES and isinstance(content, list):
-            with contextlib.suppress(msgspec.ValidationError):
-                return self._from_pieces(msgspec.convert, _in_pieces(content), len(content))
+        if isinstance(content, list) and (content is given or self.kind == BOXES):
+            with contextlib.suppress(msgspec.ValidationError, UnicodeEncodeError):
+                if (rows := self._from_pieces(msgspec.convert, _in_pieces(content), len(content))) is not None:
+                    return rows
         pieces = _in_pieces(self._unwrapped(typed_json.convert(content, self.whole, self.source, self.wanted)))
         # loadRes has given each result the area that it is judged by, and a box whether it had one or not.
         return self._from_records(pieces, trust_area=content is not given)
@@ -146,10 +150,18 @@ class ResultReader:
         self.warnings += _other_ids(content.categories, "name", names, "category", str.casefold)
         return content.annotations
 
-    def _from_pieces(self, parse: Callable[..., Any], pieces: Iterable[Any], most: int) -> CocoDetections:
-        if self.kind == BOXES and self.frames.fits_floats() and self.labels.fits_floats():
-            return self._from_columns(*plain_columns((parse(piece, type=list[PlainBox]) for piece in pieces), most))
-        return self._from_records(parse(piece, type=self.listed) for piece in pieces)
+    def _from_pieces(self, parse: Callable[..., Any], pieces: Iterable[Any], most: int) -> CocoDetections | None:
+        """None if some poses have a box and others lack it."""
+        if self.kind == MASKS or not (self.frames.fits_floats() and self.labels.fits_floats()):
+            return self._from_records(parse(piece, type=self.listed) for piece in pieces)
+        plain: Any = plain_result(self.joints)
+        *columns, box = coco_json.plain_columns((parse(own, type=list[plain]) for own in pieces), self.joints, most)
+        if self.kind == BOXES:
+            return scored_boxes(*self._numbered(*columns[:2]), columns[2], box)
+        rows = scored_poses(*self._numbered(*columns[:2]), columns[2], columns[3].view(-1, self.joints, 3))
+        if not (missing := box[:, 0].isnan()).any():
+            return replace(rows, area=box_area(box))
+        return rows if missing.all() else None
 
     def _from_array(self, array: Any) -> CocoDetections:
         if self.kind != BOXES or (array.shape[1:] != (7,) and array.shape != (0,)):
@@ -158,49 +170,63 @@ class ResultReader:
                 f"category_id. Got the shape {list(array.shape)} for {self.kind}."
             )
         rows = as_tensor(array, self.source).double().reshape(-1, 7)
-        return self._from_columns(*(rows[:, own].contiguous() for own in _COLUMNS))
+        image_ids, category_ids, score, box = (rows[:, own].contiguous() for own in _COLUMNS)
+        return scored_boxes(*self._numbered(image_ids, category_ids), score, box)
 
-    def _from_columns(self, *columns: object) -> CocoDetections:
-        image_ids, box, score, category_ids = map(torch.as_tensor, columns)
+    def _numbered(self, image_ids: Tensor, category_ids: Tensor) -> tuple[Tensor, Tensor]:
         frame, label = self.frames.of_numbers(image_ids), self.labels.of_numbers(category_ids)
         self._require_known_images()
-        return scored_boxes(frame, label, score, box)
+        return frame, label
 
     def _from_records(self, pieces: Iterable[Sequence[Any]], trust_area: bool = False) -> CocoDetections:
-        parts, masks, done, boxed = [], list[Masks](), 0, False
+        parts, text, done, boxed = [], bytearray(), 0, False
         for records in pieces:
             if records and not done:  # as in pycocotools, the first result decides for all
-                boxed = bool(records[0].bbox)
-            parts.append(self._tabulate(records, done, boxed, trust_area, masks))
+                boxed = self.kind != BOXES and bool(records[0].bbox)
+            parts.append(self._tabulate(records, done, text, boxed, trust_area and self.kind != BOXES))
             done += len(records)
-        rows, self.masks = CocoDetections.cat(parts), Masks.cat(masks) if masks else None
-        return rows if self.kind == KEYPOINTS else replace(rows, shape=numbered(rows.frame))
+        frame, label, score, shape, area = (torch.from_numpy(np.concatenate(own)) for own in zip(*parts, strict=True))
+        if self.kind == BOXES:
+            return scored_boxes(frame, label, score, shape)
+        if self.kind == KEYPOINTS:
+            rows = scored_poses(frame, label, score, shape)
+        else:
+            strings, size = Strings.in_buffer(text, shape), self.index.size_column(frame)
+            self.masks = coco_masks.to_masks(strings, size, lambda row: self._place(row, frame[row]))
+            rows = CocoDetections(frame, label, score, self.masks.box, self.masks.area, numbered(frame))
+        return replace(rows, area=area) if len(area) == len(rows) else rows
 
-    def _tabulate(
-        self, records: Sequence[Any], done: int, boxed: bool, trust_area: bool, masks: list[Masks]
-    ) -> CocoDetections:
+    def _tabulate(self, records: Sequence[Any], done: int, text: bytearray, boxed: bool, trust_area: bool) -> list[Any]:
+        """Frame, label, score, shape, and the stated area or no rows.
+
+        A mask's shape is the length of its string, which is added to `text`.
+        """
+
         def place(row: int) -> str:
-            return f"{self.source}: result {done + row} (image {show(records[row].image_id)})"
+            return self._place(done + row, frame[row])
 
         frame, label = self.frames.of_records(records, "image_id"), self.labels.of_records(records, "category_id")
         self._require_known_images()
-        score = floats(records, "score")
         if self.kind == BOXES:
-            return scored_boxes(frame, label, score, floats(records, "bbox", 4))
-        if self.kind == KEYPOINTS:
-            rows = scored_poses(frame, label, score, coco_json.keypoints(records, self.joints, place))
+            shape = floats(records, "bbox", 4).numpy()
+        elif self.kind == KEYPOINTS:
+            shape = coco_json.keypoints(records, self.joints, place).numpy()
         else:
-            sizes, size = self.index.sizes(frame)
-            counts = coco_masks.to_counts([record.segmentation for record in records], sizes, place)
-            masks.append(own := coco_masks.to_masks(Strings.of(counts), size, place))
-            rows = CocoDetections(frame, label, score, own.box, own.area, frame)
-        if trust_area and not (area := floats(records, "area")).isnan().any():
-            return replace(rows, area=area)
-        if not boxed:
-            return rows
-        if odd := [row for row, record in enumerate(records) if len(record.bbox or ()) != 4]:
-            raise DataError(f"{place(odd[0])} has no bbox of four numbers, but the first has. Give all one, or none.")
-        return replace(rows, area=box_area(floats(records, "bbox", 4)))
+            counts = coco_masks.to_counts(
+                list(map(attrgetter("segmentation"), records)), self.index.sizes(frame), place
+            )
+            shape = np.fromiter(map(len, counts), np.int64, len(counts))
+            text += b"".join(counts)
+        if not trust_area or (area := floats(records, "area")).isnan().any():
+            if odd := boxed and [row for row, record in enumerate(records) if len(record.bbox or ()) != 4]:
+                raise DataError(
+                    f"{place(odd[0])} has no bbox of four numbers, but the first has. Give all one, or none."
+                )
+            area = box_area(floats(records if boxed else [], "bbox", 4))
+        return [frame.numpy(), label.numpy(), floats(records, "score").numpy(), shape, area.numpy()]
+
+    def _place(self, row: int, frame: Tensor) -> str:
+        return f"{self.source}: result {row} (image {show(self.index.image_ids[int(frame)])})"
 
     def _require_known_images(self) -> None:
         if len(self.frames) > len(self.index.images):
@@ -229,16 +255,26 @@ def _other_ids(
     ]
 
 
-def _cut(path: Path) -> Iterator[bytes]:
-    """A JSON list of objects as several shorter lists. A cut inside an object gives a piece that does not parse."""
+def _cut(path: Path) -> Iterator[memoryview]:
+    """A JSON list of objects as several shorter lists. A cut inside an object gives a piece that does not parse.
+
+    Each piece is overwritten by the next.
+    """
     with naming_failures("read", path), open(path, "rb") as file:
-        waiting = [file.read(_PIECE_BYTES).removeprefix(codecs.BOM_UTF8)]
-        while block := file.read(_PIECE_BYTES):
-            if gap := _BETWEEN_RECORDS.search(block):
-                yield b"".join([*waiting, block[: gap.start()], b"}]"])
-                waiting, block = [b"[{"], block[gap.end() :]
-            waiting.append(block)
-    yield b"".join(waiting)
+        buffer = bytearray(file.read(_PIECE_BYTES).removeprefix(codecs.BOM_UTF8))
+        filled = len(buffer)
+        while True:
+            late = _BETWEEN_RECORDS.search(buffer, filled - filled // 32, filled)
+            if gap := late or _BETWEEN_RECORDS.search(buffer, filled // 2, filled):
+                buffer[comma := gap.start(1)] = ord("]")
+                yield memoryview(buffer)[: comma + 1]
+                buffer[: filled - comma], filled = b"[" + buffer[comma + 1 : filled], filled - comma
+            else:
+                buffer = buffer + bytes(len(buffer))
+            if not (count := file.readinto(memoryview(buffer)[filled:])):
+                break
+            filled += count
+    yield memoryview(buffer)[:filled]
 
 
 def _in_pieces(records: Sequence[Any]) -> list[Sequence[Any]]:

@@ -10,6 +10,7 @@ from torchvision.models import detection
 import gpueval
 from gpueval import GpuevalError
 from gpueval.datasets.coco import outputs as coco_outputs
+from gpueval.structures.coco import CocoTruth
 from tests.proofs import work_done
 from tests.tasks.detection.coco import data
 
@@ -64,6 +65,17 @@ def test_more_batches_need_no_more_host_reads(benchmark, tmp_path):
         return work_done(lambda: gpueval.evaluate(model, benchmark, **options))["host reads"]
 
     assert reads(1) == reads(5)
+
+
+def test_more_images_in_a_batch_of_masks_need_no_more_host_reads(target):
+    truth, results = data.random_scene("coco-segm", 0, each=1)
+    dicts, images = list(data.as_dicts(truth, results).values()), sorted(own["id"] for own in truth["images"])
+    sizes = CocoTruth(None, images, mask_size=lambda frame: (data.HEIGHT, data.width_of(images[frame])))
+    outputs, tables = coco_outputs.Outputs(sizes, "segm", 0, torch.device(target.device), target.backend), []
+    one, five = (work_done(lambda n=n: tables.append(outputs.tabulate(dicts[:n], range(n)))) for n in (1, 5))
+    assert one["host reads"] == five["host reads"] <= 3
+    expected = [own["segmentation"]["counts"].encode() for own in sorted(results, key=lambda own: own["image_id"])]
+    assert outputs.assemble(tables[1])[1].strings.split() == expected
 
 
 def test_resized_masks_and_missing_images_are_named(tmp_path):

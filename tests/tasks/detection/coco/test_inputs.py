@@ -67,7 +67,48 @@ def test_a_box_in_the_first_result_decides_the_areas(benchmark, first):
     data.assert_agrees(gpueval.score(results, benchmark, root=truth).metrics, data.reference(benchmark, truth, results))
 
 
-@pytest.mark.parametrize("rename", [lambda n: n - 1, lambda n: n + 2**53, lambda n: n - 50, lambda n: f"{n:04}"])
+@pytest.mark.parametrize("benchmark", ["coco-segm", "coco-keypoints"])
+@pytest.mark.parametrize("bare", [0, 5])
+def test_a_box_in_only_some_results(benchmark, bare):
+    truth, results = data.random_scene(benchmark, 0)
+    results = [result if n == bare else result | {"bbox": [0, 0, 50, 50]} for n, result in enumerate(results)]
+    if bare:
+        with pytest.raises(GpuevalError, match=r"result 5 .* no bbox of four numbers, but the first has"):
+            gpueval.score(results, benchmark, root=truth)
+        return
+    data.assert_agrees(gpueval.score(results, benchmark, root=truth).metrics, data.reference(benchmark, truth, results))
+
+
+@pytest.mark.parametrize("piece", [1, 30, 100, 500, 10**6])
+@pytest.mark.parametrize("indent", [None, 1])
+def test_the_pieces_of_a_file_hold_all_its_records(piece, indent, tmp_path, monkeypatch):
+    monkeypatch.setattr(coco_results, "_PIECE_BYTES", piece)
+    records = [{"n": n, "text": "x" * (n * 37 % 150)} for n in range(200)]
+    (tmp_path / "list.json").write_text(json.dumps(records, indent=indent))
+    pieces = [json.loads(bytes(own)) for own in coco_results._cut(tmp_path / "list.json")]
+    assert [own for part in pieces for own in part] == records and (len(pieces) > 10) == (piece < 10**6)
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda text: text[:-1], lambda text: text + "V", lambda text: "é" + text, "{}1O".format]
+)
+def test_a_corrupt_string_is_named_by_its_row(damage, tmp_path, monkeypatch):
+    monkeypatch.setattr(coco_results, "_PIECE_BYTES", 500)
+    monkeypatch.setattr("gpueval.ops.masks._CPU_CHARACTERS", 500)
+    truth, results = data.random_scene("coco-segm", 0)
+    mask, image = results[41]["segmentation"], results[41]["image_id"]
+    mask["counts"] = damage(mask["counts"])
+    (tmp_path / "bad.json").write_text(json.dumps(results))
+    with pytest.raises(GpuevalError, match=rf"bad\.json: result 41 \(image {image}\) has a bad segmentation"):
+        gpueval.score(tmp_path / "bad.json", "coco-segm", root=truth)
+    truth["annotations"][7] |= {"segmentation": mask, "image_id": image}
+    with pytest.raises(GpuevalError, match=rf"annotations\[7\] \(image {image}\) has a bad segmentation"):
+        gpueval.score([], "coco-segm", root=truth)
+
+
+@pytest.mark.parametrize(
+    "rename", [lambda n: n - 1, lambda n: n + 2**53, lambda n: n - 50, lambda n: n / 8, lambda n: f"{n:04}"]
+)
 def test_ids_do_not_affect_scores(rename, tmp_path):
     truth, results = data.random_scene("coco", 0)
     evaluation, ids = data.reference("coco", truth, results), dict.fromkeys(("id", "image_id", "category_id"), rename)
