@@ -1,5 +1,6 @@
 """KITTI's labels and detections. `box_3d` is x, y, z, l, h, w, ry in the rectified camera frame, at the bottom face."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
@@ -7,11 +8,15 @@ from torch import Tensor
 
 from gpueval.structures.tables import Detections, Table
 
-# A table's `label` is a position in this list. The first six can be scored.
+# A table's `label` is a position in this list, which `types_with` continues with the user's own classes.
 TYPES = ("Car", "Pedestrian", "Cyclist", "Van", "Person_sitting", "Truck", "Tram", "Misc", "DontCare")
 CAR, PEDESTRIAN, CYCLIST, VAN, PERSON_SITTING, _, _, MISC, DONT_CARE = range(len(TYPES))
 
 NO_ANGLE, NO_PLACE = -10.0, -1000.0
+
+
+def types_with(categories: Iterable[str]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys([*TYPES, *categories]))
 
 
 @dataclass(frozen=True)

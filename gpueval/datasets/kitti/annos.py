@@ -8,11 +8,14 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from gpueval.datasets.kitti.layout import frame_id
 from gpueval.datasets.kitti.text import COLUMNS, Lines
+from gpueval.datasets.split import _own_id
 from gpueval.errors import DataError, listing
 from gpueval.structures.kitti import NO_ANGLE, NO_PLACE
 from gpueval.structures.scores import Array
 
+ID_KEYS: tuple[str, ...] = ("frame_id", "image_idx", "image_id")
 LABEL_KEYS = ("bbox", "truncated", "occluded")
 _SOLID_KEYS = ("dimensions", "location", "rotation_y")
 _PLACEHOLDERS = [-1, -1, NO_ANGLE, *[-1] * 7, *[NO_PLACE] * 3, NO_ANGLE, 0]
@@ -57,10 +60,28 @@ def from_annos(annos: object, role: str, required: Sequence[str]) -> Lines:
     return Lines(counts, list(map(str, names)), numbers, "score" in given)
 
 
-def as_annos(lines: Lines) -> list[dict[str, Array]]:
+def stated_ids(annos: Any) -> list[str | None]:
+    return [None if (name := _own_id(anno, ID_KEYS)) is None else frame_id(name) for anno in annos]
+
+
+def pairing_warnings(labelled: Sequence[str | None], predicted: Sequence[str | None], role: str) -> list[str]:
+    """For two lists that pair by position, where both say which frames they hold."""
+    for place, pair in enumerate(zip(labelled, predicted, strict=False)):
+        if None not in pair and pair[0] != pair[1]:
+            return [
+                f"{role}[{place}] is frame {pair[0]}, but is scored against the detections of frame {pair[1]}. "
+                "The lists pair by position, so give both in one order."
+            ]
+    return []
+
+
+def as_annos(lines: Lines, ids: Sequence[str]) -> list[dict[str, Array]]:
+    """With SA-SSD's `image_idx` for each object, if every frame's name is a number as KITTI writes it."""
     columns: dict[str, Array] = {"name": np.array(lines.names, str)}
     columns |= {key: lines.numbers.take(where, 1) for key, where in COLUMNS.items()}
     columns["occluded"] = columns["occluded"].astype(np.int64)
+    if all(name.isdecimal() and frame_id(int(name)) == name and len(name) < 19 for name in ids):
+        columns["image_idx"] = np.repeat(np.array(ids, np.int64), lines.counts)
     spans = pairwise(accumulate(lines.counts, initial=0))
     return [{key: column[start:end].copy() for key, column in columns.items()} for start, end in spans]
 

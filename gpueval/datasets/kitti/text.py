@@ -20,7 +20,6 @@ _FIELDS = (
     "type", "truncated", "occluded", "alpha", "x1", "y1", "x2", "y2", "h", "w", "l", "x", "y", "z", "ry", "score",
 )  # fmt: skip
 _UNUSED_IN_RESULTS, _NO_NUMBERS = 2, ("nan", "inf", "none", "null")
-_TYPE_NUMBERS = {name.casefold(): number for number, name in enumerate(TYPES)}
 
 # Where each array of an annotation lies among a line's numbers. `dimensions` is l, h, w.
 COLUMNS: dict[str, int | list[int]] = {
@@ -45,27 +44,31 @@ class Lines:
     numbers: NDArray[np.float64]  # [N, 15]; the score is 0 where none was given
     scored: bool
 
-    def as_labels(self) -> KittiLabels:
-        frame, label = self._keys()
+    def as_labels(self, types: Sequence[str] = TYPES) -> KittiLabels:
+        frame, label = self._keys(types)
         return KittiLabels(frame, label, *map(self._column, (0, 1, 2, COLUMNS["bbox"], _BOX_3D)))
 
-    def as_detections(self) -> KittiDetections:
-        frame, label = self._keys()
+    def as_detections(self, types: Sequence[str] = TYPES) -> KittiDetections:
+        frame, label = self._keys(types)
         return KittiDetections(frame, label, *map(self._column, (14, COLUMNS["bbox"], 2, _BOX_3D)))
 
-    def warnings(self, as_results: bool) -> list[str]:
+    def warnings(self, as_results: bool, types: Sequence[str]) -> list[str]:
         notes = []
-        if unknown := sorted(repr(name) for name in set(self.names) if name.casefold() not in _TYPE_NUMBERS):
+        if unknown := sorted(repr(name) for name, number in self._numbers(types).items() if number is None):
             notes.append(
-                f"{'Detections' if as_results else 'Labels'} of types that KITTI lacks count as Misc, which is never "
-                f"scored: {listing(unknown, 10)}. Its types are {listing(TYPES)}."
+                f"{'Detections' if as_results else 'Labels'} of types that KITTI lacks count as Misc: "
+                f"{listing(unknown, 10)}. Its types are {listing(TYPES)}, and categories= adds others."
             )
         if as_results and self.names and not self.scored:
             notes.append("The results have no scores, so all are 0 and the order of confidence plays no part.")
         return notes
 
-    def _keys(self) -> tuple[torch.Tensor, torch.Tensor]:
-        numbers = {name: _TYPE_NUMBERS.get(name.casefold(), MISC) for name in set(self.names)}
+    def _numbers(self, types: Sequence[str]) -> dict[str, int | None]:
+        known = {name.casefold(): number for number, name in enumerate(types)}
+        return {name: known.get("_".join(name.casefold().split())) for name in set(self.names)}
+
+    def _keys(self, types: Sequence[str]) -> tuple[torch.Tensor, torch.Tensor]:
+        numbers = {name: MISC if number is None else number for name, number in self._numbers(types).items()}
         label = np.fromiter(map(numbers.__getitem__, self.names), np.int64, len(self.names))
         frame = np.repeat(np.arange(len(self.counts), dtype=np.int64), self.counts)
         return torch.from_numpy(frame), torch.from_numpy(label)
@@ -109,13 +112,13 @@ def _tidied(line: str, unused: int) -> str:
     return " ".join(words)
 
 
-def write_results(folder: Path, detections: KittiDetections, ids: Sequence[str]) -> None:
+def write_results(folder: Path, detections: KittiDetections, ids: Sequence[str], types: Sequence[str]) -> None:
     """Submission files with every digit, so that they score exactly as the table does."""
     own = detections.to("cpu")
     numbers = torch.cat([own.alpha[:, None], own.box, own.box_3d[:, [4, 5, 3, 0, 1, 2, 6]], own.score[:, None]], 1)
     texts: list[list[str]] = [[] for _ in ids]
     for frame, label, row in zip(own.frame.tolist(), own.label.tolist(), numbers.tolist(), strict=True):
-        texts[frame].append(f"{TYPES[label]} -1 -1 {' '.join(map(str, row))}\n")
+        texts[frame].append(f"{types[label]} -1 -1 {' '.join(map(str, row))}\n")
     for name, lines in zip(ids, texts, strict=True):
         write_file(folder / f"{name}.txt", "".join(lines))
 

@@ -1,14 +1,14 @@
 """The checks under KITTI's rules."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import torch
 
-from gpueval.structures.kitti import NO_PLACE, TYPES, KittiDetections, KittiLabels
+from gpueval.structures.kitti import NO_PLACE, KittiDetections, KittiLabels
 from gpueval.structures.tables import GroundTruth, Objects
 from gpueval.tasks.checks import coverage, readings
 from gpueval.tasks.checks.inputs import Inputs, is_sure, spread
@@ -23,8 +23,10 @@ _LIDAR_OFFSET = (0.0, -0.08, -0.27)  # metres, in the camera's frame, on KITTI's
 Measure = Callable[[KittiDetections, str], float]  # the classes' mean moderate AP, for an overlap
 
 
-def check_kitti(truth: GroundTruth[KittiLabels], objects: Objects, found: KittiDetections, ap: Measure) -> list[str]:
-    inputs = Inputs(found, objects, truth.ids, TYPES)
+def check_kitti(
+    truth: GroundTruth[KittiLabels], objects: Objects, found: KittiDetections, types: Sequence[str], ap: Measure
+) -> list[str]:
+    inputs = Inputs(found, objects, truth.ids, types)
     notes = check_truth(inputs, may_be_empty=True)
     if not len(found):
         return notes

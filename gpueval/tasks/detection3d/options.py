@@ -13,6 +13,7 @@ from gpueval.options import (
     choice,
     clean_names,
     imported,
+    numbers,
     of_run,
     option,
     split_names,
@@ -24,13 +25,36 @@ TOOLKITS = ("openpcdet", "mmdet3d", "second", "sa-ssd")
 _SCORED = ("Car", "Pedestrian", "Cyclist", "Van", "Person_sitting", "Truck")
 
 
+def _type(name: str) -> str:
+    """As a label file spells it."""
+    word = "_".join(name.split())
+    return next((own for own in (*_SCORED, "Tram", "Misc") if own.casefold() == word.casefold()), word)
+
+
 def _types(given: Iterable[str]) -> list[str] | None:
-    spellings = {name.casefold(): name for name in _SCORED}
-    known = [spellings.get(name.strip().casefold(), "") for name in clean_names(given) or [""]]
-    return list(dict.fromkeys(known)) if all(known) and not isinstance(given, set) else None
+    names = {name.casefold(): name for name in map(_type, clean_names(given) or ())}
+    usable = names and "dontcare" not in names and not any("/" in name for name in names)
+    return list(names.values()) if usable and not isinstance(given, set) else None
 
 
-_CATEGORIES, _INPUTS = Kind(f"a list from {listing(_SCORED)}", _types, split_names), anything(split_names)
+def _overlaps(given: object) -> dict[str, tuple[float, float]] | None:
+    if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
+        return None
+    pairs: dict[str, Any] = {_type(name): _PAIR.check(f"min_overlaps[{name!r}]", own) for name, own in given.items()}
+    return {name: (pair[0], pair[-1]) for name, pair in pairs.items()}
+
+
+def _split_overlaps(text: str) -> dict[str, object]:
+    return {name: _PAIR.read(own) for name, own in (part.split("=") for part in split_names(text))}
+
+
+_PAIR = numbers(
+    "a number between 0 and 1, or a strict and a lower, loose one",
+    lambda own: len(own) <= 2 and 0 < own[-1] <= own[0] < 1,
+    separators="/",
+)
+_OVERLAPS = Kind("a mapping such as {'Car': (0.5, 0.25)}, or as a flag Car=0.5/0.25", _overlaps, _split_overlaps)
+_CATEGORIES, _INPUTS = Kind("a list of types other than DontCare", _types, split_names), anything(split_names)
 _HEAD = Kind("", lambda value: value if isinstance(value, Mapping) else choice(*TOOLKITS).check("head", value))
 
 
@@ -54,3 +78,19 @@ class KittiRules(Options):
     code = "gpueval.tasks.detection3d.protocols.kitti.protocol:KittiProtocol"
 
     categories: list[str] = option(_SCORED[:3], _CATEGORIES, CATEGORIES)
+    min_overlaps: dict[str, tuple[float, float]] | None = option(
+        None, _OVERLAPS, "each class's strict and loose overlap, as Car=0.5/0.25,Tram=0.7"
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        spellings = {name.casefold(): name for name in self.categories}
+        given = {spellings.get(name.casefold(), name): own for name, own in (self.min_overlaps or {}).items()}
+        if unscored := [name for name in given if name not in self.categories]:
+            raise OptionError(f"min_overlaps names {listing(unscored)}, which categories lacks. Add it there.")
+        if lacking := [name for name in self.categories if name not in (*_SCORED, *given)]:
+            raise OptionError(
+                f"KITTI has overlap thresholds for {listing(_SCORED)}, but not for {listing(lacking)}. "
+                f"Check the spelling, or pass min_overlaps={{{lacking[0]!r}: 0.5}}."
+            )
+        object.__setattr__(self, "min_overlaps", given or None)

@@ -24,14 +24,15 @@ from gpueval.structures.scores import Noted
 from gpueval.structures.tables import GroundTruth
 from gpueval.tasks.checks.truth import without_padded_predictions, without_padding
 from gpueval.tasks.detection3d.adapters import outputs
+from gpueval.tasks.detection3d.adapters.labels import as_types, label_map, relabel
 from gpueval.tasks.detection3d.adapters.outputs import ALPHA, CAMERA, LIDAR, ModelRows
-from gpueval.tasks.labels import Classes, LabelMap
+from gpueval.tasks.labels import Classes
 
 _UNKNOWN = -1  # as in KITTI's files; it passes every difficulty
 _FLAGS = (Field("truncated", default=_UNKNOWN), Field("occluded", default=_UNKNOWN))
 
 
-def tabulate_batch(batch: Batch, projection: str | None) -> tuple[ModelRows, KittiLabels]:
+def tabulate_batch(batch: Batch, projection: str | None, types: Sequence[str]) -> tuple[ModelRows, KittiLabels]:
     frame, box, label, truncated, occluded = batch.annotated(BOXES, LABELS, *_FLAGS)
     cameras = cache(partial(_cameras, batch))
     box_3d, alpha = no_box_3d(label), torch.full_like(label, NO_ANGLE)
@@ -47,18 +48,17 @@ def tabulate_batch(batch: Batch, projection: str | None) -> tuple[ModelRows, Kit
     # Targets are usually float32, in which 0.15 and 0.3 exceed their limits.
     labels = KittiLabels(frame, label, truncated.round(decimals=6), occluded, alpha, box, box_3d)
     places = [f"predictions[{index}]" for index in range(len(batch.frames))]
-    return outputs.tabulate(batch.predictions, batch.frames, places, batch.device, cameras, projection), labels
+    return outputs.tabulate(batch.predictions, batch.frames, places, batch.device, cameras, projection, types), labels
 
 
 def assemble_batches(
-    rows: ModelRows, labels: KittiLabels, ids: Sequence[object], classes: Classes | None
+    rows: ModelRows, labels: KittiLabels, ids: Sequence[object], classes: Classes | None, types: Sequence[str]
 ) -> tuple[GroundTruth[KittiLabels], Noted[KittiDetections]]:
     columns = {"boxes": labels.box, "camera_boxes": labels.box_3d, "alpha": labels.alpha}
     require_finite_targets(labels.frame, ids, **columns, truncated=labels.truncated, occluded=labels.occluded)
     targets = without_padding(labels, "targets", (labels.box_3d[:, 3:6] <= 0).all(1))
-    found = without_padded_predictions(rows).then(lambda own: outputs.relabel(own, classes, ids))
-    own = outputs.FORMS["plain"].classes if classes is None else outputs.as_counted(classes, rows)
-    labels = outputs.as_types(LabelMap(own, outputs.KNOWN_NAMES).apply(targets.value, ids, TARGETS))
+    found = without_padded_predictions(rows).then(lambda own: relabel(own, classes, ids, types))
+    labels = as_types(label_map(classes, rows, "plain", types).apply(targets.value, ids, TARGETS), types)
     notes = list(targets.warnings)
     if len(labels) and ((labels.truncated == _UNKNOWN).all() | (labels.occluded == _UNKNOWN).all()):
         notes.append("The targets lack truncated or occluded, so the difficulties take in more than KITTI's do.")

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -30,6 +29,7 @@ from gpueval.tasks.detection.running import DetectionRun
 from gpueval.tasks.detection3d.adapters import outputs
 from gpueval.tasks.detection3d.adapters.heads import AnchorHead
 from gpueval.tasks.detection3d.adapters.inputs import Detector3d, is_2d
+from gpueval.tasks.detection3d.adapters.labels import as_types, dropped_types, known_names, relabel
 from gpueval.tasks.detection3d.adapters.toolkits import ADAPTERS
 from gpueval.tasks.detection3d.options import Detection3d
 from gpueval.tasks.detection3d.protocols.kitti.protocol import KittiProtocol
@@ -50,13 +50,13 @@ class Detection3dTask(BatchTask[Detection3d, KittiProtocol]):
             if is_anno((dicts := list(by_frame.values()))[0]):
                 return from_results(dicts)
             places, cameras = [f"Frame {name}" for name in split.truth.ids], cache(partial(_cameras, split, device))
-            projection = self.options.projection
-            rows = outputs.tabulate(dicts, list(by_frame), places, device, lambda: cameras().value, projection)
-            found = outputs.relabel(rows, classes, split.ids)
+            how = self.options.projection, split.types
+            rows = outputs.tabulate(dicts, list(by_frame), places, device, lambda: cameras().value, *how)
+            found = relabel(rows, classes, split.ids, split.types)
             return found.adding(*cameras().warnings) if cameras.cache_info().currsize else found
 
         found = from_results(given) if split.is_own_form(given) else pair_frames(split, given).then(convert)
-        return found.then(partial(self._with_image_boxes, split))
+        return found.adding(*split.pairing_warnings(given)).then(partial(self._with_image_boxes, split))
 
     def run(self, split: KittiSplit, model: Any, classes: Classes | None, session: Session) -> _Found:
         own, part, ids = self.options, split.folder("Running a model"), split.ids[: split.scored]
@@ -69,21 +69,21 @@ class Detection3dTask(BatchTask[Detection3d, KittiProtocol]):
         only_2d = for_2d or own.preprocess or own.decode or is_2d(model) or not (part / "calib").is_dir()
         if kind is Detector3d and adapter.fields == ["images"] and only_2d and not (own.head or own.voxelize):
             run = DetectionRun(session, own, sensors.image_files(part, ids), ids)
-            flat = run.boxes(model, classes, outputs.KNOWN_NAMES)
-            notes = outputs.dropped_types(flat.details["dropped_classes"])
-            return Noted(KittiDetections.from_image(outputs.as_types(flat.value)), notes, flat.details)
+            flat = run.boxes(model, classes, known_names(split.types))
+            notes = dropped_types(flat.details["dropped_classes"])
+            return Noted(KittiDetections.from_image(as_types(flat.value, split.types)), notes, flat.details)
         if for_2d:
             raise OptionError("For a 3D detector, preprocess and decode are functions, and no processor fits.")
-        found = _detect(session, own, part, ids, adapter, adapter.classes if classes is None else classes)
+        found = _detect(session, own, split, adapter, adapter.classes if classes is None else classes)
         return found.adding(adapter=adapter.name).then(partial(self._with_image_boxes, split))
 
     def tabulate(self, batch: Batch) -> tuple[Table, ...]:
-        return tabulate_batch(batch, self.options.projection)
+        return tabulate_batch(batch, self.options.projection, self.protocol.types)
 
     def assemble(
         self, tables: Sequence[Any], ids: Sequence[object], classes: Classes | None
     ) -> tuple[GroundTruth[KittiLabels], _Found]:
-        return assemble_batches(tables[0], tables[1], ids, classes)
+        return assemble_batches(tables[0], tables[1], ids, classes, self.protocol.types)
 
     def _with_image_boxes(self, split: KittiSplit, detections: KittiDetections) -> _Found:
         # A few boxes may have been clipped to nothing, and the devkit ignores those.
@@ -103,9 +103,10 @@ def _cameras(split: KittiSplit, device: torch.device) -> Noted[Cameras]:
 
 
 def _detect(
-    session: Session, options: Detection3d, part: Path, ids: Sequence[str], adapter: Detector3d, classes: Classes | None
+    session: Session, options: Detection3d, split: KittiSplit, adapter: Detector3d, classes: Classes | None
 ) -> Noted[KittiDetections]:
     """All ranks' detections in frame order."""
+    part, ids = split.folder("Running a model"), split.ids[: split.scored]
     head = None if options.head is None else AnchorHead(options.head, options.anchors, session.device, session.backend)
     data = KittiFrames(part, ids, adapter.fields, options.voxelize, options.full_cloud)
     timed, decode = session.stopwatch.on_device, as_users(options.decode)
@@ -124,7 +125,7 @@ def _detect(
                 "Pass head= for the raw outputs of an anchor head, or decode= to convert any other."
             )
         places = [f"Frame {ids[frame]}" for frame in frames]
-        return outputs.tabulate(output, frames, places, session.device, cameras, options.projection)
+        return outputs.tabulate(output, frames, places, session.device, cameras, options.projection, split.types)
 
     def step(share: list[int], frames: list[int], items: list[Any]) -> Piece[outputs.ModelRows]:
         for item in items:
@@ -138,10 +139,10 @@ def _detect(
         with timed("postprocessing"):
             rows = tabulate(decode(output, batch) if decode else output, frames, cache(partial(cameras_of, items)))
             if frames[0] == share[0]:  # wrong labels should stop the run now, not after the last frame
-                outputs.relabel(rows, classes, ids)
+                relabel(rows, classes, ids, split.types)
             finite.add(rows.frame, rows.broken() & rows.kept)
         return Piece(frames, rows, rows.kept)
 
     empty = outputs.no_rows(session.device)
     rows = share_work(session, [1] * len(ids), empty, lambda own: session.map_batches(data, own, partial(step, own)))
-    return outputs.relabel(rows, classes, ids).adding(*data.warnings)
+    return relabel(rows, classes, ids, split.types).adding(*data.warnings)

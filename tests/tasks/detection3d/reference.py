@@ -134,10 +134,10 @@ def slots(frames, name, kind, least, difficulty):
     return np.array([values[:, slot:].max(1) for slot in range(41)]).T
 
 
-def metrics(frames, categories):
+def metrics(frames, categories, overlaps=()):
     found = {}
     for name in categories:
-        strict, loose = (0.7, 0.5) if name in ("Car", "Van") else (0.5, 0.25)
+        strict, loose = dict(overlaps).get(name, (0.7, 0.5) if name in ("Car", "Van") else (0.5, 0.25))
         for kind, least in (("bbox", strict), ("bev", strict), ("3d", strict), ("bev", loose), ("3d", loose)):
             for difficulty in LIMITS:
                 precision, orientation = slots(frames, name, kind, least, difficulty)

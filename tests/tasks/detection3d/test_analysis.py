@@ -10,6 +10,7 @@ from gpueval import GpuevalError
 from gpueval.datasets.kitti.sensors import read_calibration
 from gpueval.tasks.detection3d.diagnosis.kitti import from_above, on_image
 from gpueval.tasks.detection3d.diagnosis.outcomes import find_outcomes
+from gpueval.tasks.detection3d.protocols.kitti.rules import thresholds_of
 from tests.tasks.detection3d import data, reference
 from tests.tasks.detection3d.data import placed, thing
 
@@ -117,7 +118,7 @@ def test_background_that_is_labelled_after_all():
 @pytest.mark.parametrize("overlap", ["bbox", "3d"])
 def test_outcomes_sum_to_the_plain_loops_counts_at_every_threshold(overlap):
     scene = data.crowded_scene(5, 40)
-    own = find_outcomes(*data.tables(scene), ["Car", "Van"], range(40), overlap)
+    own = find_outcomes(*data.tables(scene), thresholds_of(["Car", "Van"], None), range(40), overlap)
     for label, name in enumerate(["Car", "Van"]):
         for least in own.score.unique().tolist():
             true, false, _ = reference.counts(scene, name, overlap, 0.7, "moderate", least)

@@ -1,27 +1,22 @@
 """The toolkits' output forms, as one table of KITTI detections."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, cast
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from gpueval.datasets.kitti.annos import from_annos, is_anno
-from gpueval.datasets.predictions import BOXES, LABELS, SCORES, Field, as_tensor, dict_columns, require_finite, send
+from gpueval.datasets.predictions import BOXES, LABELS, SCORES, Field, as_tensor, dict_columns, send
 from gpueval.errors import DataError, ModelError, listing
 from gpueval.structures import cameras as geometry
 from gpueval.structures.cameras import PROJECTIONS, Cameras
-from gpueval.structures.kitti import NO_ANGLE, PEDESTRIAN, TYPES, KittiDetections, no_box_3d
-from gpueval.structures.scores import Noted
-from gpueval.structures.tables import AnyTable
+from gpueval.structures.kitti import NO_ANGLE, TYPES, KittiDetections, no_box_3d
 from gpueval.tasks.detection3d.protocols.kitti.rules import USUAL_CATEGORIES
-from gpueval.tasks.labels import Classes, LabelMap, names_by_label
+from gpueval.tasks.labels import Classes
 
 LIDAR, CAMERA, ALPHA = Field("lidar_boxes", (7,)), Field("camera_boxes", (7,)), Field("alpha")
-
-# The names that a model's classes may have. The last is COCO's word for a pedestrian.
-KNOWN_NAMES = (*TYPES, "person")
 
 
 @dataclass(frozen=True)
@@ -59,9 +54,10 @@ def tabulate(
     device: torch.device,
     cameras: Callable[[], Cameras],
     projection: str | None,
+    types: Sequence[str] = TYPES,
 ) -> ModelRows:
     """One output for each of `frames`, with no host read. `cameras` gives a row for each, if they are needed."""
-    read = [_plain(output, place) for output, place in zip(outputs, places, strict=True)]
+    read = [_plain(output, place, types) for output, place in zip(outputs, places, strict=True)]
     filled = [index for index, (_, own) in enumerate(read) if any(map(_filled, own.values()))]
     form, first = read[filled[0]] if filled else ("plain", {})
     given = {key for index in filled for key, value in read[index][1].items() if value is not None}
@@ -107,45 +103,11 @@ def no_rows(device: torch.device) -> ModelRows:
     return ModelRows(**own.columns() | {"label": own.score, "form": own.frame, "kept": own.frame.bool()})
 
 
-def relabel(rows: ModelRows, classes: Classes | None, names: Sequence[object]) -> Noted[KittiDetections]:
-    """Checked detections with KITTI's types."""
-    rows = rows.where(rows.kept)
-    in_3d = rows.box_3d.isfinite().all(1) & rows.alpha.isfinite()
-    require_finite(replace(rows, box=rows.box.masked_fill(~in_3d[:, None], torch.nan)), names)
-    form = _form_of(rows)
-    own = FORMS[form].classes if classes is None or form == "annotation" else as_counted(classes, rows)
-    labels = LabelMap(own, KNOWN_NAMES)
-    detections = KittiDetections(rows.frame, rows.label, rows.score, rows.box, rows.alpha, rows.box_3d)
-    return replace(labels.relabel(detections, names).map(as_types), warnings=dropped_types(labels.dropped))
-
-
-def dropped_types(dropped: object) -> list[str]:
-    """A model need not have all of KITTI's types, so only the reverse is worth a warning."""
-    return [f"Dropped the model's classes that KITTI lacks: {listing(cast(list[str], dropped), 100)}."] * bool(dropped)
-
-
-def as_counted(classes: Classes, rows: ModelRows) -> Classes:
-    """OpenPCDet's CLASS_NAMES start at label 1. Any other list starts at 0."""
-    names = names_by_label(classes)
-    listed = not isinstance(classes, Mapping) and names[0].casefold() in map(str.casefold, TYPES)
-    return dict(enumerate(names.values(), 1)) if listed and _form_of(rows) == "openpcdet" else classes
-
-
-def _form_of(rows: ModelRows) -> str:
-    return list(FORMS)[int(rows.form[0])] if len(rows) else "plain"
-
-
-def as_types(table: AnyTable) -> AnyTable:
-    """From positions in KNOWN_NAMES to positions in TYPES."""
-    label = table.columns()["label"]
-    return type(table)(**table.columns() | {"label": label.masked_fill(label == len(TYPES), PEDESTRIAN)})
-
-
 def _filled(value: object) -> bool:
     return 0 not in value.shape if hasattr(value, "shape") else value not in ([], (), None)
 
 
-def _plain(output: object, place: str) -> tuple[str, dict[str, Any]]:
+def _plain(output: object, place: str, types: Sequence[str]) -> tuple[str, dict[str, Any]]:
     """The output's form, and its values under our names."""
     instances = getattr(output, "pred_instances_3d", None)
     if instances is not None:
@@ -155,7 +117,7 @@ def _plain(output: object, place: str) -> tuple[str, dict[str, Any]]:
             return "mmdet3d", own | {CAMERA.key: boxes.tensor[:, :7]}
         return "mmdet3d", own | {LIDAR.key: geometry.as_lidar(boxes.tensor[:, :7].double(), True, False)}
     if is_anno(output):
-        rows = from_annos([output], f"{place}: output", ("bbox", "score")).as_detections()
+        rows = from_annos([output], f"{place}: output", ("bbox", "score")).as_detections(types)
         own = {"scores": rows.score, "labels": rows.label, "boxes": rows.box, "alpha": rows.alpha}
         return "annotation", own | {CAMERA.key: rows.box_3d}
     if isinstance(output, Mapping):

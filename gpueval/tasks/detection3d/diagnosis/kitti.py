@@ -17,8 +17,9 @@ from gpueval.structures import cameras as geometry
 from gpueval.structures.kitti import KittiDetections, KittiLabels, has_axes, has_ground
 from gpueval.tasks.detection3d.diagnosis.outcomes import KittiMatches, find_outcomes
 from gpueval.tasks.detection3d.diagnosis.sections import KittiDiagnosis
-from gpueval.tasks.detection3d.protocols.kitti.protocol import row_name
-from gpueval.tasks.detection3d.protocols.kitti.rules import DIFFICULTIES, STRICT
+from gpueval.tasks.detection3d.options import KittiRules
+from gpueval.tasks.detection3d.protocols.kitti.protocol import KittiProtocol
+from gpueval.tasks.detection3d.protocols.kitti.rules import DIFFICULTIES
 
 # Each edge, as two of the 24 points of `geometry.in_front`. The upper ones come first, to carry the label.
 _EDGES = [(8 * axis + c, 8 * axis + (c ^ 1 << axis)) for c in range(7, -1, -1) for axis in range(3) if c >> axis & 1]
@@ -50,7 +51,7 @@ class KittiAnalysis(Analysis):
 
         m, names = self._matches, self.categories
         labels, detections = (column.bincount(minlength=len(names)).tolist() for column in (m.truth_label, m.label))
-        strict = by_level([row_name(name, self.overlap, STRICT) for name in names], f"{self.overlap} ")
+        strict = by_level([self._protocol.strict_row(name, self.overlap) for name in names], f"{self.overlap} ")
         rows = [row for name in names for row in self._rows(name)]
         return [
             Sheet.of("class", {"class": names, **strict, "moderate labels": labels, "detections": detections}),
@@ -74,13 +75,17 @@ class KittiAnalysis(Analysis):
     def _rows(self, category: str) -> list[str]:
         """Names such as Car/3d@0.70: the strict overlaps, and then aos and the loose ones."""
         rows = dict.fromkeys(name.rsplit("/", 2)[0] for name in self.metrics if name.startswith(f"{category}/"))
-        strict = [row_name(category, overlap, STRICT) for overlap in ("bbox", "bev", "3d", "aos")]
+        strict = [self._protocol.strict_row(category, overlap) for overlap in ("bbox", "bev", "3d", "aos")]
         return [row for row in dict.fromkeys([*strict, *rows]) if row in rows]
+
+    @cached_property
+    def _protocol(self) -> KittiProtocol:
+        return KittiProtocol(KittiRules().given(self.evidence.settings))
 
     @cached_property
     def _matches(self) -> KittiMatches:
         tables = self.table("detections", KittiDetections), self.table("labels", KittiLabels)
-        return find_outcomes(*tables, self.categories, self.evidence.facts["ids"], self.overlap)
+        return find_outcomes(*tables, self._protocol.thresholds, self.evidence.facts["ids"], self.overlap)
 
     @cached_property
     def _diagnosis(self) -> KittiDiagnosis:

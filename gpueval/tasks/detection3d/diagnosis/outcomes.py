@@ -20,7 +20,7 @@ from gpueval.structures.kitti import KittiDetections, KittiLabels
 from gpueval.structures.scores import FALSE_POSITIVE, IGNORED, TRUE_POSITIVE
 from gpueval.tasks.detection.diagnosis.errors import Matches
 from gpueval.tasks.detection3d.protocols.kitti.matching import match
-from gpueval.tasks.detection3d.protocols.kitti.rules import MIN_OVERLAPS, MODERATE, RECALL_TARGETS, STRICT, TESTS
+from gpueval.tasks.detection3d.protocols.kitti.rules import MODERATE, RECALL_TARGETS, STRICT, TESTS, Thresholds
 
 _CELLS_AT_ONCE = 1 << 22
 _SAME_IN_THE_IMAGE = 0.5
@@ -52,9 +52,9 @@ class KittiMatches(Matches):
 
 
 def find_outcomes(
-    detections: KittiDetections, labels: KittiLabels, categories: Sequence[str], ids: Sequence[str], overlap: str
+    detections: KittiDetections, labels: KittiLabels, thresholds: Thresholds, ids: Sequence[str], overlap: str
 ) -> KittiMatches:
-    pairs = match(detections, labels, categories, ids, "torch")
+    pairs = match(detections, labels, thresholds, ids, "torch")
     ranked, count = detections.take(pairs.ranking), len(detections)
     since, until, valid = (column[:, MODERATE] for column in (pairs.since, pairs.until, pairs.valid))
     in_test = pairs.contest % len(TESTS) == TESTS.index((overlap, STRICT))
@@ -92,7 +92,7 @@ def find_outcomes(
         *(ranked.frame, classes(ranked.label), ranked.score, outcome[scored]),
         *(truth.frame, classes(truth.label), finder < len(ranked)),
         overlap=overlaps,
-        threshold=ranked.score.new_tensor([MIN_OVERLAPS[name][STRICT] for name in categories]),
+        threshold=pairs.limits.by_test[:, TESTS.index((overlap, STRICT))],
         levels=torch.arange(1, 41, dtype=torch.float64, device=ranked.device) / 40,
         detections=ranked,
         labels=truth,

@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 from gpueval.ops.curves import threshold_ranks
 from gpueval.ops.groups import group_offsets
 from gpueval.ops.matching import NEVER
-from gpueval.structures.kitti import TYPES, KittiDetections, KittiLabels
+from gpueval.structures.kitti import KittiDetections, KittiLabels
 from gpueval.tasks.detection3d.protocols.kitti.matching import Matches
 from gpueval.tasks.detection3d.protocols.kitti.rules import DIFFICULTIES, SLOTS, TESTS
 
@@ -32,7 +32,7 @@ class Slots:
 def count_slots(matches: Matches, detections: KittiDetections, labels: KittiLabels, backend: str) -> Slots:
     kinds, ranking = matches.limits.kinds, matches.ranking
     shape = (len(kinds), len(TESTS), len(DIFFICULTIES), SLOTS)
-    by_type = labels.label.new_zeros(len(TYPES), len(DIFFICULTIES))
+    by_type = labels.label.new_zeros(len(matches.limits.cover), len(DIFFICULTIES))
     totals = by_type.index_add_(0, labels.label, matches.within.long())[kinds[:, None].expand(shape[:2])]
     rows = matches.recorded, matches.rank, group_offsets(matches.contest, len(kinds) * len(TESTS))
     ranks = threshold_ranks(*rows, totals.flatten(0, 1), matches.limits.recall_targets, backend=backend)

@@ -13,7 +13,7 @@ from gpueval.ops.matching import NEVER, match_by_label
 from gpueval.ops.rotated import as_cuboids, paired_rotated_iou
 from gpueval.structures.cameras import upright
 from gpueval.structures.kitti import DONT_CARE, KittiDetections, KittiLabels
-from gpueval.tasks.detection3d.protocols.kitti.rules import OVERLAPS, TESTS, Limits
+from gpueval.tasks.detection3d.protocols.kitti.rules import OVERLAPS, TESTS, Limits, Thresholds
 
 # Such a pair takes up to 2 kB while it is matched. Real frames have tens of them.
 _OVERLAPS_PER_FRAME = 500_000
@@ -45,13 +45,13 @@ class Matches:
 
 
 def match(
-    detections: KittiDetections, labels: KittiLabels, categories: Sequence[str], ids: Sequence[object], backend: str
+    detections: KittiDetections, labels: KittiLabels, thresholds: Thresholds, ids: Sequence[object], backend: str
 ) -> Matches:
     """`ids[frame]` is for messages."""
     require_frame_sizes(detections.frame, labels.frame, ids)
     ranking = by_falling_score(detections.score)
     ranks = torch.empty_like(ranking).scatter_(0, ranking, torch.arange(len(ranking), device=ranking.device))
-    limits = Limits.of(categories, labels.device)
+    limits = Limits.of(thresholds, labels.device)
     within, small, rules = limits.within_difficulty(labels), limits.too_small(detections), (limits, ids, backend)
     if labels.device.type != "cpu" or len(labels) <= _CPU_LABELS:
         return Matches(limits, within, small, ranking, *_match(detections, labels, within, small, ranks, *rules))
@@ -62,7 +62,7 @@ def match(
         forgiven[rows], contest, label, *others = _match(*part, *rules)
         parts.append((contest, own[label], *others))
     contest, _, rank, *_ = columns = [torch.cat(column) for column in zip(*parts, strict=True)]
-    order = narrowed(contest * len(ranks) + rank, len(categories) * len(TESTS) * len(ranks)).argsort(stable=True)
+    order = narrowed(contest * len(ranks) + rank, len(thresholds) * len(TESTS) * len(ranks)).argsort(stable=True)
     return Matches(limits, within, small, ranking, forgiven, *(column.index_select(0, order) for column in columns))
 
 
@@ -108,7 +108,7 @@ def _match(
     since, until = match_by_label(*choices, rank_within(chooser, overlap), arrivals, backend=backend)
 
     columns = contest, label, rank, valid, (start < end) & valid & counts, since, until
-    return [cover > limits.by_type[0][detections.label], *(column.index_select(0, by_rank) for column in columns)]
+    return [cover > limits.cover[detections.label], *(column.index_select(0, by_rank) for column in columns)]
 
 
 def _candidates(
@@ -121,16 +121,16 @@ def _candidates(
     cover, found = torch.zeros_like(detections.score), []
     frames, order = detections.frame.sort(stable=True)
     starts, ends = (torch.searchsorted(frames, labels.frame, right=right) for right in (False, True))
-    is_region, needed = labels.label == DONT_CARE, limits.by_type.index_select(1, labels.label)
+    is_region, needed = labels.label == DONT_CARE, limits.least.index_select(1, labels.label)
     cuboids = as_cuboids(upright(torch.cat([labels.box_3d, detections.box_3d])), backend=backend)
     for label, place in chunked_pairs(starts, ends - starts):
         detection = order.index_select(0, place)
         image = image_overlaps(labels.box, detections.box, label, detection, is_region, backend=backend)
         in_space = paired_rotated_iou(cuboids[: len(labels)], cuboids[len(labels) :], label, detection, backend=backend)
         cover.scatter_reduce_(0, detection, image * is_region.index_select(0, label), "amax")
-        # The volumes' overlap never exceeds the grounds', and a class shares its limits with its neighbour.
-        strict, loose = columns_at(needed, label)
-        kept = ((image > strict) | (in_space[0] > loose)).nonzero().squeeze(1)
+        # The volumes' overlap never exceeds the grounds'.
+        in_image, on_ground = columns_at(needed, label)
+        kept = ((image > in_image) | (in_space[0] > on_ground)).nonzero().squeeze(1)
         found.append((label[kept], detection[kept], torch.cat([image[None, kept], columns_at(in_space, kept)])))
         if sum(len(rows) for rows, _, _ in found) > _OVERLAPS_PER_FRAME:
             frames = labels.frame[torch.cat([rows for rows, _, _ in found])].sort().values

@@ -1,6 +1,6 @@
 """What counts, for each class and difficulty."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gpueval.ops.arguments import upload
-from gpueval.structures.kitti import CAR, PEDESTRIAN, PERSON_SITTING, TYPES, VAN, KittiDetections, KittiLabels
+from gpueval.structures.kitti import CAR, PEDESTRIAN, PERSON_SITTING, VAN, KittiDetections, KittiLabels, types_with
 
 
 class Difficulty(NamedTuple):
@@ -37,6 +37,9 @@ USUAL_CATEGORIES = ("Car", "Pedestrian", "Cyclist")
 OVERLAPS = ("bbox", "bev", "3d")
 TESTS = (("bbox", STRICT), ("bev", STRICT), ("3d", STRICT), ("bev", LOOSE), ("3d", LOOSE))
 
+# The classes to score, each with the overlap to exceed in each of TESTS.
+Thresholds = Mapping[str, Sequence[float]]
+
 # Finding one of these for the class is neither right nor wrong.
 NEIGHBOURS = {CAR: VAN, PEDESTRIAN: PERSON_SITTING}
 
@@ -47,24 +50,36 @@ SLOTS = 41
 RECALL_TARGETS = list(accumulate([1 / (SLOTS - 1)] * (SLOTS - 1), initial=0.0))
 
 
+def thresholds_of(categories: Sequence[str], min_overlaps: Mapping[str, Sequence[float]] | None) -> Thresholds:
+    pairs = {**MIN_OVERLAPS, **(min_overlaps or {})}
+    return {name: [pairs[name][level] for _, level in TESTS] for name in categories}
+
+
 class Limits(NamedTuple):
     """These rules' numbers for some classes, on the device."""
 
     kinds: Tensor  # int64 [classes]: the type of each
     neighbours: Tensor  # [classes]
     by_test: Tensor  # [classes, tests]: the overlap to exceed
-    by_type: Tensor  # [2, types]: the strict and the loose one
+    least: Tensor  # [2, types]: in the image and on the ground, a label with no more than this matches in no test
+    cover: Tensor  # [types]: the share of a detection in a DontCare region that it must exceed to be forgiven
     difficulties: Tensor  # [fields of Difficulty, difficulties]
     recall_targets: Tensor
 
     @classmethod
-    def of(cls, categories: Sequence[str], device: torch.device) -> "Limits":
-        types = [TYPES.index(name) for name in categories]
+    def of(cls, thresholds: Thresholds, device: torch.device) -> "Limits":
+        names, by_test = types_with(thresholds), np.array(list(thresholds.values()))
+        types = [names.index(name) for name in thresholds]
+        neighbours = [NEIGHBOURS.get(kind, kind) for kind in types]
+        least, cover = np.ones((len(names), 2)), np.ones(len(names))
+        np.minimum.at(least, types + neighbours, np.tile(np.c_[by_test[:, 0], by_test[:, 1:].min(1)], (2, 1)))
+        cover[types] = by_test[:, 0]
         kinds, *others = upload(
             device,
-            [types, [NEIGHBOURS.get(kind, kind) for kind in types]],
-            [[MIN_OVERLAPS[name][level] for _, level in TESTS] for name in categories],
-            np.transpose([MIN_OVERLAPS.get(name, (1.0, 1.0)) for name in TYPES]),
+            [types, neighbours],
+            by_test,
+            least.T,
+            cover,
             np.transpose(list(DIFFICULTIES.values())),
             RECALL_TARGETS,
         )

@@ -22,7 +22,7 @@ class Survey:
 
     labels_lack_3d: bool
     labels_lack_alpha: bool
-    by_type: list[int]
+    by_type: dict[str, int]
     total: int
     with_ground: int
     with_volume: int
@@ -53,7 +53,7 @@ class Survey:
                 "so check that lidar and camera coordinates are not mixed up."
             ]
         notes = []
-        if absent := [name for name in categories if not self.by_type[tables.TYPES.index(name)]]:
+        if absent := [name for name in categories if not self.by_type[name]]:
             notes.append(f"No detections of {listing(absent)}, so their AP is 0. categories= picks the classes.")
         if 0 < self.with_alpha < self.total:
             notes.append(f"aos is left out, as in the devkit: {self.total - self.with_alpha:,} alphas are -10.")
@@ -63,7 +63,7 @@ class Survey:
             notes.append("The headings look like degrees, but must be radians.")
         if self.inverted > self.total / 2:
             notes.append("Most 2D boxes end before they start. They must be x1, y1, x2, y2, not xywh.")
-        if self.misshapen > self.with_volume / 2 or self.misshapen_people > self.by_type[tables.PEDESTRIAN] / 2:
+        if self.misshapen > self.with_volume / 2 or self.misshapen_people > self.by_type["Pedestrian"] / 2:
             notes.append(
                 f"{self.misshapen / self.with_volume:.0%} of the 3D sizes do not fit their class. Result files need "
                 "h, w, l, and these look like l, h, w or another order; annotations and camera boxes in memory need "
@@ -90,7 +90,7 @@ def _is_placeholder(box: Tensor) -> Tensor:
     return (box == box[:, :1].clamp(max=0)).all(1)
 
 
-def survey(detections: KittiDetections, labels: KittiLabels, small: Tensor) -> Survey:
+def survey(detections: KittiDetections, labels: KittiLabels, small: Tensor, types: Sequence[str]) -> Survey:
     """`small` says for which difficulties each detection is too small."""
     box, box_3d, axes = detections.box, detections.box_3d, has_axes(detections.box_3d)
     ground, volume, sizes = axes[:, ::2].all(1), axes.all(1), box_3d[:, 3:6].T
@@ -110,7 +110,7 @@ def survey(detections: KittiDetections, labels: KittiLabels, small: Tensor) -> S
     ]
     of_labels = [torch.ones_like(labels.label), has_ground(labels.box_3d), labels.alpha != tables.NO_ANGLE]
     sides = (flags, detections.label), (of_labels, labels.label)
-    counts = detections.label.new_zeros(len(flags) + len(of_labels), len(tables.TYPES))
+    counts = detections.label.new_zeros(len(flags) + len(of_labels), len(types))
     for part, (own, label) in zip(counts.split(len(flags)), sides, strict=True):
         part.scatter_add_(1, label.expand(len(own), -1), torch.stack(own).long())
     by_type = counts.cpu().numpy()
@@ -119,7 +119,7 @@ def survey(detections: KittiDetections, labels: KittiLabels, small: Tensor) -> S
     *totals, label_count, with_3d, with_alpha = map(int, np.delete(by_type, tables.DONT_CARE, 1).sum(1))
     totals[4:6] = misshapen, people
     lacking = [label_count > 0 and not count for count in (with_3d, with_alpha)]
-    return Survey(lacking[0], lacking[1], list(map(int, by_type[0])), *totals)
+    return Survey(lacking[0], lacking[1], dict(zip(types, by_type[0].tolist(), strict=True)), *totals)
 
 
 def slot_warnings(slots: Slots, categories: Sequence[str], reported: Sequence[str]) -> list[str]:
