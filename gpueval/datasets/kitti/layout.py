@@ -76,7 +76,8 @@ def frame_files(folder: Path, ids: Sequence[str], suffix: str, why: str) -> list
 def result_files(path: Path, ids: Sequence[str]) -> list[str]:
     if not path.is_dir():
         problem = "is a file" if path.exists() else "does not exist"
-        raise DataError(f"{path} {problem}. Results are a folder with a text file for each frame, like {ids[0]}.txt.")
+        forms = f"a folder with a text file for each frame, like {ids[0]}.txt, or a toolkit's result.pkl"
+        raise DataError(f"{path} {problem}. Results are {forms}.")
     wanted = {f"{name}.txt" for name in ids}
     folders = [path / below for below in ("", "data", "final_result/data")]
     folders = [path / "data"] if (path / SPLIT_NOTE).is_file() else [own for own in folders if own.is_dir()]
@@ -84,7 +85,10 @@ def result_files(path: Path, ids: Sequence[str]) -> list[str]:
     if len(whole := [folder for folder in counts if counts[folder] == len(wanted)]) > 1:
         raise DataError(f"{whole[0]} and {whole[1]} both hold results for every frame. Pass the inner one, or move it.")
     folder = max(counts, key=counts.__getitem__)
-    return frame_files(folder, ids, ".txt", "Each frame of the split needs a file; an empty one means no detections.")
+    why = "Each frame of the split needs a file; an empty one means no detections."
+    return frame_files(
+        folder, ids, ".txt", f"Pass {pickled} itself." if (pickled := path / "result.pkl").is_file() else why
+    )
 
 
 def read_ids(path: Path) -> list[str]:

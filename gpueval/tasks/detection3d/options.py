@@ -64,6 +64,7 @@ class Detection3d(Detection):
     projection: str | None = option(None, choice("exact", *TOOLKITS), "how 3D boxes become 2D ones")
     inputs: Sequence[str] | None = of_run(None, _INPUTS, "what the model takes, such as points,calib")
     voxelize: Any = of_run(None, FUNCTION, "package.module:function from a point cloud to its voxels")
+    toolkit_config: Any = of_run(None, anything(), "the config of a second.pytorch, SA-SSD or mmdet3d model")
     full_cloud: bool = of_run(False, FLAG, "keep the points outside the camera's view")
     head: str | Mapping[str, Any] | None = of_run(None, _HEAD, f"decode anchor outputs as {listing(TOOLKITS)} does")
     anchors: Any = of_run(None, anything(imported), "package.module:tensor with that head's anchors")
@@ -72,6 +73,12 @@ class Detection3d(Detection):
         super().__post_init__()
         if self.anchors is not None and self.head is None:
             raise OptionError("anchors needs head=, which says whose decoding they follow.")
+        if self.toolkit_config is not None and any(
+            own is not None for own in (self.inputs, self.voxelize, self.preprocess)
+        ):
+            raise OptionError(
+                "toolkit_config feeds the model, so it takes the place of inputs, voxelize and preprocess."
+            )
 
 
 class KittiRules(Options):

@@ -32,7 +32,9 @@ _UNKNOWN = -1  # as in KITTI's files; it passes every difficulty
 _FLAGS = (Field("truncated", default=_UNKNOWN), Field("occluded", default=_UNKNOWN))
 
 
-def tabulate_batch(batch: Batch, projection: str | None, types: Sequence[str]) -> tuple[ModelRows, KittiLabels]:
+def tabulate_batch(
+    batch: Batch, projection: geometry.Projection | None, types: Sequence[str]
+) -> tuple[ModelRows, KittiLabels]:
     frame, box, label, truncated, occluded = batch.annotated(BOXES, LABELS, *_FLAGS)
     cameras = cache(partial(_cameras, batch))
     box_3d, alpha = no_box_3d(label), torch.full_like(label, NO_ANGLE)

@@ -1,14 +1,16 @@
 """3D detection: point clouds or images go in, and camera, lidar or image boxes come out."""
 
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gpueval.datasets.kitti import sensors
+from gpueval.datasets.kitti import pickles, sensors
 from gpueval.datasets.kitti.annos import is_anno
 from gpueval.datasets.kitti.sensors import KittiFrames, cameras_of
 from gpueval.datasets.kitti.split import KittiSplit
@@ -19,7 +21,7 @@ from gpueval.engine.finite import FiniteCheck
 from gpueval.engine.session import Session
 from gpueval.engine.work import Piece, share_work
 from gpueval.errors import ModelError, OptionError
-from gpueval.structures.cameras import PROJECTIONS, Cameras, image_boxes
+from gpueval.structures.cameras import PROJECTIONS, Cameras, Projection, image_boxes
 from gpueval.structures.kitti import KittiDetections, KittiLabels
 from gpueval.structures.scores import Noted
 from gpueval.structures.tables import GroundTruth, Table
@@ -29,7 +31,8 @@ from gpueval.tasks.detection.running import DetectionRun
 from gpueval.tasks.detection3d.adapters import outputs
 from gpueval.tasks.detection3d.adapters.heads import AnchorHead
 from gpueval.tasks.detection3d.adapters.inputs import Detector3d, is_2d
-from gpueval.tasks.detection3d.adapters.labels import as_types, dropped_types, known_names, relabel
+from gpueval.tasks.detection3d.adapters.labels import as_types, dropped_types, form_of, known_names, relabel
+from gpueval.tasks.detection3d.adapters.pipelines import PreparedFrames
 from gpueval.tasks.detection3d.adapters.toolkits import ADAPTERS
 from gpueval.tasks.detection3d.options import Detection3d
 from gpueval.tasks.detection3d.protocols.kitti.protocol import KittiProtocol
@@ -41,6 +44,10 @@ _Found = Noted[KittiDetections]
 
 
 class Detection3dTask(BatchTask[Detection3d, KittiProtocol]):
+    @property
+    def _projection(self) -> Projection | None:
+        return PROJECTIONS.get(self.options.projection or "")
+
     def read(self, split: KittiSplit, given: Any, classes: Classes | None, device: torch.device) -> _Found:
         def from_results(results: object) -> _Found:
             refuse_classes(classes, "results that name their types", "categories")
@@ -50,11 +57,17 @@ class Detection3dTask(BatchTask[Detection3d, KittiProtocol]):
             if is_anno((dicts := list(by_frame.values()))[0]):
                 return from_results(dicts)
             places, cameras = [f"Frame {name}" for name in split.truth.ids], cache(partial(_cameras, split, device))
-            how = self.options.projection, split.types
+            how = self._projection, split.types
             rows = outputs.tabulate(dicts, list(by_frame), places, device, lambda: cameras().value, *how)
             found = relabel(rows, classes, split.ids, split.types)
             return found.adding(*cameras().warnings) if cameras.cache_info().currsize else found
 
+        if (
+            isinstance(given, str | os.PathLike)
+            and Path(given).suffix.lower() in pickles.SUFFIXES
+            and not Path(given).expanduser().is_dir()
+        ):
+            given = pickles.read_pickle(Path(given).expanduser())
         found = from_results(given) if split.is_own_form(given) else pair_frames(split, given).then(convert)
         return found.adding(*split.pairing_warnings(given)).then(partial(self._with_image_boxes, split))
 
@@ -74,11 +87,11 @@ class Detection3dTask(BatchTask[Detection3d, KittiProtocol]):
             return Noted(KittiDetections.from_image(as_types(flat.value, split.types)), notes, flat.details)
         if for_2d:
             raise OptionError("For a 3D detector, preprocess and decode are functions, and no processor fits.")
-        found = _detect(session, own, split, adapter, adapter.classes if classes is None else classes)
-        return found.adding(adapter=adapter.name).then(partial(self._with_image_boxes, split))
+        found = _detect(session, own, split, adapter, classes)
+        return found.adding(*adapter.warnings, adapter=adapter.name).then(partial(self._with_image_boxes, split))
 
     def tabulate(self, batch: Batch) -> tuple[Table, ...]:
-        return tabulate_batch(batch, self.options.projection, self.protocol.types)
+        return tabulate_batch(batch, self._projection, self.protocol.types)
 
     def assemble(
         self, tables: Sequence[Any], ids: Sequence[object], classes: Classes | None
@@ -90,7 +103,7 @@ class Detection3dTask(BatchTask[Detection3d, KittiProtocol]):
         bare = lacks_image_box(detections)
         if split.part is None or not (split.part / "calib").is_dir() or bare.sum() <= len(bare) / 2:
             return Noted(detections)
-        cameras, rules = _cameras(split, detections.device), PROJECTIONS[self.options.projection or "exact"]
+        cameras, rules = _cameras(split, detections.device), self._projection or PROJECTIONS["exact"]
         box, unseen = image_boxes(detections.box_3d, cameras.value.take(detections.frame), rules)
         projected = replace(detections, box=torch.where(bare[:, None], box, detections.box)).where(~(bare & unseen))
         note = "The 3D results have no 2D boxes, which KITTI would ignore, so they were projected."
@@ -108,14 +121,18 @@ def _detect(
     """All ranks' detections in frame order."""
     part, ids = split.folder("Running a model"), split.ids[: split.scored]
     head = None if options.head is None else AnchorHead(options.head, options.anchors, session.device, session.backend)
-    data = KittiFrames(part, ids, adapter.fields, options.voxelize, options.full_cloud)
+    if (pipeline := adapter.pipeline(part, ids)) is None:
+        source = KittiFrames(part, ids, adapter.fields, options.voxelize, options.full_cloud)
+    else:
+        source = KittiFrames(part, ids, pipeline.fields, full_cloud=options.full_cloud or pipeline.full_cloud)
+    data = source if pipeline is None else PreparedFrames(source, ids, pipeline, options.decode is not None)
     timed, decode = session.stopwatch.on_device, as_users(options.decode)
     finite = FiniteCheck(ids.__getitem__)
 
     def tabulate(output: object, frames: list[int], cameras: Callable[[], Cameras]) -> outputs.ModelRows:
         if head is not None:
             position, columns, real = head.detect(output, len(frames))
-            rows = outputs.finish(head.settings.like, position, columns, frames, cameras, options.projection)
+            rows = outputs.finish(head.settings.like, position, columns, frames, cameras, adapter.projection)
             return replace(rows, kept=rows.kept & real)
         if isinstance(output, tuple) and len(output) == 2 and isinstance(output[0], list):
             output = output[0]  # OpenPCDet adds its recall counts
@@ -125,7 +142,10 @@ def _detect(
                 "Pass head= for the raw outputs of an anchor head, or decode= to convert any other."
             )
         places = [f"Frame {ids[frame]}" for frame in frames]
-        return outputs.tabulate(output, frames, places, session.device, cameras, options.projection, split.types)
+        return outputs.tabulate(output, frames, places, session.device, cameras, adapter.projection, split.types)
+
+    def named(rows: outputs.ModelRows) -> _Found:
+        return relabel(rows, adapter.classes(form_of(rows)) if classes is None else classes, ids, split.types)
 
     def step(share: list[int], frames: list[int], items: list[Any]) -> Piece[outputs.ModelRows]:
         for item in items:
@@ -133,16 +153,19 @@ def _detect(
                 session.warn("point cloud", fault)
         with timed("preprocessing"):
             batch = adapter.batch(items, [ids[frame] for frame in frames])
-            arguments = (adapter.preprocess or adapter.arguments)(batch)
+            if pipeline is None:
+                arguments = (adapter.preprocess or adapter.arguments)(batch)
+            else:
+                arguments = pipeline.collate([item["prepared"] for item in items], session.device)
         with session.running_model():
             output = adapter.forward(arguments)
         with timed("postprocessing"):
             rows = tabulate(decode(output, batch) if decode else output, frames, cache(partial(cameras_of, items)))
             if frames[0] == share[0]:  # wrong labels should stop the run now, not after the last frame
-                relabel(rows, classes, ids, split.types)
+                named(rows)
             finite.add(rows.frame, rows.broken() & rows.kept)
         return Piece(frames, rows, rows.kept)
 
     empty = outputs.no_rows(session.device)
     rows = share_work(session, [1] * len(ids), empty, lambda own: session.map_batches(data, own, partial(step, own)))
-    return relabel(rows, classes, ids, split.types).adding(*data.warnings)
+    return named(rows).adding(*source.warnings)

@@ -3,6 +3,7 @@
 import inspect
 import re
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,11 +12,13 @@ from torch.nn.functional import pad
 
 from gpueval.datasets.kitti.sensors import VOXEL_FIELDS
 from gpueval.default_device import as_users
-from gpueval.engine.models import CLASS_NAMES, input_dtype, module_of
+from gpueval.engine.models import CLASS_NAMES, input_dtype, module_of, modules_in
 from gpueval.errors import OptionError, listing
+from gpueval.structures.cameras import PROJECTIONS
 from gpueval.tasks.detection.adapters.base import as_float_images
 from gpueval.tasks.detection.adapters.huggingface import is_huggingface
 from gpueval.tasks.detection.adapters.ssd import has_ssd_parts
+from gpueval.tasks.detection3d.adapters.pipelines import ToolkitPipeline
 from gpueval.tasks.detection3d.options import Detection3d
 from gpueval.tasks.labels import Classes
 
@@ -34,11 +37,15 @@ _SPELLINGS = {
 class Detector3d:
     """Any callable whose parameters are named after a frame's data. Each subclass calls one toolkit's models."""
 
-    name = "callable"
+    name, takes_config = "callable", False
 
     def __init__(self, model: Any, options: Detection3d) -> None:
         self.model, self.preprocess, self.dtype = model, as_users(options.preprocess), input_dtype(model)
         self.owner = module_of(model) or model
+        self.projection, self.full_cloud = PROJECTIONS.get(options.projection or ""), options.full_cloud
+        self.warnings: list[str] = []
+        if options.toolkit_config is not None and not self.takes_config:
+            raise OptionError("toolkit_config is for models of mmdet3d, second.pytorch and SA-SSD, and this is none.")
         self.fields = self.infer_fields() if options.inputs is None else _checked(options.inputs)
         if options.voxelize is None and set(self.fields) & set(VOXEL_FIELDS):
             raise OptionError("The model takes voxels. Pass voxelize=, a function from a cloud to its voxels.")
@@ -47,9 +54,15 @@ class Detector3d:
     def recognises(model: Any) -> bool:
         return callable(model)
 
-    @property
-    def classes(self) -> Classes | None:
-        return getattr(self.owner, CLASS_NAMES, None)
+    def classes(self, form: str) -> Classes | None:
+        """The names of the labels in outputs of this form. A wrapper passes on those of second.pytorch's network."""
+        parts = (part for module in modules_in(self.model) for part in module.modules()) if form == "second" else ()
+        assigned = (getattr(getattr(part, "target_assigner", None), "classes", None) for part in parts)
+        return getattr(self.owner, CLASS_NAMES, None) or next(filter(None, assigned), None)
+
+    def pipeline(self, part: Path, ids: Sequence[str]) -> ToolkitPipeline | None:
+        """The toolkit's own way to feed the model, which takes the place of `arguments`."""
+        return None
 
     def batch(self, items: Sequence[Mapping[str, Any]], ids: Sequence[str]) -> dict[str, object]:
         batch: dict[str, Any] = {"frame_id": list(ids), "image_shape": torch.stack([i["image_shape"] for i in items])}

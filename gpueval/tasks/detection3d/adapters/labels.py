@@ -25,7 +25,7 @@ def relabel(
     rows = rows.where(rows.kept)
     in_3d = rows.box_3d.isfinite().all(1) & rows.alpha.isfinite()
     require_finite(replace(rows, box=rows.box.masked_fill(~in_3d[:, None], torch.nan)), names)
-    form = _form_of(rows)
+    form = form_of(rows)
     if form == "annotation" or (classes is None and not len(rows)):
         labels = LabelMap(types, known_names(types))
     else:
@@ -72,10 +72,10 @@ def _as_counted(classes: Classes, rows: ModelRows, types: Sequence[str]) -> Clas
     """OpenPCDet's CLASS_NAMES start at label 1. Any other list starts at 0."""
     names = names_by_label(classes)
     listed = not isinstance(classes, Mapping) and names[0].casefold() in map(str.casefold, types)
-    return dict(enumerate(names.values(), 1)) if listed and _form_of(rows) == "openpcdet" else classes
+    return dict(enumerate(names.values(), 1)) if listed and form_of(rows) == "openpcdet" else classes
 
 
-def _form_of(rows: ModelRows) -> str:
+def form_of(rows: ModelRows) -> str:
     return list(FORMS)[int(rows.form[0])] if len(rows) else "plain"
 
 

@@ -11,7 +11,7 @@ from gpueval.datasets.kitti.annos import from_annos, is_anno
 from gpueval.datasets.predictions import BOXES, LABELS, SCORES, Field, as_tensor, dict_columns, send
 from gpueval.errors import DataError, ModelError, listing
 from gpueval.structures import cameras as geometry
-from gpueval.structures.cameras import PROJECTIONS, Cameras
+from gpueval.structures.cameras import PROJECTIONS, Cameras, Projection
 from gpueval.structures.kitti import NO_ANGLE, TYPES, KittiDetections, no_box_3d
 from gpueval.tasks.detection3d.protocols.kitti.rules import USUAL_CATEGORIES
 from gpueval.tasks.labels import Classes
@@ -53,7 +53,7 @@ def tabulate(
     places: Sequence[str],
     device: torch.device,
     cameras: Callable[[], Cameras],
-    projection: str | None,
+    projection: Projection | None,
     types: Sequence[str] = TYPES,
 ) -> ModelRows:
     """One output for each of `frames`, with no host read. `cameras` gives a row for each, if they are needed."""
@@ -77,10 +77,10 @@ def finish(
     columns: Mapping[Field, Tensor],
     frames: Sequence[int],
     cameras: Callable[[], Cameras],
-    projection: str | None,
+    projection: Projection | None,
 ) -> ModelRows:
     """Derive what the float64 `columns` lack. `position` is each row's place among `frames`."""
-    rules, score = PROJECTIONS[projection or FORMS[form].projection], columns[SCORES]
+    rules, score = projection or PROJECTIONS[FORMS[form].projection], columns[SCORES]
     box_3d, alpha, box = no_box_3d(score), torch.full_like(score, NO_ANGLE), columns.get(BOXES)
     dropped = torch.zeros_like(score, dtype=torch.bool)
     if CAMERA in columns:
