@@ -4,10 +4,12 @@ import contextlib
 import inspect
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, overload
 
 import torch
 
@@ -32,7 +34,7 @@ from gpueval.engine.models import (
 from gpueval.engine.ranks import Ranks
 from gpueval.engine.saving import PATIENCE_SECONDS, locked, require_no_less, require_own, save_files
 from gpueval.engine.session import Session
-from gpueval.errors import listing
+from gpueval.errors import OptionError, listing
 from gpueval.files import PathLike
 from gpueval.ops.backend import LARGE_SCORING_ROWS
 from gpueval.options import Settings
@@ -44,10 +46,22 @@ from gpueval.tasks.labels import Classes
 from gpueval.version import __version__
 
 
+class _Opened(NamedTuple):
+    """A benchmark whose ground truth is read."""
+
+    pipeline: Pipeline
+    split: Noted[Split[Movable]]
+    folder: Path | None  # to save in
+
+
+@overload
+def evaluate(model: Any, benchmark: str, **options: Any) -> Result: ...
+@overload
+def evaluate(model: Any, benchmark: list[str] | tuple[str, ...], **options: Any) -> list[Result]: ...
 @shielded()
 def evaluate(
     model: Any,
-    benchmark: str,
+    benchmark: str | list[str] | tuple[str, ...],
     *,
     root: PathLike | None = None,
     split: str | None = None,
@@ -64,14 +78,15 @@ def evaluate(
     distributed: bool = True,
     name: str | None = None,
     **options: Any,
-) -> Result:
+) -> Result | list[Result]:
     """Run a model over a benchmark and return the official numbers.
 
     >>> gpueval.evaluate(model, "voc07", root="~/data/VOCdevkit").metrics["mAP"]
 
     Args:
         model: a module or any callable, or a name that `load_model` knows. Its mode and device are restored.
-        benchmark: a name such as "voc07"; `gpueval list` shows them all.
+        benchmark: a name such as "voc07"; `gpueval list` shows them all. Several, such as ["coco", "coco-segm"], share
+            one run of the model and give a list of results. Each is saved in a folder of its name inside `save`.
         root: the data set's folder. By default $GPUEVAL_DATA, ./data and ~/data are searched.
         split: the part to score; by default the one that papers report.
         device: by default a GPU if there is one, and under `torchrun` this rank's.
@@ -88,7 +103,10 @@ def evaluate(
         name: what plots, reports and comparisons call the result; by default after the model.
         **options: the benchmark's own, such as `convention`.
     """
-    pipeline = _pipeline(evaluate, benchmark, options, with_model=True)
+    several = isinstance(benchmark, list | tuple)
+    pipelines = _pipelines(evaluate, list(benchmark) if several else [benchmark], options, with_model=True)
+    tasks = [own.task for own in pipelines]
+    tasks[0].require_one_run(tasks[1:])
     of_run = {"batch_size": batch_size, "num_workers": num_workers, "autocast": autocast, "resume": resume}
     common = {"root": root, "split": split, "limit": limit, "save": save, "backend": backend}
     settings = Settings().given(of_run | common)
@@ -111,22 +129,14 @@ def evaluate(
             saving = [own for own in ranks.exchange((settings.save, settings.resume)) if own[0] is not None]
             if saving:
                 settings = replace(settings, save=settings.save or saving[0][0], resume=saving[0][1])
-            opened, folder = _open(pipeline, settings, session, held, with_files=True)
-            if ranks.count > 1:
-                data = {"list of frames or ground truth": fingerprint(opened.value.truth)}
-                ranks.require_equal(pipeline.rules() | data | {"classes": describe_setting(classes)})
-            pipeline.check_images(opened.value, session)
-            if folder is not None:
-                identity = _identity(pipeline, opened.value, settings, classes, session.autocast)
-                session.journal = Journal(folder, identity, ranks, settings.resume)
-            with borrowed(model, session.device) as ready, first_ranks_statistics(model, ranks):
-                found = opened.then(lambda own: pipeline.task.run(own, ready, classes, session))
-            if folder is not None:  # first, so that nothing after the long part can lose it
-                found = found.adding(*ranks.on_first(lambda: _write(opened.value, found.value, folder)) or ())
-            result = _finish(pipeline, opened.value, found, session, name, folder, folder, with_model=True)
+            opened = [_open(own, settings, session, held, with_files=True, apart=several) for own in pipelines]
+            found = _run(model, opened, settings, classes, session)
+            results = _finish(opened, found, session, name, [own.folder for own in opened], with_model=True)
             if session.journal is not None:
                 session.journal.discard()
-    return announce(result, ranks)
+    for result in results:
+        announce(result, ranks)
+    return results if several else results[0]
 
 
 @shielded()
@@ -151,7 +161,7 @@ def score(
     Each benchmark's page lists the forms of `predictions`. The other arguments are those of `evaluate`, except that
     `save` writes no result files, and that a small scoring stays on the CPU unless the process uses a GPU already.
     """
-    pipeline = _pipeline(score, benchmark, options, with_model=False)
+    (pipeline,) = _pipelines(score, [benchmark], options, with_model=False)
     settings = Settings(root=root, split=split, limit=limit, save=save, backend=backend)
     # By name, Triton needs the GPU however small the scoring.
     least_rows = LARGE_SCORING_ROWS * (settings.backend == "triton")
@@ -159,12 +169,12 @@ def score(
     files = Path(predictions).expanduser() if isinstance(predictions, str | os.PathLike) else None
     default = _name_of_files(files) if files else "predictions"
     with contextlib.ExitStack() as held:
-        opened, folder = _open(pipeline, settings, session, held, with_files=False)
+        opened = _open(pipeline, settings, session, held, with_files=False)
         with session.stopwatch.on_host("reading"):
-            found = opened.then(lambda own: pipeline.task.read(own, predictions, classes, session.device))
+            found = opened.split.then(lambda own: pipeline.task.read(own, predictions, classes, session.device))
         session.device, notes = scoring_device(device, max(least_rows, len(found.value)))
         session.stopwatch.device = session.device
-        result = _finish(pipeline, opened.value, found.adding(*notes), session, name or default, folder, files, False)
+        (result,) = _finish([opened], [found.adding(*notes)], session, name or default, [files], with_model=False)
     return announce(result, session.ranks)
 
 
@@ -180,21 +190,31 @@ def _name_of(model: object) -> str:
     return str(getattr(owner, "__name__", type(owner).__name__))
 
 
-def _pipeline(door: Callable[..., Result], name: str, options: Mapping[str, object], with_model: bool) -> Pipeline:
-    benchmark = find_benchmark(name)
-    common = [name for name, own in inspect.signature(door).parameters.items() if own.kind is own.KEYWORD_ONLY]
-    return Pipeline.of(benchmark, options, [*benchmark.options(with_model), *common])
+def _pipelines(
+    door: Callable[..., Any], names: Sequence[Any], options: Mapping[str, object], with_model: bool
+) -> list[Pipeline]:
+    """Each benchmark gets those of the options that it has."""
+    if not (benchmarks := list(map(find_benchmark, names))):
+        raise OptionError("The list of benchmarks is empty.")
+    valid = [name for benchmark in benchmarks for name in benchmark.options(with_model)]
+    valid += [name for name, own in inspect.signature(door).parameters.items() if own.kind is own.KEYWORD_ONLY]
+    return [Pipeline.of(benchmark, options, dict.fromkeys(valid)) for benchmark in benchmarks]
 
 
 def _open(
-    pipeline: Pipeline, settings: Settings, session: Session, held: contextlib.ExitStack, with_files: bool
-) -> tuple[Noted[Split[Movable]], Path | None]:
-    """The split, and the folder to save in, once that is known to be safe. `held` keeps its lock."""
+    pipeline: Pipeline,
+    settings: Settings,
+    session: Session,
+    held: contextlib.ExitStack,
+    with_files: bool,
+    apart: bool = False,
+) -> _Opened:
+    """Once it is known to be safe to save in the folder, whose lock `held` keeps."""
     with session.stopwatch.on_host("reading"):
         opened = pipeline.open(settings, session.ranks)
     if settings.save is None:
-        return opened, None
-    folder, split = Path(settings.save).expanduser(), opened.value
+        return _Opened(pipeline, opened, None)
+    folder, split = Path(settings.save, pipeline.benchmark.name * apart).expanduser(), opened.value
 
     def guard() -> None:
         held.enter_context(locked(folder, 0 if with_files else PATIENCE_SECONDS))
@@ -202,7 +222,30 @@ def _open(
         require_no_less(folder, split.frames, opened.details | {"options": pipeline.spelled_options()})
 
     session.ranks.on_first(guard)
-    return opened, folder
+    return _Opened(pipeline, opened, folder)
+
+
+def _run(
+    model: object, opened: Sequence[_Opened], settings: Settings, classes: Classes | None, session: Session
+) -> list[Noted[Any]]:
+    """Each benchmark's predictions. Its files are written at once, so that nothing after the long part loses them."""
+    ranks, (first, *others) = session.ranks, opened
+    for pipeline, split, _ in opened if ranks.count > 1 else ():
+        data = {"list of frames or ground truth": fingerprint(split.value.truth)}
+        ranks.require_equal(pipeline.rules() | data | {"classes": describe_setting(classes)})
+    first.pipeline.check_images(first.split.value, session)
+    if first.folder is not None:
+        each = [_identity(own.pipeline, own.split.value, settings, classes, session.autocast) for own in opened]
+        identity = {key: ", ".join({own[key]: 0 for own in each if key in own}) for key in chain(*each)}
+        session.journal = Journal(first.folder, identity, ranks, settings.resume)
+    with borrowed(model, session.device) as ready, first_ranks_statistics(model, ranks):
+        rest = [(own.pipeline.task, own.split.value) for own in others]
+        outputs = first.pipeline.task.run_with(rest, first.split.value, ready, classes, session)
+    found = []
+    for (_, split, folder), own in zip(opened, outputs, strict=True):
+        notes = ranks.on_first(partial(_write, split.value, own.value, folder)) if folder else None
+        found.append(own.after(split).adding(*notes or ()))
+    return found
 
 
 def _identity(
@@ -227,18 +270,22 @@ def _write(split: Split[Movable], predictions: Movable, folder: Path) -> list[st
 
 
 def _finish(
-    pipeline: Pipeline,
-    split: Split[Movable],
-    found: Noted[Any],
+    opened: Sequence[_Opened],
+    found: Sequence[Noted[Any]],
     session: Session,
     name: str,
-    folder: Path | None,
-    files: Path | None,
+    sources: Sequence[Path | None],
     with_model: bool,
-) -> Result:
-    """The result, saved in `folder`. `files` holds the predictions."""
-    scores = pipeline.score(split.truth if split.labelled else None, found.value, session)
-    result = pipeline.conclude(scores, found, session, name, split.name, split.frames, with_model)
-    result = replace(result, _source=files and files.resolve())
-    notes = session.ranks.on_first(lambda: result._save(folder)) if folder else None
-    return replace(result, warnings=result.warnings + (notes or []))
+) -> list[Result]:
+    """The results, saved, each with the timings of the whole call. `sources` hold the predictions."""
+    scores = [
+        pipeline.score(split.value.truth if split.value.labelled else None, own.value, session)
+        for (pipeline, split, _), own in zip(opened, found, strict=True)
+    ]
+    results = []
+    for (pipeline, split, folder), scored, own, source in zip(opened, scores, found, sources, strict=True):
+        result = pipeline.conclude(scored, own, session, name, split.value.name, split.value.frames, with_model)
+        result = replace(result, _source=source and source.resolve())
+        notes = session.ranks.on_first(partial(result._save, folder)) if folder else None
+        results.append(replace(result, warnings=result.warnings + (notes or [])))
+    return results

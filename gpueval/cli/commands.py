@@ -26,6 +26,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except GpuevalError as error:
         print(f"gpueval: {error}", file=sys.stderr)
         return 2
+    except BrokenPipeError:  # as under `| head`; Python would complain again when it flushes at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
 
 
 def _parser(words: Sequence[str] = ()) -> argparse.ArgumentParser:
@@ -97,7 +100,8 @@ def _flag(name: str) -> str:
 
 
 def _add_benchmark_flags(parser: argparse.ArgumentParser, shown: Sequence[Benchmark], with_model: bool) -> None:
-    parser.add_argument("benchmark", metavar="BENCHMARK", help=listing(own.name for own in shown))
+    several = ". Several, as coco,coco-segm, share one run" * with_model
+    parser.add_argument("benchmark", metavar="BENCHMARK", help=listing((own.name for own in shown), 100) + several)
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the result as JSON")
     _add_flags(parser, {name: own for name, own in Settings.declared().items() if with_model or not own.with_model})
     alone = len(shown) == 1
@@ -110,13 +114,18 @@ def _add_benchmark_flags(parser: argparse.ArgumentParser, shown: Sequence[Benchm
 
 def _parsed(arguments: dict[str, Any], with_model: bool) -> dict[str, Any]:
     """With each flag's text as its value. A wrong one is refused here, before it can cost a model's download."""
-    benchmark = find_benchmark(arguments["benchmark"])
-    own, common = benchmark.options(with_model), Settings.declared()
+    if with_model and "," in arguments["benchmark"]:
+        names = arguments["benchmark"] = split_names(arguments["benchmark"])
+    else:
+        names = [arguments["benchmark"]]
+    benchmarks, common = list(map(find_benchmark, names)), Settings.declared()
+    own = {name: option for benchmark in benchmarks for name, option in benchmark.options(with_model).items()}
     for name, declared in (own | common).items():
         if isinstance(arguments.get(name), str):
             arguments[name] = declared.kind.read(arguments[name])
     others = {name for other in known_benchmarks() for name in other.options(with_model)}
-    benchmark.configured({name: arguments[name] for name in arguments if name in others}, [*own, *common])
+    for benchmark in benchmarks:
+        benchmark.configured({name: arguments[name] for name in arguments if name in others}, [*own, *common])
     Settings().given(arguments)
     return arguments
 
@@ -174,12 +183,15 @@ def _present(compute: Any, *inputs: Any, json: Path | None = None, **arguments: 
         # The printed result ends with its own warnings; only those come from this module's call.
         warnings.filterwarnings("ignore", category=GpuevalWarning, module=__name__)
         result = compute(*inputs, **arguments)
-    if speaks:
-        print(result)
-        if json is not None:
-            write_file(json, result._encode())
-        if "save" in arguments and Path(arguments["save"], REPORT).expanduser().exists():
-            print(f"\nReport: {Path(arguments['save'], REPORT)}")
+    if not speaks:
+        return
+    results = result if (several := isinstance(result, list)) else [result]
+    print(*results, sep="\n\n")
+    if json is not None:
+        write_file(json, b"[%b]" % b",".join(own._encode() for own in results) if several else result._encode())
+    for own in results if "save" in arguments else ():
+        if (report := Path(arguments["save"], own.benchmark * several, REPORT)).expanduser().exists():
+            print(f"\nReport: {report}")
 
 
 def _doctor(**arguments: Any) -> int:

@@ -34,6 +34,11 @@ def comes_from(model: object, package: str) -> bool:
     return any(f"{base.__module__}.".startswith(f"{package}.") for base in type(module_of(model)).__mro__)
 
 
+def is_a(model: object, name: str) -> bool:
+    """By the name of its class or of a base."""
+    return any(base.__name__ == name for base in type(module_of(model)).__mro__)
+
+
 def module_of(model: object) -> nn.Module | None:
     """The module behind a module, its compiled form or one of its bound methods."""
     owner = getattr(model, "__self__", model)

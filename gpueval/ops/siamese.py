@@ -4,8 +4,7 @@ import torch
 from torch import Tensor
 
 from gpueval.ops.backend import Examples, twin
-
-_WEIGHT_ONE = 2048  # OpenCV interpolates bytes with 11-bit weights
+from gpueval.ops.resizing import bilinear_taps
 
 
 def _crop_examples(generator: torch.Generator) -> Examples:
@@ -24,14 +23,7 @@ def crop_squares(pixels: Tensor, frames: Tensor, squares: Tensor, fill: Tensor, 
     """
     first, width, height = frames.T[..., None]
     left, top, side = squares.T[..., None]
-    steps = torch.arange(size, dtype=torch.float64, device=pixels.device)
-    place = ((steps + 0.5) * (1 / (torch.full_like(side, size).double() / side)) - 0.5).float()
-    before = place.floor()
-    share = place - before
-    taps = torch.stack([before, before + 1]).long().clamp_(min=0).clamp_(max=side - 1)
-    # OpenCV gives all the weight to an outermost column, but goes on blending an outermost row with itself.
-    share_x, share_y = share * (taps[0] != taps[1]), share
-    across, down = ((torch.stack([1 - s, s]) * _WEIGHT_ONE).round_().int() for s in (share_x, share_y))
+    taps, across, down = bilinear_taps(side, size)
 
     x, y = (left + taps)[None, :, :, None, :], (top + taps)[:, None, :, :, None]  # row tap, column tap, B, row, column
     inside = ((x >= 0) & (x < width[..., None])) & ((y >= 0) & (y < height[..., None]))

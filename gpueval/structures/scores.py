@@ -57,8 +57,10 @@ class Noted(Generic[Value]):
     details: dict[str, object] = field(default_factory=dict)  # JSON values for `Result.details`
 
     def then(self, step: Callable[[Value], "Noted[Other]"]) -> "Noted[Other]":
-        after = step(self.value)
-        return Noted(after.value, self.warnings + after.warnings, self.details | after.details)
+        return step(self.value).after(self)
+
+    def after(self, earlier: "Noted[Other]") -> "Noted[Value]":
+        return Noted(self.value, earlier.warnings + self.warnings, earlier.details | self.details)
 
     def map(self, change: Callable[[Value], Other]) -> "Noted[Other]":
         return Noted(change(self.value), self.warnings, self.details)

@@ -8,10 +8,16 @@ import torch
 
 from gpueval.datasets.predictions import Batch
 from gpueval.engine.session import Session
+from gpueval.errors import OptionError
 from gpueval.options import AnyOptions
 from gpueval.structures.scores import Noted, Scores
 from gpueval.structures.tables import Objects, Table
 from gpueval.tasks.labels import Classes
+
+ONE_RUN = (
+    "Only a detector's boxes, masks and keypoints in the same images can share a run, one benchmark for each, as in "
+    "coco and coco-segm. Evaluate the others one at a time."
+)
 
 AnyProtocol = TypeVar("AnyProtocol", bound="BaseProtocol[Any]")
 
@@ -60,6 +66,17 @@ class Task(ABC, Generic[AnyOptions, AnyProtocol]):
     @abstractmethod
     def run(self, split: Any, model: Any, classes: Classes | None, session: Session) -> Noted[Any]:
         """Run the model on this rank's share, and return all ranks' predictions."""
+
+    def require_one_run(self, others: Sequence["Task[Any, Any]"]) -> None:
+        """Raise unless one run of a model can serve the other benchmarks' tasks too."""
+        if others:
+            raise OptionError(ONE_RUN)
+
+    def run_with(
+        self, others: Sequence[tuple[Any, Any]], split: Any, model: Any, classes: Classes | None, session: Session
+    ) -> list[Noted[Any]]:
+        """The predictions for this split, and then for the other tasks and their splits."""
+        return [self.run(split, model, classes, session)]
 
 
 class BatchTask(Task[AnyOptions, AnyProtocol]):

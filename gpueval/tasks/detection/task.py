@@ -1,6 +1,7 @@
 """2D detection: images go in, and boxes, masks or keypoints come out."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,10 +10,12 @@ from gpueval.datasets.images import require_images
 from gpueval.datasets.predictions import Batch, from_dicts
 from gpueval.datasets.split import Split, pair_frames
 from gpueval.engine.session import Session
+from gpueval.errors import OptionError
 from gpueval.structures.scores import Noted
 from gpueval.structures.tables import Table
-from gpueval.tasks.base import BatchTask
+from gpueval.tasks.base import ONE_RUN, BatchTask, Task
 from gpueval.tasks.detection.adapters.huggingface import own_classes
+from gpueval.tasks.detection.instances import Instances
 from gpueval.tasks.detection.options import Detection
 from gpueval.tasks.detection.protocols import DetectionProtocol
 from gpueval.tasks.detection.running import DetectionRun
@@ -33,14 +36,52 @@ class DetectionTask(BatchTask[Detection, DetectionProtocol[Any]]):
         return pair_frames(split, given).then(convert)
 
     def run(self, split: Split[Any], model: Any, classes: Classes | None, session: Session) -> Noted[Any]:
+        return self._detect([(self, split)], model, classes, session)[0]
+
+    @property
+    def finds_objects(self) -> bool:
+        """Whether the model takes whole images."""
+        return True
+
+    def require_one_run(self, others: Sequence[Task[Any, Any]]) -> None:
+        outputs = {
+            own.protocol.output() for own in (self, *others) if isinstance(own, DetectionTask) and own.finds_objects
+        }
+        if others and len(outputs) <= len(others):
+            raise OptionError(ONE_RUN)
+
+    def run_with(
+        self, others: Sequence[tuple[Any, Any]], split: Any, model: Any, classes: Classes | None, session: Session
+    ) -> list[Noted[Any]]:
+        if not others:
+            return super().run_with(others, split, model, classes, session)
+        if len({(task.options.exif, *own.input_files()["images"]) for task, own in [(self, split), *others]}) > 1:
+            raise OptionError(f"These benchmarks' annotations list other images. {ONE_RUN}")
+        return self._detect([(self, split), *others], model, classes, session)
+
+    def _detect(
+        self, parts: Sequence[tuple["DetectionTask", Split[Any]]], model: Any, classes: Classes | None, session: Session
+    ) -> list[Noted[Any]]:
+        scored = {task.protocol.output(): (task.protocol, split.truth) for task, split in parts}
+        readers = {key: own.reader(truth, session.device, session.backend) for key, (own, truth) in scored.items()}
+        split, alone = parts[0][1], len(parts) == 1
         require_images(paths := split.input_files()["images"])
-        truth, protocol = split.truth, self.protocol
-        reader, outputs = protocol.reader(truth, session.device), frozenset({protocol.output()})
-        fallback = own_classes(model) if protocol.labels_are_ids else None
-        run = DetectionRun(session, self.options, paths, split.ids, reader, truth.categories, outputs)
-        return run.detect(
-            model, classes, lambda rows, own: protocol.from_model(truth, rows, fallback if own is None else own)
-        )
+
+        def joined(dicts: Sequence[Any], frames: Sequence[int]) -> Instances:
+            boxes = partial(from_dicts, names=split.ids, device=session.device)
+            return Instances.of({key: (reader or boxes)(dicts, frames) for key, reader in readers.items()})
+
+        def finish(rows: Any, names: Classes | None) -> Noted[list[Noted[Any]]]:
+            found = []
+            for key, (protocol, truth) in scored.items():
+                own = own_classes(model) if names is None and protocol.labels_are_ids else names
+                found.append(protocol.from_model(truth, rows if alone else rows.only(key), own))
+            return Noted(found)
+
+        tabulate = readers[self.protocol.output()] if alone else joined
+        run = DetectionRun(session, self.options, paths, split.ids, tabulate, split.truth.categories, frozenset(scored))
+        found = run.detect(model, classes, finish)
+        return [own.after(found) for own in found.value]
 
     def tabulate(self, batch: Batch) -> tuple[Table, ...]:
         return self.protocol.tabulate(batch)

@@ -32,6 +32,10 @@ from gpueval.tasks.pose.people import GROUND_TRUTH, Posed, TopDownRun, detect_pe
 class KeypointTask(DetectionTask):
     options: Keypoints
 
+    @property
+    def finds_objects(self) -> bool:
+        return not self.options.is_top_down
+
     def run(self, split: Split[Any], model: Any, classes: Classes | None, session: Session) -> Noted[Any]:
         if self.options.is_top_down:
             return self._top_down(cast(CocoSplit, split), model, classes, session)

@@ -6,7 +6,7 @@ from typing import Any
 from gpueval.errors import OptionError
 from gpueval.files import PathLike
 from gpueval.options import FLAG, FRACTION, FUNCTION, PATH, Kind, Options, choice, number, numbers, of_run, option
-from gpueval.tasks.detection.options import Detection, Hooks
+from gpueval.tasks.detection.options import MODEL_SETTINGS, Detection, Hooks
 
 _DETECTOR = Kind("a model or its name", lambda value: value if isinstance(value, str) or callable(value) else None)
 _BOXES = replace(PATH, wanted="a file or 'ground-truth'")
@@ -79,6 +79,8 @@ class Keypoints(PoseModel, Detection):
         super().__post_init__()
         if self.preprocess is not None and self.is_top_down:
             FUNCTION.check("preprocess", self.preprocess)
+        if self.person_boxes is not None and (idle := [name for name in MODEL_SETTINGS if getattr(self, name)]):
+            raise OptionError(f"{idle[0]} is for detector=, and person_boxes takes its place. Leave it out.")
         self._only_top_down(box_threshold=None, oks_threshold=None, soft_nms=False)
 
 

@@ -63,7 +63,8 @@ class TopDownRun:
         self.session, self.adapter = session, adapter
         self.boxes = boxes if least is None else boxes.where(boxes.score >= least)
         self.offsets: list[int] = group_offsets(self.boxes.frame, len(paths)).tolist()
-        self.inputs = _Cuts(ImageFiles(paths, keep_pixels), adapter, self.boxes.box, self.offsets)
+        images = ImageFiles(paths, keep_pixels, getattr(adapter.options, "exif", False))
+        self.inputs = _Cuts(images, adapter, self.boxes.box, self.offsets)
 
     def people_in(self, frame: int) -> int:
         return self.offsets[frame + 1] - self.offsets[frame]
@@ -113,8 +114,8 @@ def detect_people(
     detector = unwrap(load_model(options.detector) if isinstance(options.detector, str) else options.detector)
     require_unsharded(modules_in(detector))
     own = Detection().given(vars(options) | dict.fromkeys(PoseModel.declared()))
-    with borrowed(detector, session.device):
-        return DetectionRun(session, own, paths, names).boxes(detector, classes, categories).value
+    with borrowed(detector, session.device) as ready:
+        return DetectionRun(session, own, paths, names).boxes(ready, classes, categories).value
 
 
 def require_detector_for(classes: Classes | None, options: PoseModel) -> None:

@@ -160,9 +160,10 @@ def test_a_hugging_face_detector(root, tmp_path):
     assert result.details["dropped_classes"] == ["zebra"] and any("zebra" in text for text in result.warnings)
 
     adapter = find_adapter(model, Detection(processor=processor), "torch")
-    pixels, _ = adapter.prepare(picture := pictures(root)[0])
-    assert adapter.name == "huggingface" and pixels.dtype == torch.uint8  # until they are on the device
-    assert adapter.preprocess([pixels])[0].equal(processor(picture, return_tensors="pt")["pixel_values"][0])
+    sample, _ = adapter.prepare(picture := pictures(root)[0])
+    assert adapter.name == "huggingface" and sample["pixel_values"].dtype == torch.uint8  # until it is on the device
+    ((_, stack),) = adapter.preprocess([sample])
+    assert stack["pixel_values"].equal(processor(picture, return_tensors="pt")["pixel_values"])
 
     buffers = {"logits": torch.empty(FRAMES, 100, 5), "pred_boxes": torch.empty(FRAMES, 100, 4)}
 

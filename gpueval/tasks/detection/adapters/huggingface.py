@@ -12,7 +12,7 @@ from torch import Tensor
 
 from gpueval.datasets.images import Image
 from gpueval.engine.building import PROCESSOR, load_processor, reads_text
-from gpueval.engine.models import CLASS_NAMES, module_of
+from gpueval.engine.models import CLASS_NAMES, is_a, module_of
 from gpueval.errors import ModelError
 from gpueval.ops.arguments import constants
 from gpueval.tasks.detection.adapters.base import Detector, Sample, Size, Wanted, by_shape, refuse_nan
@@ -23,7 +23,7 @@ _RESIZE_ONLY = {"do_rescale": False, "do_normalize": False}
 
 
 def is_huggingface(model: Any) -> bool:
-    return any(base.__name__ == "PreTrainedModel" for base in type(module_of(model)).__mro__)
+    return is_a(model, "PreTrainedModel")
 
 
 def own_classes(model: Any) -> Classes | None:
@@ -65,7 +65,7 @@ def _normalisation(processor: Any) -> Tensor | None:
         resized, whole = (_process(processor, settings, noise)[0] for settings in (_RESIZE_ONLY, {}))
         is_plain = resized["pixel_values"].dtype == torch.uint8 and "pixel_mask" not in whole
         return table if is_plain and _look_up(table, resized["pixel_values"]).equal(whole["pixel_values"]) else None
-    except (TypeError, ValueError, RuntimeError):  # it lacks those settings, or pads
+    except (TypeError, ValueError, RuntimeError, KeyError):  # it lacks those settings, or pads
         return None
 
 

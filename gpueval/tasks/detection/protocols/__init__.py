@@ -21,7 +21,9 @@ class DetectionProtocol(BaseProtocol[AnyOptions]):
         """The key of a model's dicts that it scores."""
         return {"segm": "masks", "keypoints": "keypoints"}.get(str(self.needs().get("kind")), "boxes")
 
-    def reader(self, truth: Any, device: torch.device) -> Callable[[Sequence[Any], Sequence[int]], Table] | None:
+    def reader(
+        self, truth: Any, device: torch.device, backend: str = "auto"
+    ) -> Callable[[Sequence[Any], Sequence[int]], Table] | None:
         """What tabulates a model's dicts for some frames, if they hold more than boxes."""
         return None
 

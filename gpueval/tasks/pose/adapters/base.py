@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from gpueval.datasets.images import Image
-from gpueval.engine.models import module_of
 from gpueval.errors import ModelError, OptionError
 from gpueval.ops.arguments import constants
 from gpueval.ops.oks import pose_scores
@@ -18,11 +17,6 @@ from gpueval.structures.scores import Floats
 from gpueval.tasks.pose.options import USUAL_OKS_THRESHOLD, PoseModel
 
 OTHER_JOINTS = "For other joints pass joints= (--joints), or on coco-keypoints sigmas= (--sigmas)."
-
-
-def is_a(model: object, name: str) -> bool:
-    """By the name of its class or of a base, which needs no import of the toolkit."""
-    return any(base.__name__ == name for base in type(module_of(model)).__mro__)
 
 
 class PoseAdapter(ABC):

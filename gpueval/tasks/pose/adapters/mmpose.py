@@ -12,11 +12,11 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from gpueval.datasets.images import Image
-from gpueval.engine.models import input_dtype, module_of
+from gpueval.engine.models import input_dtype, is_a, module_of
 from gpueval.errors import ModelError, OptionError
 from gpueval.structures.joints import Skeleton
 from gpueval.structures.scores import Floats
-from gpueval.tasks.pose.adapters.base import PoseAdapter, is_a
+from gpueval.tasks.pose.adapters.base import PoseAdapter
 from gpueval.tasks.pose.options import USUAL_OKS_THRESHOLD, PoseModel
 
 

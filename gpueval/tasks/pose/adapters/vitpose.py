@@ -11,11 +11,11 @@ from torch import Tensor
 
 from gpueval.datasets.images import Image
 from gpueval.engine.building import PROCESSOR, load_processor
-from gpueval.engine.models import input_dtype, module_of
+from gpueval.engine.models import input_dtype, is_a, module_of
 from gpueval.structures.coco import from_corners
 from gpueval.structures.joints import Skeleton
 from gpueval.structures.scores import Floats
-from gpueval.tasks.pose.adapters.base import PoseAdapter, flip_back, is_a
+from gpueval.tasks.pose.adapters.base import PoseAdapter, flip_back
 from gpueval.tasks.pose.options import PoseModel
 
 _SIDES = {"l_": "left_", "r_": "right_"}
