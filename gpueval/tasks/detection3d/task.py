@@ -27,6 +27,7 @@ from gpueval.structures.scores import Noted
 from gpueval.structures.tables import GroundTruth, Table
 from gpueval.tasks.base import BatchTask
 from gpueval.tasks.detection.adapters.base import describe
+from gpueval.tasks.detection.options import MODEL_SETTINGS
 from gpueval.tasks.detection.running import DetectionRun
 from gpueval.tasks.detection3d.adapters import outputs
 from gpueval.tasks.detection3d.adapters.heads import AnchorHead
@@ -73,11 +74,13 @@ class Detection3dTask(BatchTask[Detection3d, KittiProtocol]):
 
     def run(self, split: KittiSplit, model: Any, classes: Classes | None, session: Session) -> _Found:
         own, part, ids = self.options, split.folder("Running a model"), split.ids[: split.scored]
-        for_2d = own.processor is not None or own.preprocess == "ssd"
+        for_2d = [name for name in ("processor", *MODEL_SETTINGS) if getattr(own, name) is not None]
+        for_2d += ["exif"] * own.exif + [f"preprocess={own.preprocess!r}"] * isinstance(own.preprocess, str)
         kind = next((adapter for adapter in ADAPTERS if adapter.recognises(model)), None)
         if kind is None:
             raise ModelError(f"The model must be a module or a function, not a {type(model).__name__}.")
-        adapter = kind(model, replace(own, inputs=own.inputs or ["images"]) if for_2d else own)
+        takes_images = own.processor is not None or isinstance(own.preprocess, str)
+        adapter = kind(model, replace(own, inputs=own.inputs or ["images"]) if takes_images else own)
         # A plain function of images may be a monocular 3D detector, so it goes the other way, which serves both.
         only_2d = for_2d or own.preprocess or own.decode or is_2d(model) or not (part / "calib").is_dir()
         if kind is Detector3d and adapter.fields == ["images"] and only_2d and not (own.head or own.voxelize):
@@ -86,7 +89,7 @@ class Detection3dTask(BatchTask[Detection3d, KittiProtocol]):
             notes = dropped_types(flat.details["dropped_classes"])
             return Noted(KittiDetections.from_image(as_types(flat.value, split.types)), notes, flat.details)
         if for_2d:
-            raise OptionError("For a 3D detector, preprocess and decode are functions, and no processor fits.")
+            raise OptionError(f"{for_2d[0]} is for 2D detectors. A 3D one takes functions as preprocess and decode.")
         found = _detect(session, own, split, adapter, classes)
         return found.adding(*adapter.warnings, adapter=adapter.name).then(partial(self._with_image_boxes, split))
 

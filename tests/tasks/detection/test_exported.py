@@ -53,14 +53,35 @@ def test_an_export_gives_the_eager_detections(photographs, tmp_path, family, for
 )
 def test_a_scripted_torchvision_detector(photographs, tmp_path, name, benchmark, key):
     model = torchvision_detector(name)
+    model.transform.fixed_size = (160, 128)
     scripted = torch.jit.script(model)
     for batch_size, form in ((1, scripted), (4, saved(scripted, tmp_path / "model.pt"))):
         eager = photographs.detections(model, benchmark, batch_size=batch_size)
         assert_same(photographs.detections(form, benchmark, batch_size=batch_size), eager, key)
 
 
+@torch.no_grad()
+def test_a_scripted_detector_resizes_as_it_does_when_deployed(photographs):
+    """Its script finds the scale in float32, which makes 375 rows 127 where the eager model makes them 128."""
+    scripted = torch.jit.script(torchvision_detector("FasterRCNN"))
+    own = [scripted([torch.from_numpy(picture).permute(2, 0, 1) / 255])[1][0] for picture in photographs.pictures()]
+    assert_same(photographs.detections(scripted, batch_size=1), as_records(own, first_label=1))
+
+
+class OfAList(TinyYolo):
+    """`torch.export` cannot take torchvision's own detectors, whose sizes depend on the data."""
+
+    def forward(self, images):
+        rows = [TinyYolo.forward(self, image[None, :, :SIDE, :SIDE])[0].T[:30] for image in images]
+        boxes = [torchvision.ops.box_convert(own[:, :4], "cxcywh", "xyxy") for own in rows]
+        return [
+            {"boxes": box, "scores": own[:, 4], "labels": own[:, 4:].argmax(1) + 1}
+            for box, own in zip(boxes, rows, strict=True)
+        ]
+
+
 def test_a_program_for_a_list_of_one_size(photographs):
-    model, picture = torchvision_detector("RetinaNet"), photographs.pictures()[0]
+    model, picture = OfAList().eval(), photographs.pictures()[0]
     program = torch.export.export(model, ([torch.from_numpy(picture).permute(2, 0, 1).contiguous() / 255],))
     assert_same(photographs.detections(program, limit=3), photographs.detections(model, limit=3))
     with pytest.raises(gpueval.GpuevalError, match="exported for a height and width of"):

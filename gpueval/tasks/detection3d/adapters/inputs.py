@@ -12,7 +12,8 @@ from torch.nn.functional import pad
 
 from gpueval.datasets.kitti.sensors import VOXEL_FIELDS
 from gpueval.default_device import as_users
-from gpueval.engine.models import CLASS_NAMES, input_dtype, module_of, modules_in
+from gpueval.engine.exported import Exported
+from gpueval.engine.models import CLASS_NAMES, comes_from, input_dtype, module_of, modules_in
 from gpueval.errors import OptionError, listing
 from gpueval.structures.cameras import PROJECTIONS
 from gpueval.tasks.detection.adapters.base import as_float_images
@@ -101,7 +102,8 @@ class Detector3d:
 
 
 def is_2d(model: Any) -> bool:
-    return is_huggingface(model) or has_ssd_parts(model)
+    takes_images = isinstance(model, Exported) and model.shape is not None and model.shape[-3:-2] == (3,)
+    return takes_images or is_huggingface(model) or has_ssd_parts(model) or comes_from(model, "ultralytics")
 
 
 def parameters_of(model: Any) -> Mapping[str, inspect.Parameter]:

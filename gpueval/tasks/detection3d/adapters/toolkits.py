@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from gpueval.datasets.kitti.sensors import VOXEL_FIELDS
-from gpueval.engine.models import module_of
+from gpueval.engine.models import comes_from, module_of
 from gpueval.errors import ModelError, OptionError
 from gpueval.files import size_of
 from gpueval.structures.cameras import PROJECTIONS
@@ -54,7 +54,7 @@ class Mmdet3d(_Toolkit):
                 self.projection = replace(PROJECTIONS["mmdet3d"], lidar_range=bounds)
         elif options.toolkit_config is not None:
             raise OptionError("toolkit_config has no test_dataloader, which holds mmdet3d's test pipeline.")
-        elif not self.fed_by_user and any(kind.__module__.startswith("mmdet3d.") for kind in type(self.owner).__mro__):
+        elif not self.fed_by_user and comes_from(model, "mmdet3d"):
             self.warnings.append(
                 "The model has no cfg, so its test pipeline did not run, and it was given every point in the camera's "
                 "view. Pass toolkit_config=, or build it with mmdet3d's init_model."
