@@ -1,5 +1,6 @@
 """Image files as arrays."""
 
+import struct
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,11 +10,11 @@ from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
 from gpueval.errors import DataError, listing
-from gpueval.files import naming_failures, read_bytes
+from gpueval.files import PathLike, naming_failures, read_bytes
 
 Image = NDArray[np.uint8]
 
-_ORIENTATION = 0x0112  # its EXIF tag
+_WIDTH, _HEIGHT, _ORIENTATION = 0x0100, 0x0101, 0x0112  # tags of TIFF and EXIF
 
 
 def read_rgb(path: Path, exif: bool = False) -> Image:
@@ -27,17 +28,29 @@ def read_rgb(path: Path, exif: bool = False) -> Image:
     return np.asarray(cv2.cvtColor(image, cv2.COLOR_BGR2RGB), np.uint8)
 
 
-def read_image_shape(path: Path, exif: bool = False) -> tuple[int, int]:
+def read_image_shape(path: PathLike, exif: bool = False) -> tuple[int, int]:
     """Height and width, from the file's header alone."""
     from PIL import Image
 
     try:
         with naming_failures("read the size of", path), Image.open(path) as image:
-            # The base class's method does not decode a PNG to look for a tag behind its pixels.
-            is_turned = exif and Image.Image.getexif(image).get(_ORIENTATION) in (5, 6, 7, 8)
-            return (image.width, image.height) if is_turned else (image.height, image.width)
-    except Image.DecompressionBombError as error:
+            # OpenCV always turns a TIFF, and only some releases of Pillow give its size so.
+            tags = getattr(image, "tag_v2", None)
+            width, height = (tags[_WIDTH], tags[_HEIGHT]) if tags else image.size
+            return (width, height) if (exif or tags) and _is_turned(image) else (height, width)
+    except DataError:
+        raise
+    except (Image.DecompressionBombError, ValueError) as error:
         raise DataError(f"{path} may be damaged: {error}") from None
+
+
+def _is_turned(image: Any) -> bool:
+    from PIL import Image
+
+    try:  # the base class's method does not decode a PNG to look for a tag behind its pixels
+        return Image.Image.getexif(image).get(_ORIENTATION) in (5, 6, 7, 8)
+    except (SyntaxError, struct.error):  # decoders pass over damaged EXIF data too
+        return False
 
 
 def require_images(paths: Sequence[Path], advice: str = "Running a model needs every listed image.") -> None:
