@@ -31,6 +31,7 @@ _FAMILIES = {
     "ssd": "tasks.detection.ssd",
     "tracking": "tasks.tracking.tracking",
     "voc": "tasks.detection.voc",
+    "yolo": "tasks.detection.yolo",
 }
 
 

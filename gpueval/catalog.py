@@ -17,12 +17,13 @@ from gpueval.datasets.options import (
     PoseTrackFormat,
     VocFormat,
     VotFormat,
+    YoloFormat,
 )
 from gpueval.errors import OptionError, listing, require_choice
 from gpueval.options import FUNCTION, Option, Options
 from gpueval.report import ANALYSES
-from gpueval.tasks.detection.options import Detection
-from gpueval.tasks.detection.rules import CocoKeypointRules, CocoRules, LvisRules, VocRules
+from gpueval.tasks.detection.options import Detection, UprightDetection
+from gpueval.tasks.detection.rules import CocoKeypointRules, CocoRules, LvisRules, VocRules, YoloRules
 from gpueval.tasks.detection3d.options import Detection3d, KittiRules
 from gpueval.tasks.pose.options import Keypoints, Pose, PoseTrackRules
 from gpueval.tasks.tracking.options import OtbRules, Tracking, VotRules
@@ -81,6 +82,9 @@ def _built_in() -> Iterator[Benchmark]:
     for year, summary in {"2007": "2007 detection, 11-point mAP", "2012": "2010-2012 detection, area mAP"}.items():
         rules = VocRules(eleven_point=year == "2007")
         yield Benchmark(f"voc{year[2:]}", f"Pascal VOC {summary}", Detection(), VocFormat(year=year), rules)
+    yield Benchmark(
+        "yolo", "Your data.yaml in Ultralytics' layout, box AP", UprightDetection(), YoloFormat(), YoloRules()
+    )
 
 
 _BENCHMARKS = {benchmark.name: benchmark for benchmark in _built_in()}
@@ -93,6 +97,7 @@ ANALYSES.update(
     lvis="gpueval.tasks.detection.diagnosis.lvis:LvisAnalysis",
     otb="gpueval.tasks.tracking.diagnosis.otb:OtbAnalysis",
     posetrack="gpueval.tasks.pose.diagnosis.posetrack:PoseTrackAnalysis",
+    ultralytics="gpueval.tasks.detection.diagnosis.ultralytics:UltralyticsAnalysis",
     voc="gpueval.tasks.detection.diagnosis.voc:VocAnalysis",
     vot="gpueval.tasks.tracking.diagnosis.vot:VotAnalysis",
 )

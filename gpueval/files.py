@@ -38,6 +38,13 @@ def read_lines(path: Path) -> list[str]:
         return path.read_text(encoding="utf-8-sig").split("\n")
 
 
+def read_text(path: PathLike) -> str:
+    """With its line ends as they are."""
+    data = read_bytes(path)
+    with naming_failures("read", path):
+        return data.decode("utf-8-sig")
+
+
 def size_of(path: Path) -> int:
     """In bytes. Raises past the limit."""
     with naming_failures("read", path):

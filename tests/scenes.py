@@ -17,6 +17,7 @@ from tests.processes import CHECKOUT
 from tests.tasks.detection.coco import data as coco
 from tests.tasks.detection.lvis import data as lvis
 from tests.tasks.detection.voc import data as voc
+from tests.tasks.detection.yolo import data as yolo
 from tests.tasks.detection3d import data as kitti
 from tests.tasks.pose import data as pose
 from tests.tasks.tracking import data as tracking
@@ -92,6 +93,13 @@ def _lvis(benchmark, folder):
     return Scene(lvis.write_data_set(folder, truth), coco.Model(outputs), outputs, _emptied(outputs))
 
 
+def _yolo(benchmark, folder):
+    world = yolo.random_world(1, frames=7)
+    model = yolo.Model(world)
+    outputs = dict(zip(map(yolo.stem, range(7)), model.outputs, strict=True))
+    return Scene(yolo.write_data_set(folder, world).parent, model, outputs, _emptied(outputs))
+
+
 def _kitti(benchmark, folder):
     scene = kitti.street_scene(frames=6)
     model = kitti.LidarDetector(scene)
@@ -134,6 +142,7 @@ _BY_FORMAT = {
     formats.CustomFormat: _csv,
     formats.CocoFormat: _coco,
     formats.LvisFormat: _lvis,
+    formats.YoloFormat: _yolo,
     formats.KittiFormat: _kitti,
     formats.PoseTrackFormat: _posetrack,
     formats.OtbFormat: _videos,

@@ -5,9 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from gpueval.files import PathLike
-from gpueval.options import FLAG, NAMES, PATH, Options, anything, of_run, option, split_names
+from gpueval.options import FLAG, NAMES, PATH, Kind, Options, anything, of_run, option, split_names
 
 _SEQUENCES = "the sequences to score, separated by commas"
+_NUMBERINGS = {"0": 0, "1": 1, "coco": "coco"}
+_NUMBERING = Kind("0, 1 or 'coco'", lambda value: _NUMBERINGS.get(str(value).lower()))
 
 
 class VocFormat(Options):
@@ -25,6 +27,13 @@ class CocoFormat(Options):
 
 class LvisFormat(CocoFormat):
     code = "gpueval.datasets.lvis:LvisSplit"
+
+
+class YoloFormat(Options):
+    code = "gpueval.datasets.yolo.split:YoloSplit"
+
+    category_ids: int | str | None = option(None, _NUMBERING, "how predictions.json numbers the classes: 0, 1 or coco")
+    exif: bool = of_run(True, FLAG, "")  # the task's option, which decides the images' sizes too
 
 
 class CustomFormat(Options):

@@ -150,7 +150,7 @@ def _own_id(output: object, keys: Sequence[str]) -> Hashable:
 
 def id_advice(given: Iterable[object], ids: Sequence[object], files: Sequence[str | None] = ()) -> str:
     """Why some of the `given` ids are none of `ids`."""
-    names, known = {_spelling(name) for name in given}, {_spelling(name) for name in ids}
+    names, known = {spelled_id(name) for name in given}, {spelled_id(name) for name in ids}
     if names <= known:
         return "They differ only in type or spelling: a number is no string, with or without quotes and leading zeros."
     if (stems := {file_stem(name) for name in names}) <= known:
@@ -167,14 +167,14 @@ def id_advice(given: Iterable[object], ids: Sequence[object], files: Sequence[st
     return "Both must be of the same split and type."
 
 
-def _spelling(name: object) -> str:
+def spelled_id(name: object) -> str:
     text = str(int(name) if isinstance(name, float) and name.is_integer() else name)
     return text.lstrip("0") or "0" if text.isdecimal() else text
 
 
 def file_stem(file: str) -> str:
     """Without its folder, its ending and a number's leading zeros."""
-    return _spelling(without_ending(file.replace("\\", "/").rpartition("/")[2]))
+    return spelled_id(without_ending(file.replace("\\", "/").rpartition("/")[2]))
 
 
 def without_ending(name: str) -> str:
@@ -210,7 +210,15 @@ def find_root(
     for candidate in tried:
         if fits(candidate):
             return candidate
+    advice += yolo_advice(root)
     raise DataError(f"Cannot find {wanted}. Tried: {listing(tried)}. Pass root= (--root) or set GPUEVAL_DATA.{advice}")
+
+
+def yolo_advice(root: PathLike | None) -> str:
+    """Follows an error about a data set that is not there, if `root` has one in Ultralytics' layout."""
+    places = (own for place in data_folders(root) for own in (place, place / "data.yaml"))
+    found = next((path for path in places if path.suffix in (".yaml", ".yml") and path.is_file()), None)
+    return f" For {found}, in Ultralytics' layout, the benchmark is yolo." if found else ""
 
 
 def require_distinct(ids: list[str], source: object) -> list[str]:

@@ -18,7 +18,7 @@ from gpueval.datasets.coco import masks as coco_masks
 from gpueval.datasets.coco import records as coco_json
 from gpueval.datasets.coco.records import Box, Numbering, Record, Segmentation, floats, show
 from gpueval.datasets.predictions import unread_flag
-from gpueval.datasets.split import data_folders, id_advice
+from gpueval.datasets.split import data_folders, id_advice, yolo_advice
 from gpueval.errors import DataError, OptionError, counted, listing
 from gpueval.files import PathLike
 from gpueval.ops.run_lengths import MOST_PIXELS
@@ -146,7 +146,7 @@ def find_annotations(root: PathLike | None, split: str | None, kind: str) -> tup
     """The annotation file and its split, from the file itself or a folder above it."""
     stem = "person_keypoints" if kind == KEYPOINTS else "instances"
     places = data_folders(root)
-    if root is not None and places and places[0].is_file():
+    if root is not None and places and places[0].is_file() and not yolo_advice(root):
         return places[0], split or _split_of(places[0], stem)
     folders = [place / step for place in places for step in ("annotations", "coco/annotations", "coco", "")]
     wanted = _SHORT_NAMES.get(split or "val", split)
@@ -162,7 +162,7 @@ def find_annotations(root: PathLike | None, split: str | None, kind: str) -> tup
     there = f" Splits there: {listing(_split_of(path, stem) for path in others)}." if others else ""
     raise DataError(
         f"Cannot find {names[0]}. Tried: {listing(folders)}.{there} "
-        "Pass root= (--root), which may be the annotation file, or set GPUEVAL_DATA."
+        f"Pass root= (--root), which may be the annotation file, or set GPUEVAL_DATA.{yolo_advice(root)}"
     )
 
 

@@ -10,6 +10,7 @@ _PREPROCESS = Kind(
     imported,
 )
 _SCORE = number("a number from 0 to below 1", lambda value: 0 <= value < 1)
+_EXIF = "turn photographs as their EXIF orientation says"
 # In place of the model's own or its family's. An adapter lists those that it can apply.
 MODEL_SETTINGS = ("image_size", "score_threshold", "nms_threshold", "max_per_image")
 
@@ -29,4 +30,10 @@ class Detection(Hooks):
     score_threshold: float | None = of_run(None, _SCORE, "keep the detections that score more")
     nms_threshold: float | None = of_run(None, FRACTION, "drop a box whose IoU with a better one is above this")
     max_per_image: int | None = of_run(None, count(1), "the most detections that the model gives for an image")
-    exif: bool = of_run(False, FLAG, "turn photographs as their EXIF orientation says")
+    exif: bool = of_run(False, FLAG, _EXIF)
+
+
+class UprightDetection(Detection):
+    """For data that is labelled as photographs are shown."""
+
+    exif: bool = of_run(True, FLAG, _EXIF)

@@ -64,3 +64,22 @@ class LvisRules(Options):
         None, _CAP, "the most detections that count; in LVIS for each image (300), or if fixed for each class (10000)"
     )
     categories: list[str] | None = option(None, _CLASS_NAMES, CATEGORIES)
+
+
+class YoloRules(Options):
+    code = "gpueval.tasks.detection.protocols.yolo.protocol:YoloProtocol"
+
+    convention: str = option(
+        "coco", choice("coco", "ultralytics", "ultralytics-8.4.37", "ultralytics-8.3"), "whose rules to follow"
+    )
+    iou_thresholds: tuple[float, ...] | None = option(None, _THRESHOLDS, _OVERLAPS)
+    max_detections: tuple[int, ...] | None = option(None, _CAPS, _MOST)
+    categories: list[str] | None = option(None, _CLASS_NAMES, CATEGORIES)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.convention != "coco" and (self.iou_thresholds or self.max_detections):
+            raise OptionError(
+                "iou_thresholds and max_detections are for convention='coco'. Ultralytics scores at COCO's ten "
+                "thresholds with no cap; its max_det is the model's, which here is max_per_image."
+            )

@@ -1,6 +1,7 @@
 """COCO's boxes, masks and keypoints."""
 
 import os
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from itertools import pairwise
@@ -18,7 +19,7 @@ from gpueval.report.analysis import Analysis
 from gpueval.report.content import Chart, Picture, Plot, Section, Series, Sheet, Strokes, diamond, rectangle
 from gpueval.structures.coco import KEYPOINTS, MASKS, CocoDetections, CocoObjects, to_corners
 from gpueval.structures.masks import Masks, from_saved
-from gpueval.structures.scores import TRUE_POSITIVE
+from gpueval.structures.scores import TRUE_POSITIVE, Array
 from gpueval.tasks.detection.diagnosis.errors import Matches
 from gpueval.tasks.detection.diagnosis.sections import DetectorDiagnosis
 from gpueval.tasks.detection.protocols.coco.matching import ListedOverlaps
@@ -49,7 +50,7 @@ class CocoAnalysis(Analysis):
     def plots(self) -> list[Plot]:
         def chart(title: str, curve: str, column: str = "precision") -> Chart:
             precision = self.curves[curve][column]
-            return Chart(title, [Series("", self.curves[curve]["recall"], precision, float(precision.mean()))])
+            return Chart(title, [Series("", self.curves[curve]["recall"], precision, self._area(precision))])
 
         mean = f"mean over {self._overlap_name} thresholds"
         single = [percent for percent in (50, 75) if f"precision{percent}" in self.curves["PR"]]
@@ -86,6 +87,7 @@ class CocoAnalysis(Analysis):
             overlap=protocol.overlaps(rows, truth, "torch"),
             threshold=rows.score.new_full((len(self.categories),), threshold),
             levels=rows.score.new_tensor(RECALL_LEVELS),
+            ap_of=self._ap,
         )
         diagnosis = DetectorDiagnosis(matches, self.categories, f"AP at {self._overlap_name} {threshold:g}")
 
@@ -108,8 +110,16 @@ class CocoAnalysis(Analysis):
         truth, ranked, each_threshold = self._ranked
         positives = resampled_counts(truth.label, truth.frame, len(self.categories), copies)
         levels = ranked.score.new_tensor(RECALL_LEVELS)
-        ap = [resampled_ap(own, ranked.label, ranked.frame, positives, levels, copies) for own in each_threshold]
+        ap = [self._ap(own, ranked.label, ranked.frame, positives, levels, copies) for own in each_threshold]
         return torch.stack(ap).mean(0).sum(1) / (positives > 0).sum(1)
+
+    @property
+    def _ap(self) -> Callable[..., Tensor]:
+        return resampled_ap
+
+    def _area(self, precision: Array) -> float:
+        """The AP of a saved curve."""
+        return float(precision.mean())
 
     @cached_property
     def _ranked(self) -> tuple[CocoObjects, CocoDetections, list[Tensor]]:

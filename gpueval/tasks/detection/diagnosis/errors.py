@@ -4,7 +4,7 @@ The kinds and their repairs are those of TIDE (Bolya et al., ECCV 2020).
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import torch
@@ -40,11 +40,12 @@ class Matches:
     overlap: Callable[[Tensor, Tensor], Tensor]  # of detection rows with object rows, pair by pair
     threshold: Tensor  # float64, for each class
     levels: Tensor | None  # the recalls at which AP is read, or None for the area
+    ap_of: Callable[..., Tensor] = field(default=resampled_ap, kw_only=True)  # or another reading of the curve
 
     def average_precision(self, label: Tensor, outcome: Tensor, positives: Tensor) -> Tensor:
         """Each class's AP, if the detections had these labels and outcomes."""
         order, once = rank_within(label, self.score), positives.new_ones(1, 1)
-        return resampled_ap(outcome[order], label[order], label * 0, positives[None], self.levels, once)[0]
+        return self.ap_of(outcome[order], label[order], label * 0, positives[None], self.levels, once)[0]
 
 
 @dataclass(frozen=True)

@@ -81,8 +81,8 @@ class CocoProtocol(DetectionProtocol[CocoRules]):
     def score(self, truth: CocoTruth, predictions: CocoResults, backend: str) -> Scores:
         rows, objects, chosen = predictions.rows, truth.rows, self._chosen(truth)
         require_frame_sizes(rows.frame, objects.frame, truth.ids)
-        detections = _of_chosen(rows, chosen, len(predictions.category_ids))
-        targets = _of_chosen(objects, chosen, len(truth.categories))
+        detections = of_chosen(rows, chosen, len(predictions.category_ids))
+        targets = of_chosen(objects, chosen, len(truth.categories))
         labelled: dict[str, Table | Columns] = {"objects": targets}
         predicted: dict[str, Table | Columns] = {"detections": detections}
         masks: Overlaps | None = None
@@ -143,7 +143,7 @@ def _with_gaps(ids: Sequence[Id]) -> list[Id]:
     return [*ids, *(gap for gap in range(1, min(int(ids[-1]), 2 * len(ids) + 100)) if gap not in ids)]
 
 
-def _of_chosen(table: AnyTable, chosen: list[int], labels: int) -> AnyTable:
+def of_chosen(table: AnyTable, chosen: list[int], labels: int) -> AnyTable:
     if len(chosen) == labels:
         return table
     places = torch.full((labels,), -1, device="cpu")

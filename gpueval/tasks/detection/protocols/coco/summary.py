@@ -77,19 +77,30 @@ def summarize(settings: CocoSettings, categories: Sequence[str], precision: Arra
 
     columns = {metric.name: by_category(metric) for metric in metrics_of(settings)}
     metrics = {name: mean_of_defined(values) for name, values in columns.items()}
-    for stem in ("AP", "AP50"):
-        metrics |= {f"{stem}/{name}": value for name, value in zip(categories, columns[stem].tolist(), strict=True)}
-
-    present = ~np.isnan(columns["AP"])
-    names = [name for name, there in zip(categories, present, strict=True) if there]
-    own = precision[0].swapaxes(0, 1)[present]
-    curves = {f"PR/{name}": _curve(thresholds, values) for name, values in zip(names, own, strict=True)}
     layouts = []
-    if 1 < len(names) <= _MOST_PRINTED:
-        layouts.append(Layout("class", ["AP", "AP50"], [(n, [f"AP/{n}", f"AP50/{n}"]) for n in names], 1))
     for stem in ("AP", "AR"):
         heads = [name for name in columns if name.startswith(stem)]
         layouts.append(Layout("", heads, [(settings.kind, [*heads])], 1))
+    return with_classes(metrics, layouts, categories, columns, thresholds, precision[0])
+
+
+def with_classes(
+    metrics: dict[str, float],
+    layouts: list[Layout],
+    categories: Sequence[str],
+    columns: Mapping[str, Array],
+    thresholds: Array,
+    precision: Array,
+) -> Scores:
+    """Adds each category's AP and AP50 from `columns`, and curves from `precision` [thresholds, categories, levels]."""
+    for stem in ("AP", "AP50"):
+        metrics |= {f"{stem}/{name}": value for name, value in zip(categories, columns[stem].tolist(), strict=True)}
+    present = ~np.isnan(columns["AP"])
+    names = [name for name, there in zip(categories, present, strict=True) if there]
+    own = precision.swapaxes(0, 1)[present]
+    curves = {f"PR/{name}": _curve(thresholds, values) for name, values in zip(names, own, strict=True)}
+    if 1 < len(names) <= _MOST_PRINTED:
+        layouts = [Layout("class", ["AP", "AP50"], [(n, [f"AP/{n}", f"AP50/{n}"]) for n in names], 1), *layouts]
     notes = [] if names else ["There is no ground truth to find, so every metric is NaN."]
     return Scores(metrics, {"PR": _curve(thresholds, _mean(own))} | curves, layouts, notes)
 
