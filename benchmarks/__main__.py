@@ -25,6 +25,7 @@ from gpueval.engine.devices import choose_device, describe_device
 _FAMILIES = {
     "coco": "tasks.detection.coco",
     "kernels": "kernels.counts",
+    "models": "tasks.detection.models",
     "ptx": "kernels.ptx",
     "kitti": "tasks.detection3d.kitti",
     "posetrack": "tasks.pose.posetrack",
