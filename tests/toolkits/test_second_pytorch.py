@@ -60,10 +60,11 @@ def test_detections_are_those_of_its_loader_and_writer(second, tmp_path, batch_s
     network, reader = config.model.second, config.eval_input_reader
     network.rpn.num_filters[:] = network.rpn.num_upsample_filters[:] = [16] * len(network.rpn.num_filters)
     for own in network.target_assigner.class_settings:
-        own.nms_score_threshold, own.nms_pre_max_size, own.use_multi_class_nms = 0.001, 200, True
+        own.nms_score_threshold, own.nms_pre_max_size = 0.001, 1000
     reader.preprocess.max_number_of_voxels, reader.preprocess.anchor_area_threshold = 12000, 1
     (path := tmp_path / "all.config").write_text(str(config))
     reader.dataset.kitti_root_path, reader.dataset.kitti_info_path = str(root), str(root / "infos.pkl")
+    torch.manual_seed(0)
     model = lidar.seeded(train.build_network(network))
     dataset = train.input_reader_builder.build(reader, network, False, model.voxel_generator, model.target_assigner)
     loader = torch.utils.data.DataLoader(dataset, batch_size, collate_fn=train.merge_second_batch)

@@ -40,5 +40,5 @@ def torchvision_detector(name):
     model = getattr(torchvision.models.detection, name)(backbone, **settings).eval()
     if name == "RetinaNet":
         model.head.classification_head.cls_logits.bias.data[:: len(NAMES) + 1] = -50  # label 0 is no class
-        model.head.classification_head.cls_logits.weight.data *= 5
+        model.head.classification_head.cls_logits.weight.data *= 20_000  # or all scores are alike
     return model
