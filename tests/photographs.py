@@ -66,6 +66,8 @@ def as_records(outputs, first_label=0):
             if "boxes" in one:
                 x1, y1, x2, y2 = one["boxes"][row].tolist()
                 records[-1]["bbox"] = [x1, y1, x2 - x1, y2 - y1]
+            if "keypoints" in one:
+                records[-1]["keypoints"] = one["keypoints"][row].flatten().tolist()
             if "masks" in one:
                 records[-1]["segmentation"] = coco_mask.encode(np.asfortranarray(one["masks"][row], np.uint8))
     return records

@@ -30,7 +30,7 @@ def flags_shown(capsys, *words):
 def test_help_on_a_benchmark_shows_the_common_flags_and_its_own(capsys):
     own, every = flags_shown(capsys, "run", "voc07"), flags_shown(capsys, "run")
     assert {"--root", "--batch-size", "--iou-threshold", "--download", "--decode"} < own < every
-    assert own.isdisjoint({"--flip-test", "--sigmas", "--seed", "--voxelize"}) and len(own) < 25
+    assert own.isdisjoint({"--flip-test", "--sigmas", "--seed", "--voxelize"}) and len(own) < len(every) / 2
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ def _decode_strings(
     string = tl.program_id(0)
     start, end = tl.load(offsets + string), tl.load(offsets + string + 1)
     out = lengths + tl.load(firsts + string)
-    done, even_run, odd_run = start * 0, string * 0, string * 0  # runs wrap around at 32 bits
+    done, even_run, odd_run = start * 0, start * 0, start * 0  # of runs only the low 32 bits count
     for block in range(start, end, BLOCK):
         places = block + tl.arange(0, BLOCK)
         code = tl.load(text + places, places < end, 80).to(tl.int32) - 48
@@ -35,8 +35,8 @@ def _decode_strings(
         run = tl.where(is_odd, odd_run + tl.cumsum(odd, 0), even_run + tl.cumsum(even, 0))
         tl.store(out + index, tl.where(index == 0, number, run).to(tl.uint32).to(tl.int64), is_last)
         done += tl.sum(is_last.to(tl.int32), 0)
-        even_run += tl.sum(even, 0)
-        odd_run += tl.sum(odd, 0)
+        even_run += tl.sum(even.to(tl.int64), 0)  # the interpreter raises where a sum of int32 would wrap
+        odd_run += tl.sum(odd.to(tl.int64), 0)
 
 
 def decode_strings(text: Tensor, offsets: Tensor, counts: Tensor, firsts: Tensor, total: int) -> Tensor:

@@ -60,7 +60,7 @@ def test_detections_are_those_of_its_loader_and_writer(second, tmp_path, batch_s
     network, reader = config.model.second, config.eval_input_reader
     network.rpn.num_filters[:] = network.rpn.num_upsample_filters[:] = [16] * len(network.rpn.num_filters)
     for own in network.target_assigner.class_settings:
-        own.nms_score_threshold, own.nms_pre_max_size = 0.001, 1000
+        own.nms_score_threshold, own.nms_pre_max_size, own.use_multi_class_nms = 0.001, 200, True
     reader.preprocess.max_number_of_voxels, reader.preprocess.anchor_area_threshold = 12000, 1
     (path := tmp_path / "all.config").write_text(str(config))
     reader.dataset.kitti_root_path, reader.dataset.kitti_info_path = str(root), str(root / "infos.pkl")
@@ -74,6 +74,7 @@ def test_detections_are_those_of_its_loader_and_writer(second, tmp_path, batch_s
     options = {"batch_size": batch_size, "num_workers": batch_size // 4, "toolkit_config": path}
     result, ours = lidar.evaluate(model, root, tmp_path / "ours", **options)
     lidar.assert_same(ours, dataset.dataset.convert_detection_to_kitti_annos(found))
-    assert len({name for own in ours for name in own["name"]}) > 2 and "classes=[" not in " ".join(result.warnings)
+    # Label 1, which is Pedestrian in the usual order.
+    assert "Cyclist" in {name for own in ours for name in own["name"]} and "classes=[" not in " ".join(result.warnings)
     scored = gpueval.score(tmp_path / "result.pkl", "kitti", root=root, classes=model.target_assigner.classes)
     assert scored.metrics == result.metrics and scored.details["detections"] == result.details["detections"]

@@ -92,6 +92,28 @@ def test_the_detections_are_those_of_val(ultralytics, trained, photographs, tmp_
         assert_same(photographs.detections(model, benchmark, batch_size=batch_size, max_per_image=most), theirs, key)
 
 
+@pytest.mark.parametrize(("name", "other"), [("yolo11n-seg", "coco-segm"), ("yolo11n-pose", "coco-keypoints")])
+def test_one_run_gives_both_results(ultralytics, trained, photographs, tmp_path, name, other):
+    model = ultralytics.YOLO(trained(name))
+    photographs.evaluate(model, ["coco", other], max_per_image=30, save=tmp_path)
+    for benchmark in ("coco", other):
+        (path,) = (tmp_path / benchmark).glob("*_results.json")
+        assert json.loads(path.read_text()) == photographs.detections(model, benchmark, max_per_image=30)
+
+
+def test_the_seeded_weights_show_a_wrong_input(ultralytics, trained, photographs, tmp_path, monkeypatch):
+    theirs = validated(ultralytics.YOLO(trained("yolo11n")), photographs, tmp_path)
+    monkeypatch.setattr("cv2.cvtColor", lambda image, _: image)  # leaves it in BGR
+    with pytest.raises(AssertionError):
+        assert_same(photographs.detections(ultralytics.YOLO(trained("yolo11n"))), theirs)
+
+
+def test_a_2d_detector_runs_on_kitti(ultralytics, trained, cases):
+    root = cases("kitti") / "kitti-frames/data"
+    result = gpueval.evaluate(ultralytics.YOLO(trained("yolo11n")), "kitti", root=root, progress=False)
+    assert result.details["adapter"] == "ultralytics" and result.details["dropped_classes"] == NAMES[1:]
+
+
 def test_other_settings_are_vals_too(ultralytics, trained, photographs, tmp_path):
     model = ultralytics.YOLO(trained("yolo11n"))
     theirs = validated(copy.deepcopy(model), photographs, tmp_path, imgsz=224, conf=0.0012, iou=0.5)

@@ -37,6 +37,9 @@ def torchvision_detector(name):
         settings |= {"rpn_anchor_generator": anchors, "box_roi_pool": pool, "box_detections_per_img": 20}
     if name == "MaskRCNN":
         settings |= {"mask_roi_pool": torchvision.ops.MultiScaleRoIAlign(["0"], 4, 2)}
+    if name == "KeypointRCNN":
+        heads = {"keypoint_head": nn.Identity(), "keypoint_predictor": nn.Conv2d(32, 17, 1)}
+        settings |= heads | {"keypoint_roi_pool": torchvision.ops.MultiScaleRoIAlign(["0"], 8, 2)}
     model = getattr(torchvision.models.detection, name)(backbone, **settings).eval()
     if name == "RetinaNet":
         model.head.classification_head.cls_logits.bias.data[:: len(NAMES) + 1] = -50  # label 0 is no class
