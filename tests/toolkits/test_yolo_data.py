@@ -1,6 +1,7 @@
 """`yolo` reads a data set and the files of Ultralytics' own `val` as it does, and gives the numbers that it prints."""
 
 import random
+import shutil
 
 import numpy as np
 import pytest
@@ -75,6 +76,27 @@ def test_evaluate_gives_the_numbers_of_val(ultralytics, weights, validated, tmp_
     result = gpueval.evaluate(ultralytics.YOLO(weights), "yolo", save=tmp_path, batch_size=1, progress=False, **options)
     assert_near(result, theirs, 1e-6)
     assert gpueval.score(tmp_path, "yolo", **options).metrics == result.metrics
+
+
+@pytest.mark.parametrize("name", ["yolo11n", "rtdetr-l", "torchscript"])
+def test_boxes_that_overhang_are_scored_whole_as_val_does(ultralytics, trained, photographs, tmp_path, name):  # noqa: F811
+    path = ultralytics.YOLO(trained("yolo11n")).export(device="cpu") if name == "torchscript" else trained(name)
+    (images := tmp_path / "images").mkdir()
+    root = write(tmp_path / "data.yaml", f"train: images\nval: images\nnames: {NAMES}")
+    for own in photographs.paths:
+        shutil.copy(own, images)
+    model, options = path if name == "torchscript" else ultralytics.YOLO(path), {"root": root, "progress": False}
+    gpueval.evaluate(model, "yolo", save=tmp_path / "found", **options)
+    for own in photographs.paths:  # the objects are the best detections, clipped
+        rows = np.loadtxt(tmp_path / "found" / f"{own.stem}.txt")[:40, :5]
+        write(
+            tmp_path / "labels" / f"{own.stem}.txt",
+            "\n".join(" ".join(map(str, row)) for row in rows if min(row[3:]) > 0.02),
+        )
+    theirs = ultralytics.YOLO(path).val(data=root, batch=1, plots=False, device="cpu", project=tmp_path).box.map
+    ours = gpueval.evaluate(model, "yolo", convention="ultralytics", **options).metrics["AP"]
+    clipped = gpueval.score(tmp_path / "found", "yolo", root=root, convention="ultralytics").metrics["AP"]
+    assert ours == pytest.approx(theirs, abs=1e-6) and (clipped > theirs + 0.01 or name == "rtdetr-l")
 
 
 @pytest.mark.parametrize("results", ["", "labels", "predictions.json"])

@@ -32,15 +32,15 @@ class DetectionRun:
     tabulate: Tabulate | None = None  # for dicts with more than boxes
     categories: Sequence[str] = ()  # the benchmark's
     outputs: frozenset[str] = frozenset({"boxes"})
+    clipped: bool = True
 
     def detect(
         self, model: object, classes: Classes | None, finish: Callable[[Any, Classes | None], Noted[Value]]
     ) -> Noted[Value]:
         """`finish` takes all ranks' rows in frame order, with the model's own float64 labels, and their names."""
         session, boxes = self.session, Detections.empty(self.session.device)
-        wanted = Wanted(
-            self.categories, None if classes is None else names_by_label(classes), self.outputs, session.device
-        )
+        names = None if classes is None else names_by_label(classes)
+        wanted = Wanted(self.categories, names, self.outputs, session.device, self.clipped)
         detector = find_adapter(model, self.options, session.backend, wanted)
 
         def named(rows: Table) -> Noted[Value]:

@@ -79,7 +79,8 @@ class DetectionTask(BatchTask[Detection, DetectionProtocol[Any]]):
             return Noted(found)
 
         tabulate = readers[self.protocol.output()] if alone else joined
-        run = DetectionRun(session, self.options, paths, split.ids, tabulate, split.truth.categories, frozenset(scored))
+        wanted = split.truth.categories, frozenset(scored), all(own.clips_boxes for own, _ in scored.values())
+        run = DetectionRun(session, self.options, paths, split.ids, tabulate, *wanted)
         found = run.detect(model, classes, finish)
         return [own.after(found) for own in found.value]
 

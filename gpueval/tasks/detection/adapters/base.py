@@ -35,6 +35,7 @@ class Wanted:
     classes: Mapping[int, str] | None = None  # the user's names for the labels
     outputs: frozenset[str] = frozenset({"boxes"})  # of boxes, masks and keypoints
     device: torch.device = torch.device("cpu")  # noqa: RUF009
+    clipped: bool = True  # a YOLO's boxes, to the image
 
 
 def keep_pixels(image: Image) -> Sample:

@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from gpueval.datasets.images import Image
 from gpueval.engine.models import comes_from, module_of
 from gpueval.errors import ModelError, listing
+from gpueval.ops.arguments import constants
 from gpueval.tasks.detection.adapters.base import Detector, Sample, Size, Wanted, by_shape, refuse_nan
 from gpueval.tasks.detection.adapters.yolo import YOLO_SETTINGS
 from gpueval.tasks.detection.options import Detection, Hooks
@@ -125,10 +126,13 @@ class UltralyticsDetector(Detector):
             self._decode(own, facts | {"ori_shape": size}) for (own, facts), size in zip(output, sizes, strict=True)
         ]
 
-    def _decode(self, output: Any, facts: dict[str, object]) -> dict[str, Tensor]:
+    def _decode(self, output: Any, facts: dict[str, Any]) -> dict[str, Tensor]:
         refuse_nan(head := tree_leaves(output)[0])
         (found,) = self.steps.postprocess(self.validator, output if self.steps is type(self.validator) else head)
+        whole, ((down, across), (left, top)) = found["bboxes"].clone(), facts["ratio_pad"]
         found = self.steps.scale_preds(self.validator, found, facts)
+        if not self.wanted.clipped:
+            found["bboxes"] = (whole - constants(whole, left, top, left, top)) / constants(whole, *(across, down) * 2)
         if (points := found.get("keypoints")) is not None and points.shape[2] == 2:
             found["keypoints"] = torch.nn.functional.pad(points, (0, 1), value=1)
         return {**found, "boxes": found["bboxes"], "scores": found["conf"], "labels": found["cls"]}

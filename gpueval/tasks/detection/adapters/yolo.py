@@ -87,7 +87,8 @@ class YoloDetector(Detector):
             (own.left, own.top, own.width / width, own.height / height, width, height) for own, height, width in places
         ]
         corner, scale, far = send(torch.tensor(facts, device="cpu"), device)[:, None, None].chunk(3, 3)
-        boxes = ((rows[..., :4].unflatten(2, (2, 2)) - corner) / scale).clamp(min=0).minimum(far)
+        boxes = (rows[..., :4].unflatten(2, (2, 2)) - corner) / scale
+        boxes = boxes.clamp(min=0).minimum(far) if self.wanted.clipped else boxes
         return padded_rows(frames, rows[..., 5], rows[..., 4], boxes.flatten(2)), real.flatten()
 
     def _detect(self, head: Tensor) -> tuple[Tensor, Tensor]:

@@ -16,6 +16,7 @@ from gpueval.tasks.labels import Classes
 
 class DetectionProtocol(BaseProtocol[AnyOptions]):
     labels_are_ids = False  # of the annotations, unless a model has names for them
+    clips_boxes = True  # of a YOLO, as its result files have them
 
     def output(self) -> str:
         """The key of a model's dicts that it scores."""

@@ -27,6 +27,7 @@ class YoloProtocol(CocoProtocol):
         self.convention = rules.convention
         if self.convention != "coco":
             self.settings = replace(self.settings, max_detections=(_NO_CAP,))
+            self.clips_boxes = False  # `val` prints its numbers before it clips
 
     def needs(self) -> dict[str, object]:
         return {}
