@@ -13,6 +13,7 @@ from gpueval.ops.arguments import require_one_device, require_shape
 from gpueval.ops.backend import Examples, twin
 from gpueval.ops.groups import PAIRS_PER_CHUNK, expand_ranges
 from gpueval.ops.run_lengths import MOST_PIXELS, decode, encode, example_masks, find_runs, malformed
+from gpueval.ops.threads import in_threads, thread_count
 from gpueval.structures.masks import Masks, Runs, Strings, offsets_of
 
 # Characters decoded at once. Each takes some 60 bytes of scratch, which on a CPU should stay in the cache.
@@ -80,13 +81,16 @@ def _table(name: str, given: GivenMasks, device: torch.device, backend: str) -> 
 
 def measure(strings: Strings, size: Tensor, backend: str) -> Masks:
     """The table of those masks. One whose string is corrupt, or does not fill its `size`, gets the area NaN."""
-    height, parts = size[:, 0].clamp(min=1), []
-    for rows in _chunks(strings.offsets.diff()):
+    height = size[:, 0].clamp(min=1)
+
+    def measured(rows: slice) -> tuple[Tensor, Tensor, Tensor]:
         offsets = strings.offsets[rows.start : rows.stop + 1]
         own = Strings(strings.text[int(offsets[0]) : int(offsets[-1])], offsets - offsets[0])
         if (broken := malformed(own)).any():
             own = own._replace(text=own.text.masked_fill(broken.repeat_interleave(offsets.diff()), ord("0")))
-        parts.append(measure_runs(*decode(own, backend), height[rows], backend=backend))
+        return measure_runs(*decode(own, backend), height[rows], backend=backend)
+
+    parts = in_threads(measured, _chunks(strings.offsets.diff()), thread_count(size.device, backend))
     box, area, pixels = (torch.cat(column) for column in zip(*parts, strict=True))
     return Masks(
         strings,
@@ -118,12 +122,16 @@ def paired_iou(
     ends = torch.minimum(box[:, :2] + box[:, 2:], other[:, :2] + other[:, 2:])
     most = (ends - torch.maximum(box[:, :2], other[:, :2])).clamp_(min=0).prod(1).clamp_(max=area.minimum(other_area))
     near = ((most > 0) & (iou(most) >= least)).nonzero().squeeze(1)
-    rows, objects, shared = rows[near], objects[near], torch.zeros_like(area)
-    for part in _chunks(_characters(found, rows) + _characters(truth, objects)):
+    rows, objects = rows[near], objects[near]
+
+    def intersected(part: slice) -> Tensor:
         (own, first), (others, second) = (numbers[part].unique(return_inverse=True) for numbers in (rows, objects))
         runs = *decode(take(found.strings, own), backend), *decode(take(truth.strings, others), backend)
-        shared[near[part]] = shared_pixels(*runs, first, second, backend=backend).double()
-    return iou(shared).nan_to_num_(0.0)
+        return shared_pixels(*runs, first, second, backend=backend)
+
+    parts = _chunks(_characters(found, rows) + _characters(truth, objects))
+    shared = torch.cat(in_threads(intersected, parts, thread_count(area.device, backend)))
+    return iou(torch.zeros_like(area).index_copy_(0, near, shared.double())).nan_to_num_(0.0)
 
 
 def _characters(masks: Masks, rows: Tensor) -> Tensor:

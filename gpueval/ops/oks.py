@@ -11,6 +11,7 @@ from gpueval.ops.backend import Examples, twin
 from gpueval.ops.groups import PAIRS_PER_CHUNK, by_falling_score
 from gpueval.ops.iou import example_grid, example_pairs
 from gpueval.ops.nms import keep_by_group, suppress
+from gpueval.ops.threads import in_threads, thread_count
 from gpueval.structures.joints import COCO_SIGMAS
 
 AREA_EPSILON = 2.0**-52  # lets an object have the area 0
@@ -149,9 +150,10 @@ def keypoint_similarity(
     centres = targets[:, :, :2].transpose(1, 2)
     low = torch.where(bare[:, :, None], (boxes[:, :2] - boxes[:, 2:])[:, :, None], centres).contiguous()
     high = torch.where(bare[:, :, None], (boxes[:, :2] + boxes[:, 2:] * 2)[:, :, None], centres).contiguous()
-    weights, total = counted.double(), areas.new_zeros(len(rows))
-    step = _CACHED_PAIRS if rows.device.type == "cpu" else PAIRS_PER_CHUNK // 8
-    for own, others, sums in zip(rows.split(step), objects.split(step), total.split(step), strict=True):
+    weights, step = counted.double(), _CACHED_PAIRS if rows.device.type == "cpu" else PAIRS_PER_CHUNK // 8
+
+    def summed(pairs: tuple[Tensor, Tensor]) -> Tensor:
+        (own, others), sums = pairs, areas.new_zeros(len(pairs[0]))
         point = points.index_select(0, own)[:, :, :2].transpose(1, 2).contiguous()
         below = low.index_select(0, others).sub_(point).clamp_(min=0)
         gap = point.sub_(high.index_select(0, others)).clamp_(min=0).add_(below).square_()
@@ -159,4 +161,16 @@ def keypoint_similarity(
         closeness = torch.threshold_(power.clamp_(min=_LOWEST_POWER).exp_(), math.exp(_LOWEST_POWER + 1), 0.0)
         for joint in closeness.mul_(weights.index_select(0, others)).unbind(1):  # so the sum has one order everywhere
             sums += joint
+        return sums
+
+    parts = zip(rows.split(step), objects.split(step), strict=True)
+    total = torch.cat(in_threads(summed, parts, thread_count(rows.device, "torch")))
     return total / counted.sum(1).index_select(0, objects)
+
+
+def keypoint_bounds(targets: Tensor, boxes: Tensor) -> tuple[Tensor, Tensor]:
+    """The lowest and highest x, y of all that `keypoint_similarity` measures a distance to."""
+    unlabelled, points = ~(targets[:, :, 2:] > 0), targets[:, :, :2]
+    low, high = points.masked_fill(unlabelled, torch.inf).amin(1), points.masked_fill(unlabelled, -torch.inf).amax(1)
+    bare, corner, size = low == torch.inf, boxes[:, :2], boxes[:, 2:]
+    return torch.where(bare, corner - size, low), torch.where(bare, corner + size * 2, high)

@@ -1,8 +1,6 @@
 """The records of COCO's JSON, and their fields as columns."""
 
-import math
 from collections.abc import Callable, Iterable, Sequence
-from functools import cache
 from itertools import count
 from operator import attrgetter
 from typing import Any
@@ -13,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from gpueval.datasets.coco.pieces import field_ends, plain_fields
 from gpueval.errors import DataError
 
 Box = tuple[float, float, float, float]
@@ -66,25 +65,11 @@ class Numbering(dict[Any, int]):
         return str not in set(map(type, self)) and max(map(abs, self), default=0) < 2**53
 
 
-@cache
-def plain_result(joints: int) -> Any:
-    """The usual result for a box, or for a pose of so many joints, in floats alone. A pose's missing box is NaN."""
-    fields: list[Any] = [("image_id", float), ("category_id", float), ("score", float), ("bbox", Box)]
-    if joints:
-        fields[-1:] = [("keypoints", tuple[(float,) * 3 * joints]), ("bbox", Box, (math.nan,) * 4)]  # type: ignore[misc]
-    return msgspec.defstruct("PlainResult", fields, bases=(Record,))
-
-
-def plain_columns(pieces: Iterable[Sequence[Any]], joints: int, most: int) -> list[Tensor]:
-    """A column for each field of at most `most` records. Room that stays unused is never touched, so costs nothing.
-
-    In MessagePack all these records have one layout, so NumPy can pick out the numbers with no Python loop.
-    """
-    names, widths = plain_result(joints).__struct_fields__, [1, 1, 1, *[3 * joints] * bool(joints), 4]
-    sample = [(name, [0.0] * width if width > 1 else 0.0) for name, width in zip(names, widths, strict=True)]
-    ends = [len(msgspec.msgpack.encode(dict(sample[: field + 1]))) for field in range(len(names))]
-    columns, done = [np.empty((most, width)) for width in widths], 0
-    for packed in map(msgspec.msgpack.encode, pieces):  # frees a piece's records before the next, for the cache
+def plain_columns(pieces: Iterable[bytes | memoryview], joints: int, most: int) -> list[Tensor]:
+    """A column for each field of at most `most` packed results. Room that is never touched costs nothing."""
+    ends, done = field_ends(joints), 0
+    columns = [np.empty((most, width)) for width in plain_fields(joints).values()]
+    for packed in pieces:
         rows = len(packed) // ends[-1]
         for column, end in zip(columns, ends, strict=True):
             column[done : done + rows] = _picked(packed, rows, ends[-1], end, column.shape[1])
@@ -92,7 +77,7 @@ def plain_columns(pieces: Iterable[Sequence[Any]], joints: int, most: int) -> li
     return [torch.from_numpy(column[:done]).squeeze(1) for column in columns]
 
 
-def _picked(packed: bytes, rows: int, each: int, end: int, width: int) -> NDArray[np.float64]:
+def _picked(packed: bytes | memoryview, rows: int, each: int, end: int, width: int) -> NDArray[np.float64]:
     """From a list of items of `each` bytes, the `width` floats that lie before byte `end` of an item."""
     first = len(packed) - rows * each + end - width * _FLOAT_BYTES + 1 if rows else 0
     return np.ndarray((rows, width), ">f8", packed, first, (each, _FLOAT_BYTES))

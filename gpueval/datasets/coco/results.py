@@ -1,11 +1,9 @@
 """COCO's results, from files and from memory, and back to a file."""
 
-import codecs
 import contextlib
 import os
-import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from operator import attrgetter
 from pathlib import Path
@@ -20,7 +18,9 @@ from gpueval.datasets import typed_json
 from gpueval.datasets.coco import masks as coco_masks
 from gpueval.datasets.coco import records as coco_json
 from gpueval.datasets.coco.annotations import Index
-from gpueval.datasets.coco.records import Box, Numbering, Record, Segmentation, floats, plain_result, show
+from gpueval.datasets.coco.pieces import cut, packed, plain_results
+from gpueval.datasets.coco.records import Box, Numbering, Record, Segmentation, floats, show
+from gpueval.datasets.coco.shares import packed_file
 from gpueval.datasets.predictions import as_tensor
 from gpueval.datasets.split import file_stem, id_advice
 from gpueval.errors import DataError, counted, listing
@@ -40,12 +40,9 @@ from gpueval.structures.coco import (
 )
 from gpueval.structures.masks import Masks, Strings
 
-# A file is parsed in pieces of about this size: their records stay in the cache, and memory does not pile up.
-_PIECE_BYTES = 1 << 17
 _SHORTEST_RECORD = len('{"image_id":1,"category_id":1,"bbox":[1,1,1,1],"score":1}')  # and a joint adds "1,1,1,"
 _PIECE_RECORDS = 10_000
 _COLUMNS: list[int | slice] = [0, 6, 5, slice(1, 5)]  # of a row of seven: image, category, score and box
-_BETWEEN_RECORDS = re.compile(rb"\}\s*(,)\s*\{")
 
 
 CLASS_INDICES = "The category ids look like contiguous class indices from {}"
@@ -120,13 +117,19 @@ class ResultReader:
     def _from_file(self, path: Path) -> CocoDetections:
         path = path / file_name(self.kind) if path.is_dir() else path
         self.source, size = str(path), size_of(path)
-        # The quick way serves a well-formed list. The other takes the rarer forms, and says where a fault is.
+        # The quick way serves a well-formed list. The other takes pipes and rarer forms, and says where a fault is.
         with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-            most = size // (_SHORTEST_RECORD + 6 * max(self.joints - 1, 0))
-            if (rows := self._from_pieces(msgspec.json.decode, _cut(path), most)) is not None:
+            if size and (rows := self._from_list(path, size)) is not None:
                 return rows
         content = typed_json.read_json(path, self.whole, self.wanted)
         return self._from_records(_in_pieces(self._unwrapped(content)))
+
+    def _from_list(self, path: Path, size: int) -> CocoDetections | None:
+        if self._is_plain():
+            most = size // (_SHORTEST_RECORD + 6 * max(self.joints - 1, 0))
+            return self._from_packed(packed_file(path, size, self.joints), most)
+        with naming_failures("read", path), open(path, "rb") as file:
+            return self._from_records(map(msgspec.json.Decoder(self.listed).decode, cut(file)))
 
     def _from_objects(self, given: object) -> CocoDetections:
         content = getattr(given, "dataset", given)
@@ -134,7 +137,11 @@ class ResultReader:
             raise DataError(f"Cannot score the type {type(given).__name__}. Pass a file, an array, or {self.wanted}.")
         if isinstance(content, list) and (content is given or self.kind == BOXES):
             with contextlib.suppress(msgspec.ValidationError, UnicodeEncodeError):
-                if (rows := self._from_pieces(msgspec.convert, _in_pieces(content), len(content))) is not None:
+                form = plain_results(self.joints) if (is_plain := self._is_plain()) else self.listed
+                converted = (msgspec.convert(own, form) for own in _in_pieces(content))
+                if not is_plain:
+                    return self._from_records(converted)
+                if (rows := self._from_packed(packed(converted, self.joints), len(content))) is not None:
                     return rows
         pieces = _in_pieces(self._unwrapped(typed_json.convert(content, self.whole, self.source, self.wanted)))
         # loadRes has given each result the area that it is judged by, and a box whether it had one or not.
@@ -150,12 +157,13 @@ class ResultReader:
         self.warnings += _other_ids(content.categories, "name", names, "category", str.casefold)
         return content.annotations
 
-    def _from_pieces(self, parse: Callable[..., Any], pieces: Iterable[Any], most: int) -> CocoDetections | None:
+    def _is_plain(self) -> bool:
+        """Whether a result can be held in floats alone."""
+        return self.kind != MASKS and self.frames.fits_floats() and self.labels.fits_floats()
+
+    def _from_packed(self, pieces: Iterable[bytes | memoryview], most: int) -> CocoDetections | None:
         """None if some poses have a box and others lack it."""
-        if self.kind == MASKS or not (self.frames.fits_floats() and self.labels.fits_floats()):
-            return self._from_records(parse(piece, type=self.listed) for piece in pieces)
-        plain: Any = plain_result(self.joints)
-        *columns, box = coco_json.plain_columns((parse(own, type=list[plain]) for own in pieces), self.joints, most)
+        *columns, box = coco_json.plain_columns(pieces, self.joints, most)
         if self.kind == BOXES:
             return scored_boxes(*self._numbered(*columns[:2]), columns[2], box)
         rows = scored_poses(*self._numbered(*columns[:2]), columns[2], columns[3].view(-1, self.joints, 3))
@@ -253,28 +261,6 @@ def _other_ids(
         f"The results' own list has {len(odd):,} other {kind} ids than the annotations: {name} is {show(given)} there "
         f"and {show(right)} here. Results pair by id, so give them the annotations' {kind} ids."
     ]
-
-
-def _cut(path: Path) -> Iterator[memoryview]:
-    """A JSON list of objects as several shorter lists. A cut inside an object gives a piece that does not parse.
-
-    Each piece is overwritten by the next.
-    """
-    with naming_failures("read", path), open(path, "rb") as file:
-        buffer = bytearray(file.read(_PIECE_BYTES).removeprefix(codecs.BOM_UTF8))
-        filled = len(buffer)
-        while True:
-            late = _BETWEEN_RECORDS.search(buffer, filled - filled // 32, filled)
-            if gap := late or _BETWEEN_RECORDS.search(buffer, filled // 2, filled):
-                buffer[comma := gap.start(1)] = ord("]")
-                yield memoryview(buffer)[: comma + 1]
-                buffer[: filled - comma], filled = b"[" + buffer[comma + 1 : filled], filled - comma
-            else:
-                buffer = buffer + bytes(len(buffer))
-            if not (count := file.readinto(memoryview(buffer)[filled:])):
-                break
-            filled += count
-    yield memoryview(buffer)[:filled]
 
 
 def _in_pieces(records: Sequence[Any]) -> list[Sequence[Any]]:

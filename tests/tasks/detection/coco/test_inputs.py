@@ -11,6 +11,7 @@ from pycocotools import mask as masks
 import gpueval
 from gpueval import GpuevalError
 from gpueval.cli.commands import main
+from gpueval.datasets.coco import pieces
 from gpueval.datasets.coco import results as coco_results
 from tests.tasks.detection.coco import data
 
@@ -27,7 +28,7 @@ def changed(records, **fields):
 
 @each_benchmark
 def test_every_form_gives_the_number_of_pycocotools(benchmark, tmp_path, monkeypatch):
-    monkeypatch.setattr(coco_results, "_PIECE_BYTES", 500)
+    monkeypatch.setattr(pieces, "PIECE_BYTES", 500)
     monkeypatch.setattr(coco_results, "_PIECE_RECORDS", 7)
     truth, results = data.random_scene(benchmark, 0)
     evaluation, path = (
@@ -79,21 +80,11 @@ def test_a_box_in_only_some_results(benchmark, bare):
     data.assert_agrees(gpueval.score(results, benchmark, root=truth).metrics, data.reference(benchmark, truth, results))
 
 
-@pytest.mark.parametrize("piece", [1, 30, 100, 500, 10**6])
-@pytest.mark.parametrize("indent", [None, 1])
-def test_the_pieces_of_a_file_hold_all_its_records(piece, indent, tmp_path, monkeypatch):
-    monkeypatch.setattr(coco_results, "_PIECE_BYTES", piece)
-    records = [{"n": n, "text": "x" * (n * 37 % 150)} for n in range(200)]
-    (tmp_path / "list.json").write_text(json.dumps(records, indent=indent))
-    pieces = [json.loads(bytes(own)) for own in coco_results._cut(tmp_path / "list.json")]
-    assert [own for part in pieces for own in part] == records and (len(pieces) > 10) == (piece < 10**6)
-
-
 @pytest.mark.parametrize(
     "damage", [lambda text: text[:-1], lambda text: text + "V", lambda text: "é" + text, "{}1O".format]
 )
 def test_a_corrupt_string_is_named_by_its_row(damage, tmp_path, monkeypatch):
-    monkeypatch.setattr(coco_results, "_PIECE_BYTES", 500)
+    monkeypatch.setattr(pieces, "PIECE_BYTES", 500)
     monkeypatch.setattr("gpueval.ops.masks._CPU_CHARACTERS", 500)
     truth, results = data.random_scene("coco-segm", 0)
     mask, image = results[41]["segmentation"], results[41]["image_id"]

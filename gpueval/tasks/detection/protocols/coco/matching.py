@@ -23,6 +23,8 @@ from gpueval.structures.scores import IGNORED, TRUE_POSITIVE
 # Areas, closed at both ends.
 SIZE_RANGES = {"all": (0, 1e10), "small": (0, 32**2), "medium": (32**2, 96**2), "large": (96**2, 1e10)}
 
+_CPU_PAIRS = 1 << 18  # at once; longer columns would be fresh memory each time
+
 # The overlap of each pair of a row of detections and a row of objects. Pairs come by group, then by object.
 Overlaps = Callable[[Tensor, Tensor], Tensor]
 
@@ -105,7 +107,7 @@ def _near_pairs(
 ) -> list[Tensor]:
     """Position in `rows`, position in `targets` and overlap: by row, then falling overlap, then falling target."""
     parts = []
-    for target, slot in chunked_pairs(starts, counts):
+    for target, slot in chunked_pairs(starts, counts, _CPU_PAIRS):
         overlap = overlaps(rows.index_select(0, slot), targets.index_select(0, target))
         near = (overlap >= least).nonzero().squeeze(1).flip(0)
         parts.append([column.index_select(0, near) for column in (slot, target, overlap)])

@@ -1,10 +1,11 @@
 """COCO's rules for boxes, masks and keypoints: from matches to the summary numbers."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,10 +16,10 @@ from gpueval.ops.curves import sampled_precision
 from gpueval.ops.groups import group_offsets, narrowed
 from gpueval.ops.iou import crowd_iou
 from gpueval.ops.matching import MOST_THRESHOLDS, SIZES
-from gpueval.ops.oks import AREA_EPSILON, keypoint_similarity
+from gpueval.ops.oks import AREA_EPSILON, keypoint_bounds, keypoint_similarity
+from gpueval.ops.threads import in_threads, thread_count
 from gpueval.structures.coco import KEYPOINTS, CocoDetections, CocoObjects
 from gpueval.structures.scores import Array, Scores
-from gpueval.structures.tables import AnyTable
 from gpueval.tasks.detection.protocols.coco.matching import SIZE_RANGES, Matches, Overlaps, find_candidates, match
 from gpueval.tasks.detection.protocols.coco.summary import RECALL_LEVELS, CocoSettings, summarize
 
@@ -48,7 +49,7 @@ class CocoScorer:
         return self._match(detections, objects, self._constants(objects.device), backend)
 
     def score(self, detections: CocoDetections, objects: CocoObjects, backend: str) -> Scores:
-        blocks = [own._measure(*tables, backend) for own, *tables in self._blocks(detections, objects)]
+        blocks = self._in_blocks(detections, objects, backend)
         precision, recall = (np.concatenate(column, 2) for column in zip(*blocks, strict=True))
         return summarize(self.settings, self.categories, precision, recall)
 
@@ -63,24 +64,31 @@ class CocoScorer:
         poses = (detections.shape, objects.shape, objects.box, objects.area + AREA_EPSILON, variances)
         return partial(keypoint_similarity, *poses, backend=backend)
 
-    def _blocks(self, detections: CocoDetections, objects: CocoObjects) -> Iterator[tuple[Any, ...]]:
-        """The task as it is or, if it would overflow a CPU's cache, as one for each run of categories."""
-        if detections.device.type != "cpu" or len(detections) <= 2 * _CPU_ROWS:
-            yield self, detections, objects
-            return
+    def _in_blocks(self, detections: CocoDetections, objects: CocoObjects, backend: str) -> list[list[Array]]:
+        """`_measure` of the whole or, for a CPU's cache and its threads, of each run of categories."""
+        threads = thread_count(detections.device, backend)
+        if detections.device.type != "cpu" or len(detections) <= (_CPU_ROWS // 2 if threads > 1 else 2 * _CPU_ROWS):
+            return [self._measure(detections, objects, backend)]
         counts = detections.label.bincount(minlength=len(self.categories))
-        block_of = ((counts.cumsum(0) - counts) // _CPU_ROWS).unique_consecutive(return_inverse=True)[1]
+        size = min(_CPU_ROWS, len(detections) // threads + 1)
+        block_of = ((counts.cumsum(0) - counts // 2 - 1).clamp_(min=0) // size).unique_consecutive(return_inverse=True)[
+            1
+        ]
         firsts = group_offsets(block_of, blocks := int(block_of[-1]) + 1).tolist()
 
-        def split(table: AnyTable) -> Iterator[AnyTable]:
-            keys = narrowed(block_of, blocks).index_select(0, table.columns()["label"])
-            parts = keys.argsort(stable=True).split(keys.bincount(minlength=blocks).tolist())
-            for first, own in zip(firsts, map(table.take, parts), strict=False):
-                own.columns()["label"].sub_(first)
-                yield own
+        def rows_by_block(label: Tensor) -> Sequence[Tensor]:
+            keys = narrowed(block_of, blocks).index_select(0, label)
+            return torch.split(keys.argsort(stable=True), keys.bincount(minlength=blocks).tolist())
 
-        for (low, high), *tables in zip(pairwise(firsts), split(detections), split(objects), strict=True):
-            yield replace(self, categories=self.categories[low:high]), *tables
+        def measured(block: tuple[tuple[int, int], Tensor, Tensor]) -> list[Array]:
+            (low, high), rows, targets = block
+            found, truth = detections.take(rows), objects.take(targets)
+            found.label.sub_(low)
+            truth.label.sub_(low)
+            return replace(self, categories=self.categories[low:high])._measure(found, truth, backend)
+
+        parts = zip(pairwise(firsts), rows_by_block(detections.label), rows_by_block(objects.label), strict=True)
+        return in_threads(measured, parts, threads)
 
     def _constants(self, device: torch.device) -> _Constants:
         own = self.settings
@@ -93,6 +101,8 @@ class CocoScorer:
     ) -> Iterator[Matches]:
         cap, least = self.settings.max_detections[-1], min(self.settings.iou_thresholds[0], HIGHEST_THRESHOLD)
         overlaps, counts = self.overlaps(detections, objects, backend, constants), (self.frames, len(self.categories))
+        if self.settings.kind == KEYPOINTS and objects.device.type == "cpu":  # a GPU would wait to know the near pairs
+            overlaps = _if_near(overlaps, detections, objects, (2 * max(self.settings.sigmas)) ** 2, least)
         pairs = find_candidates(detections, objects, *counts, cap, least, constants.sizes, overlaps)
         return (match(pairs, objects.crowd, own, backend) for own in constants.thresholds.split(MOST_THRESHOLDS))
 
@@ -110,3 +120,21 @@ class CocoScorer:
             totals = torch.cat([positives, positives[:1].expand(len(constants.caps), -1)])[:, None]
             parts.append((precision.cpu().numpy(), (found.double() / totals).cpu().numpy()))
         return [np.concatenate(column, 1) for column in zip(*parts, strict=True)]
+
+
+def _if_near(oks: Overlaps, poses: CocoDetections, people: CocoObjects, variance: float, least: float) -> Overlaps:
+    """0 for a pair whose boxes are so far apart that no point, even of the widest `variance`, is `least` alike."""
+    reach = (people.area.abs() + AREA_EPSILON).mul_(variance * (0.01 - 2 * math.log(max(least, 1e-300))))
+    low, high = keypoint_bounds(people.shape, people.box)
+    # A width may have rounded its box's far side inward.
+    first, last = poses.box[:, :2].contiguous(), poses.box[:, :2].add(poses.box[:, 2:], alpha=1 + 1e-9)
+
+    def overlaps(rows: Tensor, targets: Tensor) -> Tensor:
+        before = low.index_select(0, targets).sub_(last.index_select(0, rows))
+        x, y = (
+            first.index_select(0, rows).sub_(high.index_select(0, targets)).clamp_(min=before).clamp_(min=0).square_().T
+        )
+        near = torch.from_numpy(np.flatnonzero(~(x + y > reach.index_select(0, targets)).numpy()))
+        return reach.new_zeros(len(rows)).index_copy_(0, near, oks(rows[near], targets[near]))
+
+    return overlaps
