@@ -28,6 +28,7 @@ _FAMILIES = {
     "models": "tasks.detection.models",
     "ptx": "kernels.ptx",
     "kitti": "tasks.detection3d.kitti",
+    "lvis": "tasks.detection.lvis",
     "posetrack": "tasks.pose.posetrack",
     "ssd": "tasks.detection.ssd",
     "tracking": "tasks.tracking.tracking",

@@ -1,10 +1,12 @@
-"""Synthetic boxes in the proportions of COCO val2017 (`benchmarks/peers/coco_data.py`): 5,000 images, 80 categories
-and 500,000 detections. Loading reads the annotation and result files into each tool's own form. Scoring starts from
-that form, for gpueval tables on the device, and ends with AP. The slow peers run once, and the time from files
-of pycocotools and faster-coco-eval is the sum of the two. A training loop gives the same boxes as dicts of tensors,
-in batches of 8; torchmetrics has the faster of its backends, faster-coco-eval. At ten times the size the table
-leaves the CPU's cache; the row for a single sort shows what that would cost. It is scored in runs of categories
-instead, at the usual cost for each row, but splitting the rows into those runs adds about a quarter.
+"""Synthetic results in the proportions of COCO val2017 (`benchmarks/peers/coco_data.py`): 500,000 boxes of 80
+categories on 5,000 images, 100,000 poses with every digit of float32 on 5,000, and 100,000 masks on 1,000. Loading
+reads both files into each tool's own form in memory. Scoring starts from that form, which for gpueval is tables
+on the device, and ends with AP; gpueval draws the annotations' polygons while loading. On a CPU the races with the Rust
+evaluators run in a process that is held to one core or two, and the aim is against the faster of them. The slow peers
+run once, on boxes, and their time from files is the sum of loading and scoring. A training loop gives the same boxes as
+dicts of tensors, in batches of 8; torchmetrics has the faster of its backends, faster-coco-eval. At ten times the size
+the table leaves the CPU's cache; the row for a single sort shows what that would cost. It is scored in runs of
+categories instead.
 """
 
 import contextlib
@@ -25,6 +27,7 @@ from pycocotools.cocoeval import COCOeval
 import gpueval
 from benchmarks.harness import Bench, Timing
 from benchmarks.peers import coco_data
+from benchmarks.peers.coco_race import peer_load, peer_score, race
 from gpueval.datasets.coco.annotations import read_truth
 from gpueval.datasets.coco.results import ResultReader
 from gpueval.ops.groups import by_falling_score
@@ -33,7 +36,7 @@ from gpueval.tasks.detection.protocols.coco.scoring import CocoScorer
 from gpueval.tasks.detection.protocols.coco.summary import CocoSettings
 from gpueval.tasks.detection.rules import CocoRules
 
-_IMAGES = 5000
+_IMAGES, _MASKED_IMAGES = 5000, 1000
 _SETTINGS = CocoSettings.of(CocoRules(kind="bbox"))
 _scene = cache(coco_data.scene)
 
@@ -65,57 +68,57 @@ def _score(protocol: CocoScorer, *tables: Any) -> float:
     return protocol.score(*tables, "auto").metrics["AP"]
 
 
-def _peer_load(index: Any, annotations: Path, results: Path) -> tuple[Any, Any]:
-    truth = index(str(annotations))
-    return truth, truth.loadRes(str(results))
+def _beside_rust(bench: Bench, kind: str, truth: Any, results: Any) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        files = Path(folder, "annotations.json"), Path(folder, "results.json")
+        for path, content in zip(files, (truth, results), strict=True):
+            path.write_bytes(msgspec.json.encode(content))
+        race(bench, kind, *files)
 
 
-def _peer_score(evaluator: Any, loaded: tuple[Any, Any]) -> float:
-    evaluation = evaluator(*loaded, "bbox")
-    evaluation.evaluate()
-    evaluation.accumulate()
-    precision = np.asarray(evaluation.eval["precision"])[..., 0, -1]
-    return float(precision[precision >= 0].mean())
+def rust_boxes(bench: Bench) -> None:
+    truth, rows = _scene(_IMAGES)
+    _beside_rust(bench, "bbox", truth, coco_data.as_records(rows))
 
 
-def _beside(bench: Bench, name: str, index: Any, evaluator: Any, slow: bool, **aims: float | None) -> None:
-    """The aims are speed-ups, for `scoring` and from `files`."""
+def rust_keypoints(bench: Bench) -> None:
+    _beside_rust(bench, "keypoints", *coco_data.posed_scene(_IMAGES))
+
+
+def rust_masks(bench: Bench) -> None:
+    _beside_rust(bench, "segm", *coco_data.masked_scene(_MASKED_IMAGES))
+
+
+def _beside_slow(bench: Bench, name: str, index: Any, evaluator: Any, aim: float | None = None) -> None:
+    """The aim is a speed-up of scoring."""
     with _files(_IMAGES) as files:
         loaded: dict[str, Any] = {}
-        each = 1.5 if slow else 4  # a slow peer runs once, so many rounds of ours would add nothing
+        each = 1.5  # the peer runs once, so many rounds of ours would add nothing
         loading = bench.time(
             {
                 "gpueval": lambda: loaded.update(ours=_load(*files, bench.device)),
-                name: lambda: loaded.update(theirs=_peer_load(index, *files)),
+                name: lambda: loaded.update(theirs=peer_load(index, *files)),
             },
             each=each,
         )
-        works = {"gpueval": partial(_score, *loaded["ours"]), name: partial(_peer_score, evaluator, loaded["theirs"])}
+        works = {"gpueval": partial(_score, *loaded["ours"]), name: partial(peer_score, evaluator, loaded["theirs"])}
         scoring = bench.time(works, 1e-12, each)
         del works
         loaded.clear()
-        works = {"gpueval": lambda: gpueval.score(files[1], "coco", root=files[0], device=bench.device).metrics["AP"]}
-        if not slow:
-            works[name] = lambda: _peer_score(evaluator, _peer_load(index, *files))
-        whole = {name: Timing(loading[name].seconds + scoring[name].seconds, [])} | bench.time(works, 1e-12, each)
+        ours = partial(gpueval.score, files[1], "coco", root=files[0], device=bench.device)
+        whole = bench.time({"gpueval": ours}, each=each)["gpueval"]
     bench.speedup("COCO loading", loading["gpueval"], name, loading[name])
-    bench.speedup("COCO scoring", scoring["gpueval"], name, scoring[name], aims.get("scoring"))
-    bench.speedup("COCO from files", whole["gpueval"], name, whole[name], aims.get("files"))
-
-
-def hotcoco(bench: Bench) -> None:
-    if peer := bench.peer("hotcoco"):
-        aims = {"scoring": 10} if bench.on_gpu else {"scoring": 1 / 2.5, "files": 1 / 2.5}
-        _beside(bench, "hotcoco", peer.COCO, peer.COCOeval, slow=False, **aims)
+    bench.speedup("COCO scoring", scoring["gpueval"], name, scoring[name], aim)
+    bench.speedup("COCO from files", whole, name, Timing(loading[name].seconds + scoring[name].seconds, []))
 
 
 def faster_coco_eval(bench: Bench) -> None:
     if peer := bench.peer("faster_coco_eval"):
-        _beside(bench, "faster-coco-eval", peer.COCO, peer.COCOeval_faster, slow=True)
+        _beside_slow(bench, "faster-coco-eval", peer.COCO, peer.COCOeval_faster)
 
 
 def pycocotools(bench: Bench) -> None:
-    _beside(bench, "pycocotools", COCO, COCOeval, slow=True, scoring=40)
+    _beside_slow(bench, "pycocotools", COCO, COCOeval, aim=40)
 
 
 def training_loop(bench: Bench) -> None:
@@ -186,4 +189,15 @@ def crowded(bench: Bench) -> None:
     )
 
 
-MEASUREMENTS = (hotcoco, faster_coco_eval, pycocotools, training_loop, checks, from_files, scaling, crowded)
+MEASUREMENTS = (
+    rust_boxes,
+    rust_keypoints,
+    rust_masks,
+    faster_coco_eval,
+    pycocotools,
+    training_loop,
+    checks,
+    from_files,
+    scaling,
+    crowded,
+)

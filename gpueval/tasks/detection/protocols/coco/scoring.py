@@ -124,7 +124,8 @@ class CocoScorer:
 
 def _if_near(oks: Overlaps, poses: CocoDetections, people: CocoObjects, variance: float, least: float) -> Overlaps:
     """0 for a pair whose boxes are so far apart that no point, even of the widest `variance`, is `least` alike."""
-    reach = (people.area.abs() + AREA_EPSILON).mul_(variance * (0.01 - 2 * math.log(max(least, 1e-300))))
+    reach = (people.area + AREA_EPSILON).mul_(variance * (0.01 - 2 * math.log(max(least, 1e-300))))  # squared
+    reach.masked_fill_(people.area < 0, torch.inf)
     low, high = keypoint_bounds(people.shape, people.box)
     # A width may have rounded its box's far side inward.
     first, last = poses.box[:, :2].contiguous(), poses.box[:, :2].add(poses.box[:, 2:], alpha=1 + 1e-9)
