@@ -14,7 +14,7 @@ from torch import Tensor
 
 from gpueval.datasets import typed_json
 from gpueval.datasets.coco.annotations import Truth
-from gpueval.datasets.coco.records import Numbering, Record, show
+from gpueval.datasets.coco.records import Numbering, Record, collector_paused, show
 from gpueval.datasets.coco.split import CocoSplit
 from gpueval.datasets.options import LvisFormat
 from gpueval.datasets.predictions import unread_flag
@@ -96,6 +96,7 @@ class LvisSplit(CocoSplit):
         bases = annotation_file.parents[:3] if annotation_file else ()
         return [base / step for base in bases for step in ("", "images", "coco", "coco/images")]
 
+    @collector_paused()
     def read_truth(self, source: Path | Mapping[str, Any]) -> Truth:
         if isinstance(source, Path):
             content = typed_json.read_json(source, _File, _WANTED)

@@ -11,19 +11,18 @@ from torch import Tensor
 from gpueval.errors import DataError
 from gpueval.ops.arguments import require_one_device, require_shape
 from gpueval.ops.backend import Examples, twin
-from gpueval.ops.groups import PAIRS_PER_CHUNK, expand_ranges
+from gpueval.ops.groups import PAIRS_PER_CHUNK
 from gpueval.ops.run_lengths import MOST_PIXELS, decode, encode, example_masks, find_runs, malformed
+from gpueval.ops.segments import joined_ranges, places_of, reduce_segments, repeated
 from gpueval.ops.threads import in_threads, thread_count
 from gpueval.structures.masks import Masks, Runs, Strings, offsets_of
 
 # Characters decoded at once. Each takes some 60 bytes of scratch, which on a CPU should stay in the cache.
-_CPU_CHARACTERS, _GPU_CHARACTERS = 1 << 19, 1 << 24
+_CPU_CHARACTERS, _GPU_CHARACTERS = 1 << 20, 1 << 24
 
 CORRUPT = (
     "its counts do not add up to its size. Write what pycocotools.mask.encode returns, with the counts decoded as ASCII"
 )
-
-_UFUNCS: dict[str, np.ufunc] = {"sum": np.add, "amin": np.minimum, "amax": np.maximum}
 
 GivenMasks = Tensor | Sequence[Mapping[str, Any]]
 
@@ -102,8 +101,8 @@ def measure(strings: Strings, size: Tensor, backend: str) -> Masks:
 
 def take(strings: Strings, rows: Tensor) -> Strings:
     starts = strings.offsets[rows]
-    lengths = strings.offsets[rows + 1] - starts
-    return Strings(strings.text.index_select(0, expand_ranges(starts, lengths)[1]), offsets_of(lengths))
+    offsets = offsets_of(strings.offsets[rows + 1] - starts)
+    return Strings(strings.text.index_select(0, joined_ranges(starts, offsets)), offsets)
 
 
 def paired_iou(
@@ -162,27 +161,18 @@ def _measure_examples(generator: torch.Generator) -> Examples:
 def measure_runs(lengths: Tensor, offsets: Tensor, height: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Each mask's float64 box and area, and the sum of its runs."""
     firsts, inside = offsets >> 1, lengths[1::2].contiguous()
-    both = lengths[::2] + inside
-    area, total = (_reduce(own, firsts, "sum") for own in (inside, both))
+    both, empty = lengths[::2] + inside, places_of(inside, 0)
+    area, total = (reduce_segments(own, firsts, "sum") for own in (inside, both))
     ends = both.index_add_(0, firsts[1:-1], total[:-1], alpha=-1).cumsum_(0)  # each mask starts by undoing the last
-    step = height.repeat_interleave(firsts.diff(), output_size=len(inside))
-    starts, filled = ends - inside, inside.clamp(max=1).neg_()
-    right = (_reduce(ends.bitwise_and_(filled), firsts, "amax") - 1) // height + 1
-    row = starts.fmod(step)
-    bottom = _reduce(inside.add_(row).bitwise_and_(filled), firsts, "amax")
-    beyond = filled.bitwise_xor_(-1).bitwise_and_(MOST_PIXELS)  # keeps a run without a pixel from being the least
-    left, top = (_reduce(own.bitwise_or_(beyond), firsts, "amin") for own in (starts, row))
+    right = (reduce_segments(ends.index_fill_(0, empty, 0), firsts, "amax") - 1) // height + 1
+    starts = ends.sub_(inside)
+    left = reduce_segments(starts.index_fill_(0, empty, MOST_PIXELS), firsts, "amin")
+    row = starts.fmod_(repeated(height, firsts.diff(), len(inside)))
+    top = reduce_segments(row.index_fill_(0, empty, MOST_PIXELS), firsts, "amin")
+    bottom = reduce_segments(row.add_(inside).index_fill_(0, empty, 0), firsts, "amax")
     left, top = left // height, top * (bottom <= height)  # a run may go on in the next column
     box = torch.stack([left, top, right - left, bottom.clamp(max=height) - top], 1) * area.clamp(max=1)[:, None]
     return box.double(), area.double(), total
-
-
-def _reduce(values: Tensor, offsets: Tensor, how: str) -> Tensor:
-    """Over each of the segments, none of which is empty."""
-    if values.device.type == "cpu":  # where NumPy is several times as fast
-        return torch.from_numpy(_UFUNCS[how].reduceat(values.numpy(), offsets[:-1].numpy()))
-    owners = torch.repeat_interleave(offsets.diff(), output_size=len(values))
-    return values.new_empty(len(offsets) - 1).scatter_reduce_(0, owners, values, how, include_self=False)
 
 
 def _pair_examples(generator: torch.Generator) -> Examples:
@@ -198,11 +188,11 @@ def shared_pixels(
     ends, other_ends = offsets_of(lengths), offsets_of(other_lengths)
     starts = offsets[rows]
     counts = offsets[rows + 1] - starts
-    pairs, runs = expand_ranges(starts + 1, counts)
+    runs = joined_ranges(starts + 1, firsts := offsets_of(counts))
     # Where each of the first mask's runs ends, among the others' pixels, and how many inside them lie before that.
-    places = ends.index_select(0, runs).add_((other_ends[other_offsets[objects]] - ends[starts]).index_select(0, pairs))
-    before = _covered_before(places, other_ends, offsets_of(other_lengths[1::2]))
-    return _reduce(before[1::2] - before[::2], offsets_of(counts >> 1), "sum")
+    shifts = repeated(other_ends[other_offsets[objects]] - ends[starts], counts, len(runs))
+    before = _covered_before(shifts.add_(ends.index_select(0, runs)), other_ends, offsets_of(other_lengths[1::2]))
+    return reduce_segments(before[1::2] - before[::2], firsts >> 1, "sum")
 
 
 def _covered_before(places: Tensor, ends: Tensor, covered: Tensor) -> Tensor:

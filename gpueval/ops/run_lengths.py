@@ -12,6 +12,7 @@ from torch.nn.functional import pad
 
 from gpueval.ops.backend import Examples, twin
 from gpueval.ops.groups import expand_ranges
+from gpueval.ops.segments import reduce_segments
 from gpueval.structures.masks import Runs, Strings, offsets_of
 
 MOST_PIXELS = 2**32 - 1  # pycocotools' runs have 32 bits
@@ -112,11 +113,11 @@ def decode_strings(text: Tensor, offsets: Tensor, counts: Tensor, firsts: Tensor
     lengths = digits.new_zeros(total).scatter_add_(0, steps.cumsum_(0)[:-1], digits)
 
     # Without its first number, a string is two interleaved running sums. Each starts by undoing the string before.
-    heads, pairs, rows = firsts[:-1], lengths.view(-1, 2), firsts[1:] >> 1
+    heads, pairs, rows = firsts[:-1], lengths.view(-1, 2), firsts >> 1
     leading = lengths.index_select(0, heads)
     lengths.index_fill_(0, heads, 0)
-    sums = pad(pairs.cumsum(0, dtype=torch.int32).index_select(0, rows - 1), (0, 0, 1, 0))
-    pairs.index_add_(0, rows[:-1], sums[:-2] - sums[1:-1]).cumsum_(0)
+    sums = torch.stack([reduce_segments(own, rows, "sum") for own in pairs.unbind(1)], 1)
+    pairs.index_add_(0, rows[1:-1], -sums[:-1]).cumsum_(0)
     lengths.index_fill_(0, torch.where(spare > 0, firsts[1:] - 1, heads), 0).index_copy_(0, heads, leading)
     return lengths.long().bitwise_and_(MOST_PIXELS)
 

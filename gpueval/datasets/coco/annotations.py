@@ -200,6 +200,7 @@ def in_memory(root: object) -> Mapping[str, Any] | None:
     return content
 
 
+@coco_json.collector_paused()
 def read_truth(source: Path | Mapping[str, Any], kind: str, joints: int) -> Truth:
     schema = _SHAPES[kind]
     wanted = _WANTED + ", as in person_keypoints_val2017.json" * (kind == KEYPOINTS)
@@ -233,10 +234,13 @@ def read_truth(source: Path | Mapping[str, Any], kind: str, joints: int) -> Trut
     masks, shape, area = None, numbered(frame), floats(records, "area")  # NaN where it is missing
     crowd = ignored = floats(records, "iscrowd").nan_to_num_() != 0
     if kind == MASKS:
-        counts = coco_masks.to_counts([record.segmentation or [] for record in records], index.sizes(frame), place)
-        masks = coco_masks.to_masks(Strings.of(counts), index.size_column(frame), place)
+        shapes = [record.segmentation or [] for record in records]
+        text, lengths = coco_masks.to_text(shapes, index.sizes(frame), place)
+        masks = coco_masks.to_masks(
+            Strings.in_buffer(bytearray(text), torch.from_numpy(lengths)), index.size_column(frame), place
+        )
         box, own_area = masks.box, masks.area
-        if bare := sum(not record.segmentation for record in records):
+        if bare := shapes.count([]):
             if bare == len(records):
                 raise DataError(f"{index.source}: no annotation has a segmentation. For boxes the benchmark is coco.")
             notes.append(f"No mask can find the {counted(bare, 'annotations')} with no segmentation.")

@@ -4,10 +4,10 @@ import contextlib
 import math
 import warnings
 from collections.abc import Callable, Sequence
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from gpueval.datasets.coco.records import RunLengths, Segmentation
@@ -24,11 +24,17 @@ def _routines() -> Any:
     return mask
 
 
-def to_counts(shapes: Sequence[Segmentation], sizes: list[Size], place: Callable[[int], str]) -> list[bytes]:
-    """Polygons and run lengths of either kind as the strings of masks of the given sizes."""
-    with contextlib.suppress(AttributeError, TypeError, UnicodeEncodeError):  # the usual results, with no Python loop
-        if list(map(attrgetter("size"), shapes)) == sizes:
-            return list(map(str.encode, map(attrgetter("counts"), shapes)))
+def to_text(shapes: Sequence[Any], sizes: list[Size], place: Callable[[int], str]) -> tuple[bytes, NDArray[np.int64]]:
+    """Polygons and run lengths of either kind, as masks of the given sizes: their strings joined, and their lengths."""
+    with contextlib.suppress(AttributeError, TypeError, UnicodeEncodeError):  # the usual results
+        if [own.size for own in shapes] == sizes:
+            counts = [own.counts for own in shapes]
+            return "".join(counts).encode("ascii"), np.fromiter(map(len, counts), np.int64, len(counts))
+    counts = _to_counts(shapes, sizes, place)
+    return b"".join(counts), np.fromiter(map(len, counts), np.int64, len(counts))
+
+
+def _to_counts(shapes: Sequence[Segmentation], sizes: list[Size], place: Callable[[int], str]) -> list[bytes]:
     counts, routines = list[bytes](), _routines()
     try:
         for shape, size in zip(shapes, sizes, strict=True):
@@ -57,11 +63,11 @@ def _from_lengths(lengths: object, size: Size, routines: Any) -> bytes:
 
 
 def _from_polygons(polygons: list[list[float]], size: Size, routines: Any) -> bytes:
-    polygons = [polygon for polygon in polygons if len(polygon) >= 6]  # fewer points enclose nothing
-    farthest = max(*size, _FARTHEST) * 2
+    if len(polygons) != 1 or len(polygons[0]) < 6:
+        polygons = [polygon for polygon in polygons if len(polygon) >= 6]  # fewer points enclose nothing
     for own in polygons:
         # The norm is quick, and bounds all the numbers. It is NaN or infinite if one of them is.
-        if not math.hypot(*own) < farthest and not all(abs(number) < farthest for number in own):
+        if not math.hypot(*own) < 2 * _FARTHEST and not all(abs(number) < 2 * max(*size, _FARTHEST) for number in own):
             raise ValueError("a polygon is not finite, or lies far outside the image")
     if not polygons:
         return _from_lengths([size[0] * size[1]], size, routines)

@@ -1,6 +1,8 @@
 """The records of COCO's JSON, and their fields as columns."""
 
-from collections.abc import Callable, Iterable, Sequence
+import contextlib
+import gc
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import count
 from operator import attrgetter
 from typing import Any
@@ -22,6 +24,18 @@ _LONGEST_TABLE = 1 << 22
 
 class Record(msgspec.Struct, gc=False):
     """Holds no cycle, so millions of them need not slow the garbage collector."""
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """For records with lists. Those hold no cycle either, but the collector would walk them, and then all of torch."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class RunLengths(Record):

@@ -5,7 +5,6 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from operator import attrgetter
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -220,11 +219,8 @@ class ResultReader:
         elif self.kind == KEYPOINTS:
             shape = coco_json.keypoints(records, self.joints, place).numpy()
         else:
-            counts = coco_masks.to_counts(
-                list(map(attrgetter("segmentation"), records)), self.index.sizes(frame), place
-            )
-            shape = np.fromiter(map(len, counts), np.int64, len(counts))
-            text += b"".join(counts)
+            own, shape = coco_masks.to_text([record.segmentation for record in records], self.index.sizes(frame), place)
+            text += own
         if not trust_area or (area := floats(records, "area")).isnan().any():
             if odd := boxed and [row for row, record in enumerate(records) if len(record.bbox or ()) != 4]:
                 raise DataError(

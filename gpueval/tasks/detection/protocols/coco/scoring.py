@@ -23,7 +23,7 @@ from gpueval.structures.scores import Array, Scores
 from gpueval.tasks.detection.protocols.coco.matching import SIZE_RANGES, Matches, Overlaps, find_candidates, match
 from gpueval.tasks.detection.protocols.coco.summary import RECALL_LEVELS, CocoSettings, summarize
 
-_CPU_ROWS = 1 << 18
+_CPU_ROWS = 1 << 17
 HIGHEST_THRESHOLD = 1 - 1e-10  # so that rounding cannot fail a perfect overlap
 
 
@@ -67,13 +67,13 @@ class CocoScorer:
     def _in_blocks(self, detections: CocoDetections, objects: CocoObjects, backend: str) -> list[list[Array]]:
         """`_measure` of the whole or, for a CPU's cache and its threads, of each run of categories."""
         threads = thread_count(detections.device, backend)
-        if detections.device.type != "cpu" or len(detections) <= (_CPU_ROWS // 2 if threads > 1 else 2 * _CPU_ROWS):
+        is_small = len(detections) <= (_CPU_ROWS // 2 if threads > 1 else 2 * _CPU_ROWS)
+        if detections.device.type != "cpu" or is_small or len(self.categories) == 1:
             return [self._measure(detections, objects, backend)]
         counts = detections.label.bincount(minlength=len(self.categories))
-        size = min(_CPU_ROWS, len(detections) // threads + 1)
-        block_of = ((counts.cumsum(0) - counts // 2 - 1).clamp_(min=0) // size).unique_consecutive(return_inverse=True)[
-            1
-        ]
+        size = len(detections) // (threads * math.ceil(len(detections) / (threads * _CPU_ROWS))) + 1
+        middles = (counts.cumsum(0) - counts // 2 - 1).clamp_(min=0)
+        block_of = (middles // size).unique_consecutive(return_inverse=True)[1]
         firsts = group_offsets(block_of, blocks := int(block_of[-1]) + 1).tolist()
 
         def rows_by_block(label: Tensor) -> Sequence[Tensor]:
