@@ -18,7 +18,7 @@ from gpueval.ops.threads import in_threads, thread_count
 from gpueval.structures.masks import Masks, Runs, Strings, offsets_of
 
 # Characters decoded at once. Each takes some 60 bytes of scratch, which on a CPU should stay in the cache.
-_CPU_CHARACTERS, _GPU_CHARACTERS = 1 << 20, 1 << 24
+_CPU_CHARACTERS, _GPU_CHARACTERS = 1 << 19, 1 << 24
 
 CORRUPT = (
     "its counts do not add up to its size. Write what pycocotools.mask.encode returns, with the counts decoded as ASCII"

@@ -40,8 +40,9 @@ def malformed(strings: Strings) -> Tensor:
 def decode(strings: Strings, backend: str) -> Runs:
     """Of strings that are not `malformed`. As in pycocotools, a run is taken modulo 2 ** 32. One host read."""
     text, offsets = strings
-    continued = pad((text - _ZERO) >> 5, (1, 0)).int().cumsum_(0)
-    counts = (offsets - continued.index_select(0, offsets)).diff()
+    sizes, bounds = offsets.diff(), pad(offsets[:-1], (0, 1), value=len(text) + 1)
+    continued = reduce_segments(pad((text - _ZERO) >> 5, (0, 1)).int(), bounds, "sum")
+    counts = (sizes - continued).masked_fill_(sizes == 0, 0)
     firsts = offsets_of((counts + (counts & 1)).clamp_(min=2))
     return Runs(decode_strings(text, offsets, counts, firsts, int(firsts[-1]), backend=backend), firsts)
 

@@ -9,7 +9,7 @@ _UFUNCS: dict[str, np.ufunc] = {"sum": np.add, "amin": np.minimum, "amax": np.ma
 
 
 def reduce_segments(values: Tensor, offsets: Tensor, how: str) -> Tensor:
-    """Over each of the segments, none of which is empty."""
+    """Over each of the segments, which all start inside `values`. What an empty one gets means nothing."""
     if values.device.type == "cpu":
         own = values.numpy()
         return torch.from_numpy(_UFUNCS[how].reduceat(own, offsets[:-1].numpy(), dtype=own.dtype))

@@ -41,6 +41,7 @@ from gpueval.structures.masks import Masks, Strings
 
 _SHORTEST_RECORD = len('{"image_id":1,"category_id":1,"bbox":[1,1,1,1],"score":1}')  # and a joint adds "1,1,1,"
 _PIECE_RECORDS = 10_000
+_NO_AREAS = torch.from_numpy(np.empty(0))
 _COLUMNS: list[int | slice] = [0, 6, 5, slice(1, 5)]  # of a row of seven: image, category, score and box
 
 
@@ -226,7 +227,7 @@ class ResultReader:
                 raise DataError(
                     f"{place(odd[0])} has no bbox of four numbers, but the first has. Give all one, or none."
                 )
-            area = box_area(floats(records if boxed else [], "bbox", 4))
+            area = box_area(floats(records, "bbox", 4)) if boxed else _NO_AREAS
         return [frame.numpy(), label.numpy(), floats(records, "score").numpy(), shape, area.numpy()]
 
     def _place(self, row: int, frame: Tensor) -> str:
