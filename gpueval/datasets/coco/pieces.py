@@ -40,15 +40,18 @@ def field_ends(joints: int) -> list[int]:
     return [len(msgspec.msgpack.encode(dict(sample[: field + 1]))) for field in range(len(sample))]
 
 
-def packed(pieces: Iterable[list[object]], joints: int) -> Iterator[memoryview]:
-    """Plain results in MessagePack, without the head of their list."""
-    for own in map(msgspec.msgpack.encode, pieces):  # frees a piece's records before the next, for the cache
-        yield memoryview(own)[len(own) % field_ends(joints)[-1] :]
+def packed(pieces: Iterable[list[object]]) -> Iterator[bytearray]:
+    """Lists of plain results in MessagePack. Each is overwritten by the next."""
+    encode, buffer = msgspec.msgpack.Encoder().encode_into, bytearray()
+    for records in pieces:
+        encode(records, buffer)
+        del records  # so that the next take the same memory, which is in the cache
+        yield buffer
 
 
-def packed_share(path: str, start: int, stop: int, joints: int) -> Iterator[memoryview]:
+def packed_share(path: str, start: int, stop: int, joints: int) -> Iterator[bytearray]:
     with open(path, "rb") as file:
-        yield from packed(map(msgspec.json.Decoder(plain_results(joints)).decode, cut(file, start, stop)), joints)
+        yield from packed(map(msgspec.json.Decoder(plain_results(joints)).decode, cut(file, start, stop)))
 
 
 def cut(file: BufferedIOBase, start: int = 0, stop: int = sys.maxsize) -> Iterator[memoryview]:
@@ -76,7 +79,12 @@ def cut(file: BufferedIOBase, start: int = 0, stop: int = sys.maxsize) -> Iterat
     yield memoryview(buffer[:filled] + (b"" if left else b"]"))
 
 
-if __name__ == "__main__":
-    sys.stdout.buffer.writelines(packed_share(sys.argv[1], *map(int, sys.argv[2:])))
+def _write_share(path: str, start: int, stop: int, joints: int) -> None:
+    for own in packed_share(path, start, stop, joints):
+        sys.stdout.buffer.write(own[len(own) % field_ends(joints)[-1] :])  # without the head of the list
     sys.stdout.buffer.flush()
     sys.stderr.buffer.write(DONE)
+
+
+if __name__ == "__main__":
+    _write_share(sys.argv[1], *map(int, sys.argv[2:]))

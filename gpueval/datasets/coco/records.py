@@ -79,7 +79,7 @@ class Numbering(dict[Any, int]):
         return str not in set(map(type, self)) and max(map(abs, self), default=0) < 2**53
 
 
-def plain_columns(pieces: Iterable[bytes | memoryview], joints: int, most: int) -> list[Tensor]:
+def plain_columns(pieces: Iterable[bytes | bytearray], joints: int, most: int) -> list[Tensor]:
     """A column for each field of at most `most` packed results. Room that is never touched costs nothing."""
     ends, done = field_ends(joints), 0
     columns = [np.empty((most, width)) for width in plain_fields(joints).values()]
@@ -91,7 +91,7 @@ def plain_columns(pieces: Iterable[bytes | memoryview], joints: int, most: int) 
     return [torch.from_numpy(column[:done]).squeeze(1) for column in columns]
 
 
-def _picked(packed: bytes | memoryview, rows: int, each: int, end: int, width: int) -> NDArray[np.float64]:
+def _picked(packed: bytes | bytearray, rows: int, each: int, end: int, width: int) -> NDArray[np.float64]:
     """From a list of items of `each` bytes, the `width` floats that lie before byte `end` of an item."""
     first = len(packed) - rows * each + end - width * _FLOAT_BYTES + 1 if rows else 0
     return np.ndarray((rows, width), ">f8", packed, first, (each, _FLOAT_BYTES))

@@ -141,7 +141,7 @@ class ResultReader:
                 converted = (msgspec.convert(own, form) for own in _in_pieces(content))
                 if not is_plain:
                     return self._from_records(converted)
-                if (rows := self._from_packed(packed(converted, self.joints), len(content))) is not None:
+                if (rows := self._from_packed(packed(converted), len(content))) is not None:
                     return rows
         pieces = _in_pieces(self._unwrapped(typed_json.convert(content, self.whole, self.source, self.wanted)))
         # loadRes has given each result the area that it is judged by, and a box whether it had one or not.
@@ -161,7 +161,7 @@ class ResultReader:
         """Whether a result can be held in floats alone."""
         return self.kind != MASKS and self.frames.fits_floats() and self.labels.fits_floats()
 
-    def _from_packed(self, pieces: Iterable[bytes | memoryview], most: int) -> CocoDetections | None:
+    def _from_packed(self, pieces: Iterable[bytes | bytearray], most: int) -> CocoDetections | None:
         """None if some poses have a box and others lack it."""
         *columns, box = coco_json.plain_columns(pieces, self.joints, most)
         if self.kind == BOXES:

@@ -24,7 +24,7 @@ _HEAD_START = 10 << 20  # what this process parses while another starts
 _READ_BYTES = 1 << 18
 _RUN = "import sys; sys.path.append(sys.argv.pop(1)); sys.argv.pop(0); exec(open(sys.argv[0], 'rb').read())"
 
-_Packed = Iterator[bytes | memoryview]
+_Packed = Iterator[bytes | bytearray]
 
 
 def packed_file(path: Path, size: int, joints: int) -> _Packed:

@@ -23,7 +23,7 @@ from gpueval.structures.scores import IGNORED, TRUE_POSITIVE
 # Areas, closed at both ends.
 SIZE_RANGES = {"all": (0, 1e10), "small": (0, 32**2), "medium": (32**2, 96**2), "large": (96**2, 1e10)}
 
-_CPU_PAIRS = 1 << 17  # at once; longer columns would be fresh memory each time
+_CPU_PAIRS = 1 << 18  # at once; longer columns would be fresh memory each time
 
 # The overlap of each pair of a row of detections and a row of objects. Pairs come by group, then by object.
 Overlaps = Callable[[Tensor, Tensor], Tensor]

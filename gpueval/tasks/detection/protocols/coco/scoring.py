@@ -67,7 +67,7 @@ class CocoScorer:
     def _in_blocks(self, detections: CocoDetections, objects: CocoObjects, backend: str) -> list[list[Array]]:
         """`_measure` of the whole or, for a CPU's cache and its threads, of each run of categories."""
         threads = thread_count(detections.device, backend)
-        is_small = len(detections) <= (_CPU_ROWS // 2 if threads > 1 else 2 * _CPU_ROWS)
+        is_small = len(detections) <= (_CPU_ROWS // 2 if threads > 1 else 4 * _CPU_ROWS)
         if detections.device.type != "cpu" or is_small or len(self.categories) == 1:
             return [self._measure(detections, objects, backend)]
         counts = detections.label.bincount(minlength=len(self.categories))
@@ -126,16 +126,19 @@ def _if_near(oks: Overlaps, poses: CocoDetections, people: CocoObjects, variance
     """0 for a pair whose boxes are so far apart that no point, even of the widest `variance`, is `least` alike."""
     reach = (people.area + AREA_EPSILON).mul_(variance * (0.01 - 2 * math.log(max(least, 1e-300))))  # squared
     reach.masked_fill_(people.area < 0, torch.inf)
-    low, high = keypoint_bounds(people.shape, people.box)
-    # A width may have rounded its box's far side inward.
-    first, last = poses.box[:, :2].contiguous(), poses.box[:, :2].add(poses.box[:, 2:], alpha=1 + 1e-9)
+    corner, size = poses.box.T.contiguous().split(2)
+    far = corner.add(size, alpha=1 + 1e-9)  # a width may have been rounded down
+    axes = list(
+        zip(corner, far, *(own.T.contiguous() for own in keypoint_bounds(people.shape, people.box)), strict=True)
+    )
 
     def overlaps(rows: Tensor, targets: Tensor) -> Tensor:
-        before = low.index_select(0, targets).sub_(last.index_select(0, rows))
-        x, y = (
-            first.index_select(0, rows).sub_(high.index_select(0, targets)).clamp_(min=before).clamp_(min=0).square_().T
-        )
-        near = torch.from_numpy(np.flatnonzero(~(x + y > reach.index_select(0, targets)).numpy()))
-        return reach.new_zeros(len(rows)).index_copy_(0, near, oks(rows[near], targets[near]))
+        left = reach.index_select(0, targets)
+        for first, last, low, high in axes:
+            before = low.index_select(0, targets).sub_(last.index_select(0, rows))
+            after = first.index_select(0, rows).sub_(high.index_select(0, targets))
+            left -= before.clamp_(min=after).clamp_(min=0).square_()
+        near = torch.from_numpy(np.flatnonzero(~(left.numpy() < 0)))
+        return left.zero_().index_copy_(0, near, oks(rows.index_select(0, near), targets.index_select(0, near)))
 
     return overlaps
