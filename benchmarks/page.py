@@ -16,6 +16,27 @@ process of its own. On a shared machine a ratio moves by a fifth or so from run 
 
 To renew this page, run `make bench ARGS='--json benchmarks/results/cpu.json'` (or `gpu.json`) and then
 `python -m benchmarks.page`.
+
+## Where COCO's time goes
+
+Milliseconds from files on one core of an AMD EPYC, for the data of `python -m benchmarks coco -k rust`. They are from
+a profile by line, the least of three runs, rounded to 5.
+
+| Step | Boxes | Keypoints | With a second core |
+| --- | --- | --- | --- |
+| msgspec parses the results into Python floats | 140 | 300 | Shared, once a process has started (about 50 ms) |
+| Packing those floats, and freeing them | 70 | 65 | Shared |
+| Reading the file, and filling the columns | 30 | 70 | Mostly not shared |
+| The annotations | 45 | 45 | Not shared |
+| Scoring | 150 | 55 | Partly shared |
+| The checks for mistakes | 20 | 10 | Not shared |
+
+The Rust evaluators build no Python object for a number, and nearly halve their time with a second core. So two aims
+are out of reach on two cores. For keypoints the aim is about 300 ms; half of the shared work and of the start, with
+what is not shared, is about 330 ms before any scoring. For boxes the aim is about 260 ms, and the same sum with half of
+the scoring is 300 ms. Masks have a like part that is not shared: pycocotools draws the polygons in about 120 ms, and
+parsing takes as long again. Closing the gap takes a compiled parser that writes columns, and gpueval has no compile
+step.
 """
 
 

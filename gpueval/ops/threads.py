@@ -1,7 +1,9 @@
 """Independent parts of a CPU's work, side by side."""
 
-from collections.abc import Callable, Iterable
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
 from typing import TypeVar
 
 import torch
@@ -10,10 +12,24 @@ _Part = TypeVar("_Part")
 _Output = TypeVar("_Output")
 
 _MOST_THREADS = 8  # more would wait for the interpreter
+_TAKEN: ContextVar[int] = ContextVar("threads taken from torch", default=0)
 
 
 def thread_count(device: torch.device, backend: str) -> int:
-    return min(torch.get_num_threads(), _MOST_THREADS) if device.type == "cpu" and backend != "triton" else 1
+    threads = _TAKEN.get() or torch.get_num_threads()
+    return min(threads, _MOST_THREADS) if device.type == "cpu" and backend != "triton" else 1
+
+
+@contextlib.contextmanager
+def threads_taken() -> Iterator[None]:
+    """Leave torch's threads to `in_threads` alone. On a busy machine each short operation would wait for them all."""
+    token = _TAKEN.set(usual := torch.get_num_threads())
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(usual)
+        _TAKEN.reset(token)
 
 
 def in_threads(work: Callable[[_Part], _Output], parts: Iterable[_Part], threads: int) -> list[_Output]:
@@ -24,9 +40,15 @@ def in_threads(work: Callable[[_Part], _Output], parts: Iterable[_Part], threads
     parts, usual = list(parts), torch.get_num_threads()
     if min(threads, len(parts)) < 2:
         return list(map(work, parts))
-    pool = ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,))
+    pool = ThreadPoolExecutor(threads, initializer=_start_thread)
     try:
         return list(pool.map(torch.no_grad()(work), parts))
     finally:
         pool.shutdown(cancel_futures=True)
         torch.set_num_threads(usual)  # which a thread that starts later inherits
+
+
+def _start_thread() -> None:
+    """Its work is not shared out again, even if it starts with a copy of its maker's context."""
+    _TAKEN.set(1)
+    torch.set_num_threads(1)

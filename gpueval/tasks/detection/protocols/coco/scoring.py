@@ -1,5 +1,6 @@
 """COCO's rules for boxes, masks and keypoints: from matches to the summary numbers."""
 
+import contextlib
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -17,7 +18,7 @@ from gpueval.ops.groups import group_offsets, narrowed
 from gpueval.ops.iou import crowd_iou
 from gpueval.ops.matching import MOST_THRESHOLDS, SIZES
 from gpueval.ops.oks import AREA_EPSILON, keypoint_bounds, keypoint_similarity
-from gpueval.ops.threads import in_threads, thread_count
+from gpueval.ops.threads import in_threads, thread_count, threads_taken
 from gpueval.structures.coco import KEYPOINTS, CocoDetections, CocoObjects
 from gpueval.structures.scores import Array, Scores
 from gpueval.tasks.detection.protocols.coco.matching import SIZE_RANGES, Matches, Overlaps, find_candidates, match
@@ -49,7 +50,9 @@ class CocoScorer:
         return self._match(detections, objects, self._constants(objects.device), backend)
 
     def score(self, detections: CocoDetections, objects: CocoObjects, backend: str) -> Scores:
-        blocks = self._in_blocks(detections, objects, backend)
+        is_shared = thread_count(detections.device, backend) > 1 and len(detections) > _CPU_ROWS // 16
+        with threads_taken() if is_shared else contextlib.nullcontext():
+            blocks = self._in_blocks(detections, objects, backend)
         precision, recall = (np.concatenate(column, 2) for column in zip(*blocks, strict=True))
         return summarize(self.settings, self.categories, precision, recall)
 
