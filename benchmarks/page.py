@@ -31,12 +31,12 @@ a profile by line, the least of three runs, rounded to 5.
 | Scoring | 150 | 55 | Partly shared |
 | The checks for mistakes | 20 | 10 | Not shared |
 
-The Rust evaluators build no Python object for a number, and nearly halve their time with a second core. So two aims
-are out of reach on two cores. For keypoints the aim is about 300 ms; half of the shared work and of the start, with
-what is not shared, is about 330 ms before any scoring. For boxes the aim is about 260 ms, and the same sum with half of
-the scoring is 300 ms. Masks have a like part that is not shared: pycocotools draws the polygons in about 120 ms, and
-parsing takes as long again. Closing the gap takes a compiled parser that writes columns, and gpueval has no compile
-step.
+The Rust evaluators build no Python object for a number. For keypoints, making and freeing those objects alone takes
+over four fifths of hotcoco's whole time on one core. The Rust evaluators also nearly halve their time with a second
+core, so two aims are out of reach there. For keypoints the aim is about 300 ms; half of the shared work and of the
+start, with what is not shared, is about 330 ms before any scoring. For boxes the aim is about 260 ms, and the same sum
+with half of the scoring is 300 ms. Closing those gaps takes a compiled parser that writes columns, and gpueval has no
+compile step. For masks, one thread draws the polygons in about 120 ms and parses the results in as long again.
 """
 
 
