@@ -182,3 +182,21 @@ def test_the_conformance_cases(cases):
         case = json.loads(path.read_text())
         metrics = gpueval.score(path.parent / case["results"], case["benchmark"], root=path.parent).metrics
         assert {name: metrics[name] for name in case["expected"]} == pytest.approx(case["expected"], abs=1e-12)
+
+
+@pytest.mark.parametrize("labelled", [True, False])
+def test_a_pose_that_is_only_just_near_enough_matches(labelled):
+    """All of its points lie where a lone hip, the most lenient joint, has an OKS a hair above or below 0.5."""
+    truth = {"info": {}, "images": [], "categories": [{"id": 1, "name": "person"}], "annotations": []}
+    results, reach = [], (2 * np.log(2) * 0.214**2 * 2500) ** 0.5
+    for image, turn in enumerate(np.linspace(0, 2 * np.pi, 16, endpoint=False), 1):
+        person = {"image_id": image, "category_id": 1, "bbox": [100, 100, 0, 0], "area": 2500, "iscrowd": 0}
+        hip = [0] * 33 + [100, 100, 2 * labelled] + [0] * 15
+        truth["images"].append({"id": image})
+        truth["annotations"].append(person | {"id": image, "keypoints": hip, "num_keypoints": 1})
+        distance = reach * (1 + 1e-6 * (-1) ** image) * (1 if labelled else 0.3)
+        point = [100 + distance * np.cos(turn), 100 + distance * np.sin(turn), 1]
+        results.append({"image_id": image, "category_id": 1, "keypoints": list(map(float, point)) * 17, "score": 0.5})
+    metrics = gpueval.score(results, "coco-keypoints", root=truth).metrics
+    data.assert_agrees(metrics, data.reference("coco-keypoints", truth, results))
+    assert metrics["AR50"] == (0.5 if labelled else 1)
