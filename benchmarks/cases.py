@@ -28,8 +28,8 @@ class Absent(Exception):
 
 
 def case_folder(area: str) -> Path:
-    """The unpacked archive of an area such as "voc"."""
-    archive = ARCHIVES / f"{area}.tar.xz"
+    """The unpacked archive of an area such as "voc" or "more/lvis"."""
+    archive, area = ARCHIVES / f"{area}.tar.xz", Path(area).name
     if not archive.is_file():
         raise Absent(f"{archive} is missing; GPUEVAL_CASES names the folder of the archives")
     unpacked = Path(tempfile.gettempdir()) / f"gpueval-{area}-{hashlib.sha256(archive.read_bytes()).hexdigest()[:12]}"

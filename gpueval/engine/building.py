@@ -64,7 +64,7 @@ def load_model(
     elif family == "torchvision":
         model = _torchvision(member, weights, _settings(config))
     elif family == "hf":
-        model = _with_weights(_huggingface(member, _settings(config)), weights)
+        model = _with_renamed_weights(_huggingface(member, _settings(config)), weights)
     elif family == "ultralytics" and not member.isidentifier():
         model = _ultralytics(member, weights, _settings(config))
     elif name.lower().endswith(SUFFIXES):
@@ -203,8 +203,25 @@ def _huggingface(name: str, settings: dict[str, object]) -> Any:
         model = loader.from_pretrained(name, **settings)
     except (OSError, ValueError, ImportError) as error:
         raise ModelError(f"Cannot load {name!r} as a Hugging Face detector or pose model: {error}") from error
-    setattr(model, PROCESSOR, load_processor(name, reads_text(config), **source))
+    with contextlib.suppress(ModelError):  # `evaluate` may be given one
+        setattr(model, PROCESSOR, load_processor(name, reads_text(config), **source))
     return model
+
+
+def _with_renamed_weights(model: Any, checkpoint: Checkpoint | None) -> Any:
+    """transformers 5 saves weights under the names that version 4 gave them, and renames them as it loads."""
+    try:
+        return _with_weights(model, checkpoint)
+    except ModelError:
+        assert checkpoint is not None
+        weights, settings = checkpoint.read(), {"output_loading_info": True, "ignore_mismatched_sizes": True}
+        inner = {key.partition(".")[2]: value for key, value in weights.items()}  # of a Lightning module
+        for own in (weights, inner):
+            renamed, faults = type(model).from_pretrained(None, config=model.config, state_dict=own, **settings)
+            if all(str(key).endswith("num_batches_tracked") for keys in faults.values() for key in keys):
+                model.load_state_dict(renamed.state_dict())
+                return model
+        raise
 
 
 def reads_text(config: object) -> bool:
@@ -214,10 +231,13 @@ def reads_text(config: object) -> bool:
     return type(config) in MODEL_FOR_ZERO_SHOT_OBJECT_DETECTION_MAPPING
 
 
-def load_processor(name: str, with_text: bool = False, **settings: object) -> object:
+def load_processor(name: PathLike, with_text: bool = False, **settings: object) -> Any:
     from transformers import AutoImageProcessor, AutoProcessor
 
+    name = os.path.expanduser(name)  # noqa: PTH111  (a name on the hub is no path)
     try:
         return (AutoProcessor if with_text else AutoImageProcessor).from_pretrained(name, **settings)
     except (OSError, ValueError) as error:
-        raise ModelError(f"Cannot load the image processor of {name!r}: {error} Pass processor=.") from error
+        raise ModelError(
+            f"Cannot load the image processor of {name!r}: {error} Check processor= (--processor)."
+        ) from error

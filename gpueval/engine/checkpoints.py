@@ -3,6 +3,7 @@
 import pickle
 import re
 import warnings
+import zipfile
 from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from gpueval.errors import GpuevalWarning, ModelError, listing
 
 Weights = dict[str, Tensor]
 
+_OPT_IN = "If you trust the file, pass allow_pickle=True (--allow-pickle) to load_model."
 _PLAIN_KEYS = ("state_dict", "model", "model_state_dict", "model_state", "net", "network", "module")
 _AVERAGED_KEYS = ("ema", "model_ema", "ema_model", "state_dict_ema", "ema_state_dict")
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.")  # of DDP and of torch.compile
@@ -70,9 +72,11 @@ class Checkpoint:
         given = {key: shared[_identity(own)] for key, own in wanted.items() if _identity(own) in shared} | given
         # Batch norm's step counter has no effect on outputs, and frozen or old layers lack it. EMA has one of its own.
         differing = [key for key in [*wanted, *given] if not key.endswith(("num_batches_tracked", "n_averaged"))]
+        # mmcv 1 saves the averaged weights as the model's, and keeps the others beside them under these names.
+        backups = {f"ema_{key.replace('.', '_')}" for key in wanted}
         faults = {
             "Missing": [key for key in differing if key not in given],
-            "Unexpected": [key for key in differing if key not in wanted],
+            "Unexpected": [key for key in differing if key not in wanted and key not in backups],
             "Wrong shape": [
                 f"{key} is {list(given[key].shape)} and not {list(value.shape)}"
                 for key, value in wanted.items()
@@ -102,8 +106,11 @@ class Checkpoint:
             unsafe = re.search(r"GLOBAL (\S+)", str(error)) if isinstance(error, pickle.UnpicklingError) else None
             if unsafe:
                 raise ModelError(
-                    f"{path} holds a {unsafe[1]} object, and loading that could run code. "
-                    "If you trust the file, pass allow_pickle=True (--allow-pickle) to load_model."
+                    f"{path} holds a {unsafe[1]} object, and loading that could run code. {_OPT_IN}"
+                ) from error
+            if isinstance(error, pickle.UnpicklingError) and zipfile.is_zipfile(path) and not self.allow_pickle:
+                raise ModelError(
+                    f"{path} uses more of pickle than torch's safe loader reads, as with pickle_protocol=4. {_OPT_IN}"
                 ) from error
             raise ModelError(
                 f"{path} is not a PyTorch checkpoint, or is cut short ({type(error).__name__})."

@@ -43,6 +43,14 @@ class Exported(ABC):
 
     def __call__(self, *arguments: Any, **named: Any) -> Any:
         inputs = (arguments, named)
+        if self.shape is not None and not self.takes_list:
+            leading = [named[name] for name in self.input_names[:1] if name in named and not arguments]
+            given = tree_leaves((leading, inputs))[0].shape[1:]
+            if any(side not in (None, own) for side, own in zip(self.shape[1:], given, strict=False)):
+                raise ModelError(
+                    f"The model was exported for inputs of shape {list(self.shape[1:])}, and would get {list(given)}. "
+                    "Leave out the option that sets the size, or export the model for that size."
+                )
         if (size := self.batch) is None:
             return self.run(*arguments, **named)
         count = len(arguments[0] if self.takes_list else tree_leaves(inputs)[0])
@@ -230,7 +238,8 @@ def load_exported(path: Path) -> Exported:
     except ModelError:
         raise
     except Exception as error:  # each runtime has errors of its own
+        reason = str(error).strip().partition("\n")[0]
         raise ModelError(
-            f"{path} is no exported model, or is cut short ({str(error).strip().partition(chr(10))[0]:.200}). Weights "
-            "need the model's name, with the file as its checkpoint. For Ultralytics' file write ultralytics:FILE."
+            f"{path} is no exported model. For Ultralytics' file write ultralytics:FILE. Other weights need the "
+            f"model's name, with the file as its checkpoint. If it is an export: {reason:.100}"
         ) from error

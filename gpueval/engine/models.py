@@ -2,10 +2,11 @@
 
 import contextlib
 import inspect
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from itertools import chain
 from types import FunctionType, MethodType, ModuleType
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -43,6 +44,14 @@ def module_of(model: object) -> nn.Module | None:
     """The module behind a module, its compiled form or one of its bound methods."""
     owner = getattr(model, "__self__", model)
     return getattr(owner, "_orig_mod", owner) if isinstance(owner, nn.Module) else None
+
+
+def parameters_of(model: Any) -> Mapping[str, inspect.Parameter]:
+    module = module_of(model)
+    try:
+        return inspect.signature(module.forward if isinstance(model, nn.Module) and module else model).parameters
+    except (TypeError, ValueError, AttributeError):
+        return {}
 
 
 def modules_in(value: object, depth: int = 2) -> Iterator[nn.Module]:

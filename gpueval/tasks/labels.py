@@ -18,8 +18,21 @@ _PLACEHOLDERS = {"", "na", "background", "unlabeled"}
 
 
 def _spelling(name: str) -> str:
-    plain = re.sub(r"[\s_/-]", "", name.casefold())
+    plain = re.sub(r"[\s_/()-]", "", name.casefold())
     return _SYNONYMS.get(plain, plain)
+
+
+def _by_synonyms(names: Sequence[str], categories: Sequence[str], targets: list[int]) -> list[int]:
+    """Ultralytics lists synonyms between slashes, as in "fish/fish food" for LVIS's "fish_(food)"."""
+    taken = set(targets)
+    free = {_spelling(category): index for index, category in enumerate(categories) if index not in taken}
+    for label, name in enumerate(names):
+        if targets[label] < 0 and "/" in name:
+            synonyms = list(map(_spelling, name.split("/")))
+            # Where the lists are in step, the place decides between classes that start alike.
+            in_step = len(names) == len(categories) and (own := _spelling(categories[label])).startswith(synonyms[0])
+            targets[label] = next((free.pop(one) for one in ([own] if in_step else []) + synonyms if one in free), -1)
+    return targets
 
 
 def names_by_label(classes: Classes) -> dict[int, str]:
@@ -44,7 +57,8 @@ class LabelMap:
         self.names = dict(enumerate(categories, 1)) if classes is None else names_by_label(classes)
         exact = {category.casefold(): index for index, category in enumerate(categories)}
         loose = {_spelling(category): index for index, category in enumerate(categories)}
-        self.targets = [exact.get(name.casefold(), loose.get(_spelling(name), -1)) for name in self.names.values()]
+        targets = [exact.get(name.casefold(), loose.get(_spelling(name), -1)) for name in self.names.values()]
+        self.targets = _by_synonyms(list(self.names.values()), categories, targets)
         if max(self.targets) < 0:
             raise OptionError(
                 f"None of the model's classes ({listing(self.names.values(), 5)}) is among {listing(categories)}. "

@@ -101,6 +101,19 @@ def test_a_checkpoints_code_runs_only_when_allowed(saved, tmp_path):
     torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
 
 
+def test_a_later_pickle_protocol_names_the_opt_in(tmp_path):
+    torch.save(weights := tied().state_dict(), path := tmp_path / "last.pt", pickle_protocol=4)
+    with pytest.raises(gpueval.GpuevalError, match=r"pickle_protocol=4.*allow_pickle=True"):
+        gpueval.load_model(f"{__name__}:tied", path)
+    torch.testing.assert_close(gpueval.load_model(f"{__name__}:tied", path, allow_pickle=True).state_dict(), weights)
+
+
+def test_the_copies_beside_mmcvs_averaged_weights_are_passed_over(saved):
+    weights = tied().state_dict()
+    path = saved({"state_dict": weights | {f"ema_{key.replace('.', '_')}": own + 1 for key, own in weights.items()}})
+    torch.testing.assert_close(gpueval.load_model(f"{__name__}:tied", path).state_dict(), weights)
+
+
 def test_keys_that_do_not_fit_are_listed(saved):
     weights = TinySSD().state_dict() | {"extra": torch.zeros(1), "loc.0.bias": torch.zeros(3)}
     del weights["conf.1.bias"]

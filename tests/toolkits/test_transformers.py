@@ -137,6 +137,55 @@ def test_grounding_dino(transformers, photographs, tmp_path, captions):
         assert_same(photographs.detections(name, batch_size=batch_size), as_records(theirs))
 
 
+@pytest.fixture
+def detr(transformers):
+    torch.manual_seed(0)
+    backbone = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8], depths=[1], out_features=["stage1"])
+    sizes = {"d_model": 16, "encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 16, "decoder_ffn_dim": 16}
+    config = transformers.DetrConfig(
+        backbone_config=backbone, id2label=dict(enumerate(NAMES)), init_std=0.3, num_queries=12, **sizes
+    )
+    processor = transformers.DetrImageProcessor(size={"shortest_edge": 64, "longest_edge": 96})
+    return transformers.DetrForObjectDetection(config).eval(), processor
+
+
+def test_a_wrapper_that_needs_the_mask_gets_it(detr, photographs):
+    model, processor = detr
+
+    def wrapper(pixel_values, pixel_mask):
+        return model(pixel_values=pixel_values, pixel_mask=pixel_mask)
+
+    options = {"processor": processor, "classes": NAMES}
+    assert_same(photographs.detections(wrapper, **options), photographs.detections(model, **options))
+
+
+def test_a_processor_may_lie_apart_and_a_guessed_one_is_named(detr, photographs, tmp_path):
+    model, processor = detr
+    assert "default DetrImageProcessor" in " ".join(photographs.evaluate(model, limit=1).warnings)
+    assert "default" not in " ".join(photographs.evaluate(model, limit=1, processor=processor).warnings)
+    model.save_pretrained(tmp_path / "model"), processor.save_pretrained(tmp_path / "processor")
+    ours = photographs.detections(f"hf:{tmp_path / 'model'}", processor=str(tmp_path / "processor"))
+    assert_same(ours, photographs.detections(model, processor=processor))
+    with pytest.raises(gpueval.GpuevalError, match="processor="):
+        photographs.evaluate(f"hf:{tmp_path / 'model'}")
+
+
+@pytest.mark.parametrize("prefix", ["", "model."])
+def test_weights_under_the_names_that_are_saved(detr, tmp_path, prefix):
+    from safetensors.torch import load_file
+
+    model, processor = detr
+    name = published(model, processor, tmp_path / "before")
+    shaken(model, 0.1).save_pretrained(tmp_path / "after")
+    saved = load_file(tmp_path / "after/model.safetensors")
+    assert saved.keys() != model.state_dict().keys()
+    torch.save({"state_dict": {prefix + key: value for key, value in saved.items()}}, path := tmp_path / "last.ckpt")
+    torch.testing.assert_close(gpueval.load_model(name, path).state_dict(), model.state_dict(), rtol=0, atol=0)
+    torch.save(dict(list(saved.items())[1:]), path)
+    with pytest.raises(gpueval.GpuevalError, match="does not fit"):
+        gpueval.load_model(name, path)
+
+
 def test_a_detector_has_no_masks(transformers, photographs):
     config = transformers.YolosConfig(image_size=[64, 64], id2label=dict(enumerate(NAMES)), **TINY)
     processor = transformers.YolosImageProcessor(size={"shortest_edge": 64, "longest_edge": 96})

@@ -2,14 +2,20 @@
 
 import copy
 import json
+import shutil
 import subprocess
 import sys
+from dataclasses import replace
+from pathlib import Path
 
+import cv2
 import pytest
 import torch
+import yaml
 
 import gpueval
 from gpueval.cli.commands import main
+from gpueval.tasks.labels import LabelMap
 from tests.photographs import NAMES, assert_same
 
 pytestmark = pytest.mark.toolkit
@@ -52,7 +58,7 @@ def trained(ultralytics, photographs, tmp_path_factory):
     return file
 
 
-def validated(model, photographs, tmp_path, **settings):
+def validated(model, photographs, tmp_path, channels=3, **settings):
     """The results that `val` writes."""
     (tmp_path / "images").symlink_to(photographs.folder / "images")
     (tmp_path / "labels").mkdir()
@@ -65,7 +71,7 @@ def validated(model, photographs, tmp_path, **settings):
         (tmp_path / "labels" / f"{path.stem}.txt").write_text(f"0 {shapes[model.task]}\n")
     (tmp_path / "list.txt").write_text("".join(f"./images/{path.name}\n" for path in photographs.paths))
     data = {"path": str(tmp_path), "train": "list.txt", "val": "list.txt", "names": NAMES, "kpt_shape": [17, 3]}
-    (tmp_path / "data.yaml").write_text(json.dumps(data))
+    (tmp_path / "data.yaml").write_text(json.dumps(data | {"channels": channels}))
     own = {"batch": 1, "save_json": True, "plots": False, "verbose": False, "project": tmp_path, "device": "cpu"}
     model.val(data=tmp_path / "data.yaml", **own, **settings)
     return json.loads((tmp_path / "val" / "predictions.json").read_text())
@@ -99,6 +105,30 @@ def test_one_run_gives_both_results(ultralytics, trained, photographs, tmp_path,
     for benchmark in ("coco", other):
         (path,) = (tmp_path / benchmark).glob("*_results.json")
         assert json.loads(path.read_text()) == photographs.detections(model, benchmark, max_per_image=30)
+
+
+def test_weights_in_half_precision_run_as_in_val(ultralytics, trained, photographs, tmp_path):
+    theirs = validated(ultralytics.YOLO(trained("yolo11n")).half(), photographs, tmp_path)
+    assert_same(photographs.detections(ultralytics.YOLO(trained("yolo11n")).half()), theirs)
+
+
+def test_a_model_of_one_channel(ultralytics, trained, photographs, tmp_path):
+    grey = replace(photographs, folder=shutil.copytree(photographs.folder, tmp_path / "grey"))
+    for path in (grey.folder / "images").iterdir():
+        cv2.imwrite(str(path), cv2.imread(str(path), cv2.IMREAD_GRAYSCALE))
+    saved = torch.load(trained("yolo11n"), weights_only=False)
+    first, saved["model"].yaml["channels"] = saved["model"].model[0].conv, 1
+    first.weight.data, first.in_channels = first.weight.data.sum(1, keepdim=True), 1
+    torch.save(saved, path := tmp_path / "grey.pt")
+    theirs = validated(ultralytics.YOLO(path), grey, tmp_path, channels=1)
+    assert_same(grey.detections(ultralytics.YOLO(path)), theirs)
+
+
+def test_its_names_for_lvis_find_their_classes(ultralytics, cases):
+    names = yaml.safe_load(Path(ultralytics.__file__).with_name("cfg").joinpath("datasets/lvis.yaml").read_text())
+    categories = json.loads((cases("more/lvis") / "lvis-val100/lvis_v0.5_val.json").read_text())["categories"]
+    found = [own for own in LabelMap(names["names"], [own["name"] for own in categories]).targets if own >= 0]
+    assert len(set(found)) == len(found) > 1100  # of v1's 1,203, which v0.5 mostly has too
 
 
 def test_the_seeded_weights_show_a_wrong_input(ultralytics, trained, photographs, tmp_path, monkeypatch):

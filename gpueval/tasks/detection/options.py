@@ -25,7 +25,7 @@ class Hooks(Options):
 class Detection(Hooks):
     code = "gpueval.tasks.detection.task:DetectionTask"
 
-    processor: Any = of_run(None, anything(None), "a Hugging Face image processor")
+    processor: Any = of_run(None, anything(), "a Hugging Face image processor, or its name or folder")
     image_size: int | None = of_run(None, count(32), "the side of an SSD's or a YOLO's input")
     score_threshold: float | None = of_run(None, _SCORE, "keep the detections that score more")
     nms_threshold: float | None = of_run(None, FRACTION, "drop a box whose IoU with a better one is above this")

@@ -60,7 +60,7 @@ class DetectionRun:
             yield from self._run(detector, share, named)
 
         found = named(share_work(session, [1] * len(self.paths), empty, work))
-        return found.adding(adapter=detector.name, **detector.details())
+        return found.adding(*detector.warnings, adapter=detector.name, **detector.details())
 
     def boxes(self, model: object, classes: Classes | None, categories: Sequence[str]) -> Noted[Detections]:
         """Continuous pixel boxes, labelled by their place in `categories`."""

@@ -16,16 +16,17 @@ from gpueval.datasets.split import Split
 from gpueval.engine.finite import FiniteCheck
 from gpueval.engine.session import Session
 from gpueval.engine.work import Piece, share_work
-from gpueval.errors import DataError, listing
+from gpueval.errors import DataError, ModelError, listing
 from gpueval.structures.coco import BOXES, CocoResults, CocoTruth, scored_poses, to_corners
 from gpueval.structures.joints import COCO_SIGMAS, ORDERS, Skeleton
 from gpueval.structures.scores import Noted
 from gpueval.structures.tables import Detections
+from gpueval.tasks.detection.adapters.base import OWN_STEPS
 from gpueval.tasks.detection.protocols.coco.protocol import CocoProtocol
 from gpueval.tasks.detection.task import DetectionTask
 from gpueval.tasks.labels import Classes
 from gpueval.tasks.pose.adapters import find_adapter, refuse_top_down
-from gpueval.tasks.pose.options import Keypoints
+from gpueval.tasks.pose.options import NEEDS_BOXES, Keypoints
 from gpueval.tasks.pose.people import GROUND_TRUTH, Posed, TopDownRun, detect_people, require_detector_for, suppress
 
 
@@ -40,7 +41,12 @@ class KeypointTask(DetectionTask):
         if self.options.is_top_down:
             return self._top_down(cast(CocoSplit, split), model, classes, session)
         refuse_top_down(model, self.options)
-        return super().run(split, model, classes, session)
+        try:
+            return super().run(split, model, classes, session)
+        except ModelError as error:
+            if OWN_STEPS not in str(error):
+                raise
+            raise ModelError(f"{NEEDS_BOXES} If this model finds the people itself: {error}") from error
 
     def _top_down(self, split: CocoSplit, model: Any, classes: Classes | None, session: Session) -> Noted[CocoResults]:
         own, truth, sigmas = self.options, split.truth, tuple(cast(CocoProtocol, self.protocol).settings.sigmas)

@@ -17,6 +17,7 @@ from gpueval.demo.drawings import SHAPES, write_data_set
 from gpueval.demo.network import CHECKPOINT
 from gpueval.tasks.detection.adapters import find_adapter
 from gpueval.tasks.detection.options import Detection
+from gpueval.tasks.labels import LabelMap
 from tests.proofs import work_done
 from tests.tasks.detection.voc import data
 
@@ -266,3 +267,10 @@ def test_cocos_names_find_vocs_classes(tmp_path):
     found = data.as_dicts([(0, label, 0.5, box) for label in range(6)], 1)
     metrics = gpueval.score(found, "voc07", root=root, classes=[None, *theirs]).metrics
     assert [metrics[f"AP/{name}"] for name in ours] == [1] * 6
+
+
+def test_synonyms_between_slashes_find_their_own_class():
+    names = ["bow/bow weapon", "fish", "fish/fish food", "speaker/speaker stereo equipment", "aerosol can/spray can"]
+    categories = ["bow_(weapon)", "fish", "fish_(food)", "speaker_(stero_equipment)", "aerosol_can"]
+    assert LabelMap(names, categories).targets == [0, 1, 2, 3, 4]
+    assert LabelMap(names, ["aerosol_can", "fish", "bow_(weapon)"]).targets == [2, 1, -1, -1, 0]

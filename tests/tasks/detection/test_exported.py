@@ -88,6 +88,24 @@ def test_a_program_for_a_list_of_one_size(photographs):
         photographs.evaluate(program)
 
 
+def test_a_size_that_an_export_cannot_take_is_named(photographs):
+    program = torch.export.export(TinyYolo().eval(), (torch.zeros(1, 3, SIDE, SIDE),))
+    with pytest.raises(gpueval.GpuevalError, match=r"exported for inputs of shape \[3, 96, 96\].*\[3, 64, 64\]"):
+        photographs.evaluate(program, image_size=64)
+    traced = torch.jit.trace(torch.nn.Linear(SIDE, 4), torch.zeros(1, 3, SIDE, SIDE))
+    with pytest.raises(gpueval.GpuevalError, match=r"On a stack \[1, 3, 640, 640\] it fails.*image_size="):
+        photographs.evaluate(traced)
+
+
+def test_a_pose_network_gives_its_crop_size_and_asks_for_boxes(photographs):
+    network, boxes = torch.nn.Conv2d(3, 17, 4, 4).eval(), {"person_boxes": "ground-truth"}
+    program = torch.export.export(network, (torch.zeros(2, 3, 64, 48),))
+    eager = photographs.detections(network, "coco-keypoints", crop_size=(48, 64), **boxes)
+    assert_same(photographs.detections(program, "coco-keypoints", **boxes), eager, "keypoints", least=6)
+    with pytest.raises(gpueval.GpuevalError, match="person_boxes="):
+        photographs.evaluate(network, "coco-keypoints")
+
+
 def test_a_frozen_part_inside_a_module(photographs):
     model = TinyYolo().eval()
     outer = torch.nn.Sequential(torch.jit.freeze(torch.jit.trace(model, torch.zeros(1, 3, SIDE, SIDE))))

@@ -31,6 +31,8 @@ def find_adapter(model: object, options: Detection, backend: str, wanted: Wanted
             f"The model must be a module or a function, not a {type(model).__name__}. "
             "load_model(name, checkpoint) builds one from weights."
         )
+    if type(model).__module__.startswith("transformers.pipelines"):
+        raise ModelError("A pipeline drops weak detections. Pass its model, with processor=pipeline.image_processor.")
     kind, wanted = next(adapter for adapter in ADAPTERS if adapter.recognises(model, options)), wanted or Wanted()
     if kind is FunctionDetector and isinstance(model, Exported) and options.preprocess is None:
         adapter = by_output(model, options, backend, wanted, None)

@@ -84,6 +84,7 @@ class Detector:
         self.custom_preprocess = as_users(hooks.preprocess if callable(hooks.preprocess) else None)
         self.custom_decode = as_users(hooks.decode)
         self.dtype = input_dtype(model)
+        self.warnings: list[str] = []
         self.classes: Classes | None = getattr(module_of(model), CLASS_NAMES, None)
         # Runs in the loader's workers, so it must not hold the model.
         self.prepare: Callable[[Image], Sample] = keep_pixels

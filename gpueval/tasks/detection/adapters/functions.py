@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gpueval.default_device import unshielded
 from gpueval.engine.exported import Exported, Onnx
-from gpueval.engine.models import input_dtype
+from gpueval.engine.models import comes_from, input_dtype
 from gpueval.errors import ModelError
 from gpueval.tasks.detection.adapters.base import OWN_STEPS, Detector, Wanted, describe, own_size
 from gpueval.tasks.detection.adapters.ssd import SsdDetector, has_ssd_parts, is_ssd_output, raw_outputs
@@ -85,11 +85,18 @@ def by_output(model: Any, options: Detection, backend: str, wanted: Wanted, comp
         outputs.append((blank, output))
     if outputs:
         raise ModelError(_unknown_output(*outputs[-1], complaint)) from complaint
+    tried = f"On a stack {list(blank.shape)} it fails with {str(failures[-1]).strip().rpartition(chr(10))[2]:.200}"
+    advice = "For a stack of another size pass image_size=, and for other inputs preprocess= and decode=."
+    if isinstance(model, Exported | torch.jit.ScriptModule):
+        raise ModelError(
+            f"{tried}. A trace records no shapes, and needs a free batch size, or one of 1. {advice}"
+        ) from None
+    if comes_from(model, "mmengine"):
+        raise ModelError(
+            f"OpenMMLab's models run on kitti, and with boxes on pose benchmarks. {OWN_STEPS}"
+        ) from complaint
     complaint = complaint or failures[-1]
-    complaint.__notes__ = [
-        "gpueval tried a list of RGB float CHW tensors in 0..1, and then a stack. For a stack of another size pass "
-        "image_size=, and for a model that takes something else preprocess= and decode=."
-    ]
+    complaint.__notes__ = [f"gpueval tried a list of RGB float CHW tensors in 0..1. {tried}. {advice}"]
     raise complaint
 
 

@@ -1,6 +1,7 @@
 """Hugging Face's detectors and instance segmenters."""
 
 import copy
+import os
 from collections.abc import Mapping, Sequence
 from functools import partial
 from types import SimpleNamespace
@@ -12,9 +13,10 @@ from torch import Tensor
 
 from gpueval.datasets.images import Image
 from gpueval.engine.building import PROCESSOR, load_processor, reads_text
-from gpueval.engine.models import CLASS_NAMES, is_a, module_of
+from gpueval.engine.models import CLASS_NAMES, is_a, module_of, parameters_of
 from gpueval.errors import ModelError
 from gpueval.ops.arguments import constants
+from gpueval.structures.scores import Noted
 from gpueval.tasks.detection.adapters.base import Detector, Sample, Size, Wanted, by_shape, refuse_nan
 from gpueval.tasks.detection.options import Detection
 from gpueval.tasks.labels import Classes
@@ -32,16 +34,20 @@ def own_classes(model: Any) -> Classes | None:
     return getattr(getattr(module, "config", None), "id2label", None) or getattr(module, CLASS_NAMES, None)
 
 
-def _own_processor(module: Any) -> object:
+def _own_processor(module: Any) -> Noted[object]:
     if hasattr(module, PROCESSOR):
-        return getattr(module, PROCESSOR)
+        return Noted(getattr(module, PROCESSOR))
     if module.name_or_path:
-        return load_processor(module.name_or_path, reads_text(module.config))
-    # Built from a bare config, so the defaults of its family apply.
+        return Noted(load_processor(module.name_or_path, reads_text(module.config)))
     from transformers import IMAGE_PROCESSOR_MAPPING
 
     family = IMAGE_PROCESSOR_MAPPING[type(module.config)]
-    return next(filter(None, family.values() if isinstance(family, dict) else family))()
+    usual = next(filter(None, family.values() if isinstance(family, dict) else family))()
+    note = (
+        f"The model was built from a config, so its images were prepared by a default {type(usual).__name__}. "
+        "Pass the one that it was trained with as processor=."
+    )
+    return Noted(usual, [note])
 
 
 def _process(processor: Any, settings: dict[str, bool], image: Image) -> Sample:
@@ -98,7 +104,14 @@ class HuggingFaceDetector(Detector):
         super().__init__(model, hooks, backend, wanted)
         preprocess, decode, processor = self.custom_preprocess, self.custom_decode, hooks.processor
         self.classes = own_classes(model)
-        self.processor: Any = processor or (None if preprocess and decode else _own_processor(module_of(model)))
+        if isinstance(processor, str | os.PathLike):
+            processor = load_processor(processor, reads_text(getattr(module_of(model), "config", None)))
+        elif processor is None and not (preprocess and decode):
+            own = _own_processor(module_of(model))
+            processor, self.warnings = own.value, own.warnings
+        self.processor: Any = processor
+        mask = parameters_of(model).get("pixel_mask")
+        self.needs_mask = "pixel_mask" in getattr(model, "input_names", ()) or bool(mask and mask.default is mask.empty)
         self.image_processor: Any = getattr(self.processor, "image_processor", self.processor)
         self.table = None if preprocess else _normalisation(self.image_processor)
         if preprocess is None:
@@ -125,7 +138,7 @@ class HuggingFaceDetector(Detector):
         return [(indices, self.run(stack)) for indices, stack in inputs]
 
     def run(self, stack: dict[str, Any]) -> Any:
-        if "pixel_mask" in getattr(self.model, "input_names", ()):  # an export has no default for it
+        if self.needs_mask:  # an export or a wrapper has no default for it
             stack.setdefault("pixel_mask", torch.ones_like(stack["pixel_values"][:, 0], dtype=torch.int64))
         return _kept(self.model(**stack))
 

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -25,10 +26,13 @@ _OUTPUTS = {"detect": {"boxes"}, "segment": {"boxes", "masks"}, "pose": {"boxes"
 _THEIR_NAMES = {"score_threshold": "conf", "nms_threshold": "iou", "max_per_image": "max_det"}
 
 
-def _letterbox(pad: Callable[..., Any], size: Size, stride: int | None, stretch: bool, image: Image) -> Sample:
+def _letterbox(
+    pad: Callable[..., Any], size: Size, stride: int | None, stretch: bool, grey: bool, image: Image
+) -> Sample:
     """As its validation loads an image that is alone in its batch: with a `stride`, in the least rectangle for it."""
     import cv2
 
+    image = np.asarray(cv2.cvtColor(image, cv2.COLOR_RGB2GRAY), np.uint8) if grey else image
     own, side = (image.shape[0], image.shape[1]), max(size)
     scaled = size if stretch else tuple(min(math.ceil(length * (side / max(own))), side) for length in own)
     if stride is not None:
@@ -41,7 +45,7 @@ def _letterbox(pad: Callable[..., Any], size: Size, stride: int | None, stretch:
     scale = min(1, size[0] / scaled[0], size[1] / scaled[1])
     margins = [(whole - round(length * scale)) // 2 for whole, length in zip(size, scaled, strict=True)]
     ratio_pad = (scaled[0] / own[0] * scale, scaled[1] / own[1] * scale), (margins[1], margins[0])
-    return (torch.from_numpy(padder(image=resized)), ratio_pad), own
+    return (torch.from_numpy(padder(image=np.atleast_3d(resized))), ratio_pad), own
 
 
 class UltralyticsDetector(Detector):
@@ -63,7 +67,7 @@ class UltralyticsDetector(Detector):
         network, task = (module.model, module.task) if is_wrapper else (module, guess_model_task(module))
         if lacking := self.wanted.outputs - _OUTPUTS.get(task, set()):
             raise ModelError(f"This Ultralytics model is for the task {task!r}, and gives no {listing(lacking)}.")
-        settings = {"fp16": self.dtype == torch.float16, "verbose": False}
+        settings = {"fp16": False, "verbose": False}  # as in `val`, also for weights that training saved in half
         if "end2end" in inspect.signature(AutoBackend).parameters:
             settings["end2end"] = False  # validation takes the head with NMS, where a model has both
         self.model = AutoBackend(copy.deepcopy(network), device=self.wanted.device, **settings).eval()
@@ -79,7 +83,10 @@ class UltralyticsDetector(Detector):
         self.settings["image_size"] = max(height, width)
         is_detr = "RTDETR" in type(module).__name__
         self.refuse_settings(["nms_threshold"] * (is_detr or bool(getattr(self.model, "end2end", False))))
-        self.prepare = partial(_letterbox, LetterBox, (height, width), None if is_fixed or is_detr else stride, is_detr)
+        if (channels := getattr(self.model, "channels", 3)) not in (1, 3):
+            raise ModelError(f"This model takes {channels} channels, and gpueval reads images as RGB or grey.")
+        fit = (height, width), None if is_fixed or is_detr else stride, is_detr
+        self.prepare = partial(_letterbox, LetterBox, *fit, channels == 1)
         self.validator = self._validator(task, is_detr)
         self.steps: Any = type(self.validator)
         if task == "segment" and "masks" not in self.wanted.outputs:
@@ -107,7 +114,7 @@ class UltralyticsDetector(Detector):
     def preprocess(self, samples: list[Any]) -> object:
         groups = by_shape([pixels for pixels, _ in samples])
         stacks = (torch.stack([samples[index][0] for index in own]).permute(0, 3, 1, 2).contiguous() for own in groups)
-        images = [(own / own.new_full((), 255, dtype=torch.float32)).to(self.dtype) for own in stacks]
+        images = [(own / own.new_full((), 255, dtype=torch.float32)) for own in stacks]
         return groups, images, [ratio_pad for _, ratio_pad in samples]
 
     def forward(self, inputs: Any) -> object:

@@ -1,19 +1,18 @@
 """Which of a frame's data a model uses, and how it is called."""
 
-import inspect
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import pad
 
 from gpueval.datasets.kitti.sensors import VOXEL_FIELDS
 from gpueval.default_device import as_users
 from gpueval.engine.exported import Exported
-from gpueval.engine.models import CLASS_NAMES, comes_from, input_dtype, module_of, modules_in
+from gpueval.engine.models import CLASS_NAMES, comes_from, input_dtype, module_of, modules_in, parameters_of
 from gpueval.errors import OptionError, listing
 from gpueval.structures.cameras import PROJECTIONS
 from gpueval.tasks.detection.adapters.base import as_float_images
@@ -104,14 +103,6 @@ class Detector3d:
 def is_2d(model: Any) -> bool:
     takes_images = isinstance(model, Exported) and model.shape is not None and model.shape[-3:-2] == (3,)
     return takes_images or is_huggingface(model) or has_ssd_parts(model) or comes_from(model, "ultralytics")
-
-
-def parameters_of(model: Any) -> Mapping[str, inspect.Parameter]:
-    module = module_of(model)
-    try:
-        return inspect.signature(module.forward if isinstance(model, nn.Module) and module else model).parameters
-    except (TypeError, ValueError, AttributeError):
-        return {}
 
 
 def _field_of(name: str) -> str:

@@ -9,12 +9,12 @@ from types import SimpleNamespace
 from typing import Any
 
 from gpueval.datasets.kitti.sensors import VOXEL_FIELDS
-from gpueval.engine.models import comes_from, module_of
+from gpueval.engine.models import comes_from, module_of, parameters_of
 from gpueval.errors import ModelError, OptionError
 from gpueval.files import size_of
 from gpueval.structures.cameras import PROJECTIONS
 from gpueval.tasks.detection3d.adapters import pipelines
-from gpueval.tasks.detection3d.adapters.inputs import Detector3d, numbered_rows, parameters_of
+from gpueval.tasks.detection3d.adapters.inputs import Detector3d, numbered_rows
 from gpueval.tasks.detection3d.adapters.pipelines import ToolkitPipeline
 from gpueval.tasks.detection3d.options import Detection3d
 from gpueval.tasks.labels import Classes

@@ -9,6 +9,7 @@ from torch.nn.functional import grid_sample
 
 from gpueval.datasets.images import Image
 from gpueval.default_device import as_users
+from gpueval.engine.exported import Exported
 from gpueval.engine.models import input_dtype
 from gpueval.errors import ModelError, OptionError
 from gpueval.ops.arguments import constants
@@ -34,7 +35,9 @@ class TopDown(PoseAdapter):
     def __init__(self, model: Any, skeleton: Skeleton, options: PoseModel, backend: str) -> None:
         super().__init__(model, skeleton, options, backend)
         self.cut, self.fits_simcc = _whole_frame, options.heatmap_decoding in (None, "argmax")
-        self.settle(**TOP_DOWN_DEFAULTS)
+        sides = model.shape[:1:-1] if isinstance(model, Exported) and model.shape and not options.preprocess else ()
+        is_fixed = len(sides) == 2 and None not in sides
+        self.settle(**TOP_DOWN_DEFAULTS | ({"crop_size": sides} if is_fixed else {}))
         self.size, self.decoding = self.settings["crop_size"], self.settings["heatmap_decoding"]
         self.mirrored = self.mirrored_joints() if self.options.flip_test else []
 

@@ -1,5 +1,6 @@
 """Hugging Face's ViTPose, whose processor crops and decodes."""
 
+import os
 import re
 from collections.abc import Sequence
 from functools import partial
@@ -42,7 +43,10 @@ class VitPose(PoseAdapter):
     def __init__(self, model: Any, skeleton: Skeleton, options: PoseModel, backend: str) -> None:
         super().__init__(model, skeleton, options, backend)
         module: Any = module_of(model)
-        self.processor = options.processor or _own_processor(module)
+        given = options.processor
+        self.processor = (
+            load_processor(given) if isinstance(given, str | os.PathLike) else given or _own_processor(module)
+        )
         self.require_crop_size(size := (self.processor.size["width"], self.processor.size["height"]))
         self.settle(crop_size=size)
         self.mirrored = self.mirrored_joints() if self.options.flip_test else []
