@@ -20,6 +20,7 @@ Box = tuple[float, float, float, float]
 
 _FLOAT_BYTES = 9  # in MessagePack
 _LONGEST_TABLE = 1 << 22
+_CACHED_IDS = 1 << 15
 
 
 class Record(msgspec.Struct, gc=False):
@@ -62,15 +63,18 @@ class Numbering(dict[Any, int]):
     def of_numbers(self, ids: Tensor) -> Tensor:
         if self and self.fits_floats():
             known, given = np.fromiter(self, np.float64, len(self)), ids.cpu().numpy()
+            parts = [slice(first, first + _CACHED_IDS) for first in range(0, len(given), _CACHED_IDS)]
             if known.min() >= 0 and known.max() < _LONGEST_TABLE:
                 table = np.zeros(int(known.max()) + 1, np.int64)
                 table[known.astype(np.int64)] = np.arange(len(known))
+                positions = np.empty(len(given), np.int64)
                 with np.errstate(invalid="ignore"):
-                    positions = table.take(given.astype(np.int64), mode="clip")
+                    for part in parts:
+                        table.take(given[part].astype(np.int64), mode="clip", out=positions[part])
             else:
                 order = known.argsort()
                 positions = order.take(np.searchsorted(known, given, sorter=order), mode="clip")
-            if np.array_equal(known.take(positions), given):
+            if all(np.array_equal(known.take(positions[part]), given[part]) for part in parts):
                 return torch.from_numpy(positions).to(ids.device)
         distinct, slots = ids.unique(return_inverse=True)
         return torch.tensor([self[name] for name in distinct.tolist()], dtype=torch.int64, device=ids.device)[slots]

@@ -5,7 +5,6 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +24,7 @@ from gpueval.tasks.detection.protocols.coco.matching import SIZE_RANGES, Matches
 from gpueval.tasks.detection.protocols.coco.summary import RECALL_LEVELS, CocoSettings, summarize
 
 _CPU_ROWS = 1 << 17
+_MOST_ROUNDS = 16  # of blocks for each thread; picking a block's rows takes a pass over all
 HIGHEST_THRESHOLD = 1 - 1e-10  # so that rounding cannot fail a perfect overlap
 
 
@@ -74,24 +74,25 @@ class CocoScorer:
         if detections.device.type != "cpu" or is_small or len(self.categories) == 1:
             return [self._measure(detections, objects, backend)]
         counts = detections.label.bincount(minlength=len(self.categories))
-        size = len(detections) // (threads * math.ceil(len(detections) / (threads * _CPU_ROWS))) + 1
+        rounds = min(math.ceil(len(detections) / (threads * _CPU_ROWS)), _MOST_ROUNDS)
+        size = len(detections) // (threads * rounds) + 1
         middles = (counts.cumsum(0) - counts // 2 - 1).clamp_(min=0)
         block_of = (middles // size).unique_consecutive(return_inverse=True)[1]
         firsts = group_offsets(block_of, blocks := int(block_of[-1]) + 1).tolist()
 
-        def rows_by_block(label: Tensor) -> Sequence[Tensor]:
-            keys = narrowed(block_of, blocks).index_select(0, label)
-            return torch.split(keys.argsort(stable=True), keys.bincount(minlength=blocks).tolist())
+        keys, target_keys = (
+            narrowed(block_of, blocks).index_select(0, own.label).numpy() for own in (detections, objects)
+        )
 
-        def measured(block: tuple[tuple[int, int], Tensor, Tensor]) -> list[Array]:
-            (low, high), rows, targets = block
-            found, truth = detections.take(rows), objects.take(targets)
+        def measured(block: int) -> list[Array]:
+            low, high = firsts[block : block + 2]
+            found = detections.take(torch.from_numpy(np.flatnonzero(keys == block)))
+            truth = objects.take(torch.from_numpy(np.flatnonzero(target_keys == block)))
             found.label.sub_(low)
             truth.label.sub_(low)
             return replace(self, categories=self.categories[low:high])._measure(found, truth, backend)
 
-        parts = zip(pairwise(firsts), rows_by_block(detections.label), rows_by_block(objects.label), strict=True)
-        return in_threads(measured, parts, threads)
+        return in_threads(measured, range(blocks), threads)
 
     def _constants(self, device: torch.device) -> _Constants:
         own = self.settings
