@@ -91,7 +91,7 @@ def evaluate(
         split: the part to score; by default the one that papers report.
         device: by default a GPU if there is one, and under `torchrun` this rank's.
         backend: "auto", "triton" or "torch".
-        batch_size: frames in a forward pass, 8 by default.
+        batch_size: frames in a forward pass; 8 by default, or 1 for a Hugging Face detector on a CPU.
         num_workers: loader processes; by default none on the CPU and up to 8 for a GPU.
         classes: the names of the model's labels, as a list by label or a mapping.
         limit: score only this many frames from the start.
@@ -117,6 +117,7 @@ def evaluate(
     require_unsharded(modules_in(model))
     session = Session.on(choose_device(device, devices_of(model)), settings.backend)
     session.batch_size, session.num_workers, session.progress = settings.batch_size, settings.num_workers, progress
+    session.chose_batch_size = batch_size is not None
     session.autocast = autocast_dtype(settings.autocast, session.device)
     require_precision(session.device, session.autocast, input_dtype(model))
 

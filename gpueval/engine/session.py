@@ -32,6 +32,7 @@ class Session:
     stopwatch: Stopwatch
     ranks: Ranks = field(default_factory=Ranks)
     batch_size: int = 8
+    chose_batch_size: bool = True  # the user did
     num_workers: int | None = None
     autocast: torch.dtype | None = None
     progress: bool = False

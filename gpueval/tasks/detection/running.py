@@ -42,6 +42,8 @@ class DetectionRun:
         names = None if classes is None else names_by_label(classes)
         wanted = Wanted(self.categories, names, self.outputs, session.device, self.clipped)
         detector = find_adapter(model, self.options, session.backend, wanted)
+        if detector.cpu_batch_size and session.device.type == "cpu" and not session.chose_batch_size:
+            session.batch_size = detector.cpu_batch_size
 
         def named(rows: Table) -> Noted[Value]:
             return finish(rows, detector.classes if classes is None else classes)

@@ -1,7 +1,7 @@
 """The top-down run that all pose benchmarks share: from people's boxes to their poses, and which of those to keep."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -115,7 +115,8 @@ def detect_people(
     require_unsharded(modules_in(detector))
     own = Detection().given(vars(options) | dict.fromkeys(PoseModel.declared()))
     with borrowed(detector, session.device) as ready:
-        return DetectionRun(session, own, paths, names).boxes(ready, classes, categories).value
+        alone = replace(session)  # the detector's batch size is not the pose model's
+        return DetectionRun(alone, own, paths, names).boxes(ready, classes, categories).value
 
 
 def require_detector_for(classes: Classes | None, options: PoseModel) -> None:

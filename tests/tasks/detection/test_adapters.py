@@ -237,6 +237,9 @@ def test_detr_needs_no_more_passes_than_its_shapes_demand(detr, cases):
 
     detr.forward = count
     on_photographs(detr, cases, device="cpu")
+    assert list(map(len, passes)) == [1] * 32
+    passes.clear()
+    on_photographs(detr, cases, device="cpu", batch_size=8)
     images = Counter(shape for shapes in passes for shape in shapes)
     assert images.total() == 32 and len(passes) == sum(-(-number // 8) for number in images.values())
 

@@ -75,6 +75,7 @@ class Detector:
 
     name = "torchvision"
     needs_equal_shapes = False  # in one forward pass
+    cpu_batch_size: int | None = None  # by default, where the output does not depend on it
     defaults: Mapping[str, Any] = {}  # of the `MODEL_SETTINGS` that it applies
 
     def __init__(self, model: Any, hooks: Hooks, backend: str = "auto", wanted: Wanted | None = None) -> None:

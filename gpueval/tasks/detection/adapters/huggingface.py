@@ -99,6 +99,7 @@ class HuggingFaceDetector(Detector):
     """Runs images of one size together and adds no padding of its own, which would change what these models see."""
 
     name = "huggingface"
+    cpu_batch_size = 1  # their images are large, and a stack of them is slower there
 
     def __init__(self, model: Any, hooks: Detection, backend: str, wanted: Wanted | None = None) -> None:
         super().__init__(model, hooks, backend, wanted)
