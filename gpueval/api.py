@@ -265,7 +265,8 @@ def _identity(
 def _write(split: Split[Movable], predictions: Movable, folder: Path) -> list[str]:
     notes = save_files(folder, lambda new: split.write(new, predictions), split.result_files(folder), split.name)
     if not split.labelled:
-        notes.append(f"The files to submit are in {folder}. They cover {split.scored:,} of {len(split.ids):,} frames.")
+        covered = f"{split.scored:,} of {len(split.ids):,} {split.unit.replace('images', 'frames')}"
+        notes.append(f"The files to submit are in {folder}. They cover {covered}.")
     others = split.other_results(folder)
     return notes + [f"{folder} also holds another run's results for {listing(others, 3)}."] * bool(others)
 

@@ -9,12 +9,18 @@ from pathlib import Path
 from typing import Any
 
 from gpueval.datasets.options import (
+    AnchorFormat,
     CocoFormat,
     CustomFormat,
+    Got10kFormat,
     KittiFormat,
+    LongTermFormat,
     LvisFormat,
+    NfsFormat,
+    OnePassFormat,
     OtbFormat,
     PoseTrackFormat,
+    TrackingNetFormat,
     VocFormat,
     VotFormat,
     YoloFormat,
@@ -26,7 +32,17 @@ from gpueval.tasks.detection.options import Detection, UprightDetection
 from gpueval.tasks.detection.rules import CocoKeypointRules, CocoRules, LvisRules, VocRules, YoloRules
 from gpueval.tasks.detection3d.options import Detection3d, KittiRules
 from gpueval.tasks.pose.options import Keypoints, Pose, PoseTrackRules
-from gpueval.tasks.tracking.options import OtbRules, Tracking, VotRules
+from gpueval.tasks.tracking.options import (
+    AnchorRules,
+    Got10kRules,
+    LasotRules,
+    LongTermRules,
+    NfsRules,
+    OtbRules,
+    Tracking,
+    TrackingNetRules,
+    VotRules,
+)
 
 
 @dataclass(frozen=True)
@@ -79,6 +95,19 @@ def _built_in() -> Iterator[Benchmark]:
     for name, ends in intervals.items():
         summary = f"{name.upper()} tracking with restarts, EAO"
         yield Benchmark(name, summary, Tracking(), VotFormat(edition=name), VotRules(official_interval=ends))
+    curves = "single-object tracking, success and precision"
+    for name, summary, form, scoring in (
+        ("vot2018-lt", "VOT2018 long-term tracking, F-score", LongTermFormat, LongTermRules()),
+        ("vot2020", "VOT2020 tracking from anchors, with masks, EAO", AnchorFormat, AnchorRules()),
+        ("lasot", f"LaSOT {curves}", OnePassFormat, LasotRules()),
+        ("lasot-ext", f"LaSOT's extension, {curves}", OnePassFormat, LasotRules()),
+        ("tnl2k", f"TNL2K {curves}", OnePassFormat, LasotRules()),
+        ("uav123", f"UAV123 {curves}", OnePassFormat, LasotRules()),
+        ("nfs", f"Need for Speed {curves}", NfsFormat, NfsRules()),
+        ("got10k", "GOT-10k single-object tracking, average overlap", Got10kFormat, Got10kRules()),
+        ("trackingnet", f"TrackingNet {curves}", TrackingNetFormat, TrackingNetRules()),
+    ):
+        yield Benchmark(name, summary, Tracking(), form(edition=name), scoring)
     for year, summary in {"2007": "2007 detection, 11-point mAP", "2012": "2010-2012 detection, area mAP"}.items():
         rules = VocRules(eleven_point=year == "2007")
         yield Benchmark(f"voc{year[2:]}", f"Pascal VOC {summary}", Detection(), VocFormat(year=year), rules)
@@ -100,6 +129,10 @@ ANALYSES.update(
     ultralytics="gpueval.tasks.detection.diagnosis.ultralytics:UltralyticsAnalysis",
     voc="gpueval.tasks.detection.diagnosis.voc:VocAnalysis",
     vot="gpueval.tasks.tracking.diagnosis.vot:VotAnalysis",
+    lasot="gpueval.tasks.tracking.diagnosis.one_pass:OnePassAnalysis",
+    got10k="gpueval.tasks.tracking.diagnosis.one_pass:Got10kAnalysis",
+    longterm="gpueval.tasks.tracking.diagnosis.later_vot:LongTermAnalysis",
+    vot2020="gpueval.tasks.tracking.diagnosis.later_vot:AnchorAnalysis",
 )
 
 

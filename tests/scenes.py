@@ -21,6 +21,7 @@ from tests.tasks.detection.yolo import data as yolo
 from tests.tasks.detection3d import data as kitti
 from tests.tasks.pose import data as pose
 from tests.tasks.tracking import data as tracking
+from tests.tasks.tracking import layouts
 
 EXAMPLE = CHECKOUT / "examples" / "csv_boxes"
 read_csv = runpy.run_path(str(EXAMPLE / "csv_boxes.py"))["read"]
@@ -137,6 +138,20 @@ def _videos(benchmark, folder):
     return Scene(folder, tracking.Static(), outputs, nothing, {"eao_interval": (3, 9)} if is_vot else {})
 
 
+def _later_videos(benchmark, folder):
+    """As `_videos`, in the layouts of LaSOT and what came after."""
+    name, outputs, nothing = benchmark.name, {}, {}
+    voc.cv2.imwrite(str(image := folder / "blank.png"), np.zeros((60, 60, 3), np.uint8))
+    for number in range(4):
+        boxes = [[20 + time * number // 3, 20, 30, 30] for time in range(11)]
+        layouts.write_video(name, folder, f"cat-{100 + number}", boxes, [image] * 11, [5], {0: 1, 1 + number: -1})
+        for own, box in ((outputs, boxes[0]), (nothing, [np.nan] * 4)):
+            rows = [[1], *[box + [1] * (name == "vot2018-lt")] * 10] if name.startswith("vot") else [box] * 11
+            own[f"cat-{100 + number}"] = [rows, rows[: 2 + number]] if name == "vot2020" else rows
+    options = {"eao_interval": (3, 9)} if name == "vot2020" else layouts.SCORED_SPLIT.get(name, {})
+    return Scene(folder, tracking.Static(), outputs, nothing, options)
+
+
 _BY_FORMAT = {
     formats.VocFormat: _voc,
     formats.CustomFormat: _csv,
@@ -147,6 +162,12 @@ _BY_FORMAT = {
     formats.PoseTrackFormat: _posetrack,
     formats.OtbFormat: _videos,
     formats.VotFormat: _videos,
+    formats.OnePassFormat: _later_videos,
+    formats.NfsFormat: _later_videos,
+    formats.Got10kFormat: _later_videos,
+    formats.TrackingNetFormat: _later_videos,
+    formats.LongTermFormat: _later_videos,
+    formats.AnchorFormat: _later_videos,
 }
 
 

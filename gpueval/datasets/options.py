@@ -71,3 +71,29 @@ class OtbFormat(VideoFormat):
 
 class VotFormat(VideoFormat):
     code = "gpueval.datasets.tracking.split:VotSplit"
+
+
+class OnePassFormat(VideoFormat):
+    code = "gpueval.datasets.tracking.one_pass:OnePassSplit"
+
+
+class NfsFormat(VideoFormat):
+    code = "gpueval.datasets.tracking.one_pass:NfsSplit"
+
+    fps: int = option(30, Kind("30 or 240", lambda value: {"30": 30, "240": 240}.get(str(value))), "the frame rate")
+
+
+class Got10kFormat(VideoFormat):
+    code = "gpueval.datasets.tracking.servers:Got10kSplit"
+
+
+class TrackingNetFormat(VideoFormat):
+    code = "gpueval.datasets.tracking.servers:TrackingNetSplit"
+
+
+class LongTermFormat(VideoFormat):
+    code = "gpueval.datasets.tracking.later_vot:LongTermSplit"
+
+
+class AnchorFormat(VideoFormat):
+    code = "gpueval.datasets.tracking.later_vot:AnchorSplit"

@@ -55,7 +55,7 @@ class Split(ABC, Generic[AnyMovable]):
         """The files there that `write` would replace, or that `read` would take together with the new ones."""
 
     @abstractmethod
-    def input_files(self) -> dict[str, list[Path]]:
+    def input_files(self) -> Mapping[str, Sequence[Path]]:
         """What a model would be given, by kind."""
 
     def file_names(self) -> Sequence[str | None]:

@@ -89,7 +89,7 @@ def measure(strings: Strings, size: Tensor, backend: str) -> Masks:
             own = own._replace(text=own.text.masked_fill(broken.repeat_interleave(offsets.diff()), ord("0")))
         return measure_runs(*decode(own, backend), height[rows], backend=backend)
 
-    parts = in_threads(measured, _chunks(strings.offsets.diff()), thread_count(size.device, backend))
+    parts = in_threads(measured, chunks(strings.offsets.diff()), thread_count(size.device, backend))
     box, area, pixels = (torch.cat(column) for column in zip(*parts, strict=True))
     return Masks(
         strings,
@@ -128,7 +128,7 @@ def paired_iou(
         runs = *decode(take(found.strings, own), backend), *decode(take(truth.strings, others), backend)
         return shared_pixels(*runs, first, second, backend=backend)
 
-    parts = _chunks(_characters(found, rows) + _characters(truth, objects))
+    parts = chunks(_characters(found, rows) + _characters(truth, objects))
     shared = torch.cat(in_threads(intersected, parts, thread_count(area.device, backend)))
     return iou(torch.zeros_like(area).index_copy_(0, near, shared.double())).nan_to_num_(0.0)
 
@@ -137,7 +137,7 @@ def _characters(masks: Masks, rows: Tensor) -> Tensor:
     return masks.strings.offsets[rows + 1] - masks.strings.offsets[rows]
 
 
-def _chunks(characters: Tensor) -> Iterator[slice]:
+def chunks(characters: Tensor) -> Iterator[slice]:
     """Runs of rows to decode at once, at least one."""
     step = _CPU_CHARACTERS if characters.device.type == "cpu" else _GPU_CHARACTERS
     ends = offsets_of(characters)

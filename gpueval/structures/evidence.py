@@ -34,7 +34,7 @@ SAVED_COLUMNS = {
 class Evidence:
     """Saved results hold these, so the names of tables, columns and keys are part of the file format."""
 
-    family: str  # a key of SAVED_COLUMNS
+    family: str  # a key of `report.ANALYSES`
     truth: dict[str, Columns]
     predicted: dict[str, Columns]
     settings: dict[str, Any]  # JSON values that two results must share to be compared

@@ -8,6 +8,7 @@ from pathlib import Path
 import msgspec
 
 from gpueval.datasets.split import choose_sequences, name_key
+from gpueval.datasets.tracking.lookalikes import layout_advice, refuse_other_benchmarks
 from gpueval.datasets.tracking.otb_catalogue import FIRST_IMAGE, TARGETS, TIGER1_ROWS, TIGER1_UNSCORED
 from gpueval.datasets.tracking.rows import BOXES, Rows, read_rows, rows_from
 from gpueval.datasets.tracking.videos import (
@@ -35,7 +36,9 @@ class _Entry(msgspec.Struct):
 
 
 def read_otb(root: PathLike | None, benchmark: str, sequences: Sequence[str] | None, limit: int | None) -> list[Video]:
-    source = find_data(root, (*_TITLES[benchmark], "OTB100", "OTB2015", "OTB"), "groundtruth_rect*.txt")
+    source = find_data(
+        root, (*_TITLES[benchmark], "OTB100", "OTB2015", "OTB"), "groundtruth_rect*.txt", advice=layout_advice(root)
+    )
     readers = _described(source) if source.is_file() else _in_folders(source)
     # otb100 also takes other videos in its layout; the subsets are lists of names.
     members = {name for name, target in TARGETS.items() if benchmark in target.benchmarks}
@@ -63,7 +66,7 @@ def _described(path: Path) -> dict[str, Callable[[], Video]]:
         truth = without_unscored(name, rows)
         folders = [path.parent / own / "img" for own in (entry.video_dir, name, name.rpartition("-")[0]) if own]
 
-        def find_frames() -> list[Path]:
+        def find_frames() -> Sequence[Path]:
             listed = listed_images(path.parent, entry.img_names[len(rows) - len(truth) :], folders)
             return listed or next(filter(None, (_images(name, folder, len(truth)) for folder in folders)), [])
 
@@ -76,6 +79,7 @@ def _described(path: Path) -> dict[str, Callable[[], Video]]:
 
 def _in_folders(root: Path) -> dict[str, Callable[[], Video]]:
     def video(name: str, path: Path) -> Video:
+        refuse_other_benchmarks(path.parent, "OTB")
         truth = without_unscored(name, require_rows(read_rows(path, BOXES), path))
         find_frames = partial(_images, name, path.parent / "img", len(truth))
         return Video(root, name, truth, find_frames, _attributes(name), first_image=FIRST_IMAGE.get(name, 1))
@@ -94,7 +98,6 @@ def _in_folders(root: Path) -> dict[str, Callable[[], Video]]:
     return readers
 
 
-def _images(name: str, folder: Path, count: int) -> list[Path]:
-    images = numbered_images(folder)
-    later = [path for path in images if int(path.stem) >= FIRST_IMAGE.get(name, 0)]
-    return images if len(images) == count else later  # a copy may hold the scored images alone
+def _images(name: str, folder: Path, count: int) -> Sequence[Path]:
+    images = numbered_images(folder)  # a copy may hold the scored images alone
+    return images if len(images) == count or name not in FIRST_IMAGE else numbered_images(folder, FIRST_IMAGE[name])

@@ -3,7 +3,7 @@
 import json
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -31,10 +31,15 @@ class _Run(msgspec.Struct):
 
 
 @matlab.one_reader()
-def read_results(path: Path, videos: Sequence[Video], protocol: str) -> list[tuple[str, list[Rows]]]:
-    """Each video's file name and runs. `path` is a folder, or a pattern with {} for the sequence's name."""
-    files = _find_files(path, videos, (".txt", ".mat", ".json") if protocol == "ope" else (".json", ".mat", ".txt"))
-    return [(str(file), _read_runs(file, protocol)) for file in files]
+def read_results(
+    path: Path, videos: Sequence[Video], protocol: str, name_of: Callable[[str], str | None] | None = None
+) -> list[tuple[str, list[Rows]]]:
+    """Each video's file name and runs. `path` is a folder, or a pattern with {} for the sequence's name.
+
+    `name_of` tells which sequence a file's name stands for. A file that spells it exactly then comes before others.
+    """
+    suffixes = (".txt", ".mat", ".json") if protocol == "ope" else (".json", ".mat", ".txt")
+    return [(str(file), _read_runs(file, protocol)) for file in _find_files(path, videos, suffixes, name_of)]
 
 
 def fit_runs(video: Video, source: str, runs: list[Rows], protocol: str) -> list[Rows]:
@@ -56,25 +61,33 @@ def fit_runs(video: Video, source: str, runs: list[Rows], protocol: str) -> list
     return runs
 
 
-def _find_files(path: Path, videos: Sequence[Video], suffixes: Sequence[str]) -> list[Path]:
+def _find_files(
+    path: Path, videos: Sequence[Video], suffixes: Sequence[str], name_of: Callable[[str], str | None] | None
+) -> list[Path]:
     patterned = "{}" in path.name and not path.is_dir()
     folder = path.parent if patterned else path
     if not folder.is_dir() and not (folder.is_file() and len(videos) == 1):
         raise DataError(f"{folder} is not a folder. Pass the one that holds a tracker's <sequence>.txt files.")
     pattern = re.escape(path.name).replace(r"\{\}", "(.+)", 1) if patterned else r"(.+)\.[^.]+"
-    known = {name_key(name) for name in [*TARGETS, *(video.name for video in videos)]}
-    found: defaultdict[tuple[str, str], list[Path]] = defaultdict(list)
+    known = {name_key(name): name for name in [*TARGETS, *(video.name for video in videos)]}
+    found: defaultdict[tuple[str, str, bool], list[Path]] = defaultdict(list)
     trackers: dict[Path, str] = {}
     for file in entries(folder) or [folder]:
         if match := re.fullmatch(pattern, file.name):
             parts, suffix = match[1].split("_"), file.suffix.lower()
             # MATLAB's toolkit adds the tracker's name, which may hold underscores too.
             lengths = range(len(parts), 0, -1) if suffix == ".mat" else [len(parts)]
-            if length := next((length for length in lengths if name_key("_".join(parts[:length])) in known), 0):
-                found[name_key("_".join(parts[:length])), suffix].append(file)
-                trackers[file] = "_".join(parts[length:]).casefold()
+            for length in lengths:
+                stem = "_".join(parts[:length])
+                if name := (name_of(stem) if name_of else known.get(name_key(stem))):
+                    found[name, suffix, name_of is not None and stem.endswith(name)].append(file)
+                    trackers[file] = "_".join(parts[length:]).casefold()
+                    break
 
-    matches = [next(filter(None, (found[name_key(v.name), suffix] for suffix in suffixes)), []) for v in videos]
+    forms = [(suffix, exact) for exact in (True, False) for suffix in suffixes]
+    matches = [
+        next(filter(None, (found[video.name, suffix, exact] for suffix, exact in forms)), []) for video in videos
+    ]
     if missing := [video.name for video, files in zip(videos, matches, strict=True) if not files]:
         inner = [entry.name for entry in entries(folder) if entry.is_dir()]
         hint = f" It holds the folders {listing(inner, 5)}: pass one tracker's." if inner and not any(matches) else ""
@@ -131,7 +144,7 @@ def write_results(
 ) -> None:
     for video, own in zip(videos, runs, strict=True):
         if protocol == "ope":
-            _write_pass(folder, video.name, *own[0])
+            write_pass(folder, video.name, *own[0])
         else:
             write_file(folder / f"{video.name}.json", json.dumps(_as_records(video, own, protocol)))
     # got10k names five targets differently and wants all of Tiger1, so no one folder suits it and pysot.
@@ -140,7 +153,7 @@ def write_results(
             if video.name == "Tiger1" and len(rows) == TIGER1_ROWS - TIGER1_UNSCORED:
                 rows = rows[np.arange(-TIGER1_UNSCORED, len(rows)).clip(min=0)]
                 seconds = np.pad(seconds, (TIGER1_UNSCORED, 0))
-            _write_pass(folder / "got10k", _GOT10K_NAMES.get(video.name, video.name), rows, seconds)
+            write_pass(folder / "got10k", _GOT10K_NAMES.get(video.name, video.name), rows, seconds)
 
 
 def write_for_pytracking(folder: Path, videos: Sequence[Video], runs: Sequence[Sequence[tuple[Rows, Seconds]]]) -> None:
@@ -159,7 +172,7 @@ def _pytracking_file(folder: Path, video: Video) -> Path:
     return folder / "pytracking" / f"{video.name.replace('-', '_') if video.name in TARGETS else video.name}.txt"
 
 
-def _write_pass(folder: Path, name: str, rows: Rows, seconds: Seconds) -> None:
+def write_pass(folder: Path, name: str, rows: Rows, seconds: Seconds) -> None:
     write_file(folder / f"{name}.txt", rows.text())
     write_file(folder / "times" / f"{name}_time.txt", times_text([seconds]))
 

@@ -13,10 +13,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from gpueval.datasets.text_rows import line_of_row
 from gpueval.errors import DataError
-from gpueval.files import read_lines
-from gpueval.structures.tracks import BOX, FAILED, POLYGON, SKIPPED, STARTED
+from gpueval.files import read_text
+from gpueval.structures.tracks import BOX, FAILED, FIRST_POINT, MASK, POLYGON, SKIPPED, STARTED
 
 BOXES, SHAPES, SHAPES_OR_MARKERS = (BOX,), (BOX, POLYGON), (1, BOX, POLYGON)
 
@@ -27,16 +26,38 @@ _DECIMAL_COMMAS = re.compile(r"^[ \t]*(?:-?\d+(?:,\d+)?[ \t]+){3}-?\d+(?:,\d+)?[
 
 @dataclass(frozen=True)
 class Rows:
-    """The columns `kind` and `region` of the tracking tables, for one sequence."""
+    """One sequence's or run's part of the tracking tables."""
 
     kind: NDArray[np.int8]
     region: NDArray[np.float64]
+    confidence: NDArray[np.float64] | None = None
+    points: NDArray[np.int32] | None = None
 
     def __len__(self) -> int:
         return len(self.kind)
 
     def __getitem__(self, part: slice | NDArray[np.int64]) -> "Rows":
-        return Rows(self.kind[part], self.region[part])
+        confidence = None if self.confidence is None else self.confidence[part]
+        return Rows(self.kind[part], self.region[part], confidence, self.points)
+
+    @classmethod
+    def of_boxes(cls, boxes: NDArray[np.float64]) -> "Rows":
+        region = np.full((len(boxes), POLYGON), np.nan)
+        region[:, :BOX] = boxes
+        return cls(np.full(len(boxes), BOX, np.int8), region)
+
+    @classmethod
+    def cat(cls, parts: Sequence["Rows"]) -> "Rows":
+        kind, region = np.concatenate([own.kind for own in parts]), np.concatenate([own.region for own in parts])
+        confidences = [own.confidence for own in parts if own.confidence is not None]
+        if pools := [own.points for own in parts if own.points is not None]:
+            counts = np.array([0 if own.points is None else len(own.points) for own in parts])
+            region[:, FIRST_POINT] += np.repeat(counts.cumsum() - counts, list(map(len, parts))) * (kind >= MASK)
+        confidence, points = (
+            np.concatenate(confidences) if confidences else None,
+            np.concatenate(pools) if pools else None,
+        )
+        return cls(kind, region, confidence, points)
 
     def text(self) -> str:
         """With every digit, so that the file scores exactly as these rows do."""
@@ -46,11 +67,20 @@ class Rows:
 
 def read_rows(path: Path, widths: Sequence[int]) -> Rows:
     """The non-blank lines of a file, each of one of `widths` numbers between commas, semicolons, tabs or spaces."""
+    return parse_rows(read_plain(path), widths, path)
 
+
+def read_plain(path: Path) -> str:
+    """With Unix line ends."""
+    text = read_text(path)
+    return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
+
+
+def parse_rows(text: str, widths: Sequence[int], path: object) -> Rows:
     def place(row: int) -> str:
-        return f"{path}, line {line_of_row(path, row)}"
+        return f"{path}, line {[n for n, line in enumerate(text.split(chr(10)), 1) if line.strip()][row]}"
 
-    text = "\n".join(read_lines(path)).replace('"', "")
+    text = text.replace('"', "")
     if ";" in text:
         # Between semicolons a comma is a decimal one, as spreadsheets save in much of Europe.
         text = re.sub(r"(?m)^.*;[ \t]*[^\s;].*$", lambda line: line[0].replace(",", "."), text).replace(";", " ")
@@ -76,6 +106,27 @@ def _plain_numbers(text: str) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
     codes = np.frombuffer(data, np.uint8)
     line_ends = np.flatnonzero(codes[np.flatnonzero((codes == ord(",")) | (codes == ord("\n")))] == ord("\n"))
     return np.fromiter(numbers, np.float64, len(numbers)), np.diff(line_ends, prepend=-1)
+
+
+def read_numbers(path: Path, blank: float | None = None) -> NDArray[np.float64]:
+    """A number for each frame, on lines or between commas. With `blank`, an empty line stands for that."""
+    text = read_plain(path).replace('"', "")
+    codes = np.frombuffer(text.rstrip().encode(), np.uint8)
+    if blank is None and (codes[::2] - ord("0") < 10).all() and any((codes[1::2] == gap).all() for gap in b",\n"):
+        return codes[::2].astype(np.float64) - ord("0")  # single digits, of which LaSOT has over a million
+    words = re.sub("[,;]", " ", text).split() if blank is None else text.removesuffix("\n").split("\n")
+    try:
+        return np.array([word.strip() or blank for word in words], np.float64)
+    except ValueError as error:
+        raise DataError(f"{path} must hold one number for each frame, with decimal points: {error!s:.100}.") from None
+
+
+def read_flags(path: Path, count: int, unit: str = "frames") -> NDArray[np.bool_]:
+    """Whether each of `count` numbers is above 0. One of TNL2K's files has a number to spare."""
+    numbers = read_numbers(path)
+    if not count <= len(numbers) <= count + (unit == "frames"):
+        raise DataError(f"{path} has {len(numbers)} values for {count} {unit}. Copy it again.")
+    return numbers[:count] > 0
 
 
 def rows_from(values: Any, widths: Sequence[int], owner: str) -> Rows:

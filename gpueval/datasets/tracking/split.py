@@ -1,8 +1,8 @@
-"""The videos of OTB and VOT as splits."""
+"""What all splits of videos share, and those of OTB and of VOT2016 to VOT2019."""
 
 import os
 from abc import abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
@@ -14,11 +14,13 @@ import torch
 from gpueval.datasets.options import VideoFormat
 from gpueval.datasets.split import Split, judge_size, name_key
 from gpueval.datasets.tracking import otb_results, vot, vot_results
+from gpueval.datasets.tracking.lookalikes import otb_warnings
+from gpueval.datasets.tracking.official import judge_list
 from gpueval.datasets.tracking.otb import read_otb
 from gpueval.datasets.tracking.otb_catalogue import TARGETS
 from gpueval.datasets.tracking.otb_starts import SHIFTS, TRE_RUNS, check_starts
 from gpueval.datasets.tracking.rows import BOXES, SHAPES_OR_MARKERS, Rows, rows_from
-from gpueval.datasets.tracking.videos import Video, as_targets, as_tracks, entries, split_tracks, stages_text
+from gpueval.datasets.tracking.videos import AllImages, Video, as_targets, as_tracks, entries, split_tracks, stages_text
 from gpueval.datasets.tracking.vot_results import checked_run, follows_restarts
 from gpueval.errors import DataError, listing, require_choice
 from gpueval.files import write_file
@@ -27,7 +29,7 @@ from gpueval.structures.scores import Departure, Noted
 from gpueval.structures.tracks import TAGS, TimedTracks, Tracks, VideoTruth
 
 _RUN_COUNTS = {"ope": 1, "tre": TRE_RUNS, "sre": len(SHIFTS)}
-_STAGES_FILE = "stage_times.csv"
+STAGES_FILE = "stage_times.csv"
 
 
 class VideoSplit(Split[Tracks]):
@@ -35,12 +37,12 @@ class VideoSplit(Split[Tracks]):
     truth: VideoTruth
     unit = "sequences"
 
-    def __init__(self, read: Callable[..., list[Video]], options: VideoFormat, settings: Settings) -> None:
-        require_choice("split", settings.split or self.name, [self.name])
-        videos = read(settings.root, options.edition, options.sequences, settings.limit)
+    def hold(self, videos: list[Video]) -> None:
         self.videos, self.ids, self.scored = videos, [video.name for video in videos], len(videos)
         *self.first_frames, self.frames = accumulate(map(len, videos), initial=0)
         self.truth = VideoTruth(as_targets(videos), self.ids, facts={"root": str(videos[0].source.absolute())})
+        for name in sorted({attribute for video in videos for attribute in video.attributes}):
+            self.truth.attributes[name] = [n for n, video in enumerate(videos) if name in video.attributes]
 
     @abstractmethod
     def read_runs(self, given: Path | Sequence[object]) -> Noted[list[list[Rows]]]:
@@ -52,10 +54,10 @@ class VideoSplit(Split[Tracks]):
 
     def write_stages(self, folder: Path, predictions: Tracks) -> None:
         if isinstance(predictions, TimedTracks):
-            write_file(folder / _STAGES_FILE, stages_text(self.videos, predictions))
+            write_file(folder / STAGES_FILE, stages_text(self.videos, predictions))
 
-    def input_files(self) -> dict[str, list[Path]]:
-        return {"images": [path for video in self.videos for path in video.frames()]}
+    def input_files(self) -> dict[str, Sequence[Path]]:
+        return {"images": AllImages([video.frames() for video in self.videos])}
 
     def key(self, name: Hashable) -> Hashable:
         return name_key(str(name))
@@ -73,23 +75,17 @@ class OtbSplit(VideoSplit):
     name = "test"
 
     def __init__(self, options: VideoFormat, settings: Settings, experiment: str, for_pytracking: bool) -> None:
-        super().__init__(read_otb, options, settings)
+        require_choice("split", settings.split or self.name, [self.name])
+        self.hold(read_otb(settings.root, options.edition, options.sequences, settings.limit))
         self.experiment, self.for_pytracking = experiment, for_pytracking
-        for name in sorted({attribute for video in self.videos for attribute in video.attributes}):
-            self.truth.attributes[name] = [n for n, video in enumerate(self.videos) if name in video.attributes]
         official = {name: target.frames for name, target in TARGETS.items() if options.edition in target.benchmarks}
-        self.warnings = []
-        if set(self.ids) != official.keys():
-            reason = f"Scored a subset or another list than the {len(official)} targets of {options.edition}"
-            self.warnings.append(Departure.because(reason))
-        elif odd := [video.name for video in self.videos if len(video) != official[video.name]]:
-            self.warnings.append(Departure.because(f"The ground truth of {listing(odd)} is not of the official length"))
+        self.warnings = [*judge_list(self.videos, official, options.edition, "targets"), *otb_warnings(self.videos)]
 
     def read_runs(self, given: Path | Sequence[object]) -> Noted[list[list[Rows]]]:
         if isinstance(given, Path):
             found = otb_results.read_results(given, self.videos, self.experiment)
         else:
-            found = [("The prediction", _runs_in_memory(*own, BOXES)) for own in zip(self.videos, given, strict=True)]
+            found = [("The prediction", runs_in_memory(*own, BOXES)) for own in zip(self.videos, given, strict=True)]
         pairs = list(zip(self.videos, found, strict=True))
         notes = dict.fromkeys(note for video, own in pairs for note in self._check_count(video, *own))
         runs = [otb_results.fit_runs(video, *own, self.experiment) for video, own in pairs]
@@ -115,7 +111,7 @@ class OtbSplit(VideoSplit):
         return []
 
     def result_files(self, folder: Path) -> list[Path]:
-        return [*otb_results.file_names(folder, self.videos, self.experiment), folder / _STAGES_FILE]
+        return [*otb_results.file_names(folder, self.videos, self.experiment), folder / STAGES_FILE]
 
     def other_results(self, folder: Path) -> list[str]:
         others = set(map(name_key, TARGETS)) - set(map(name_key, self.ids))
@@ -126,7 +122,8 @@ class VotSplit(VideoSplit):
     name = "baseline"
 
     def __init__(self, options: VideoFormat, settings: Settings) -> None:
-        super().__init__(vot.read_vot, options, settings)
+        require_choice("split", settings.split or self.name, [self.name])
+        self.hold(vot.read_vot(settings.root, options.edition, options.sequences, settings.limit))
         tags = np.zeros((len(TAGS), self.frames), bool)
         for video, first in zip(self.videos, self.first_frames, strict=True):
             for row, tag in zip(tags, TAGS, strict=True):
@@ -142,26 +139,26 @@ class VotSplit(VideoSplit):
         if isinstance(given, Path):
             runs = vot_results.read_results(given, self.videos)
         else:
-            own = ((v, _runs_in_memory(v, rows, SHAPES_OR_MARKERS)) for v, rows in zip(self.videos, given, strict=True))
+            own = ((v, runs_in_memory(v, rows, SHAPES_OR_MARKERS)) for v, rows in zip(self.videos, given, strict=True))
             runs = [[checked_run(v, f"The prediction for {v.name}", run) for run in several] for v, several in own]
         odd = [name for name, own in zip(self.ids, runs, strict=True) if not all(map(follows_restarts, own))]
         reason = f"In {listing(odd, 5)}, markers depart from VOT's 2, 0, 0, 0, 0, 1 after a failure"
         return Noted(runs, [Departure.because(reason)] if odd else [])
 
     def write(self, folder: Path, predictions: Tracks) -> list[str]:
-        vot_results.write_results(folder, self.videos, split_tracks(self.videos, predictions))
+        vot_results.write_results(folder / "baseline", self.videos, split_tracks(self.videos, predictions))
         self.write_stages(folder, predictions)
         return []
 
     def result_files(self, folder: Path) -> list[Path]:
         runs = (path for name in self.ids for path in vot_results.files_of(folder / "baseline" / name))
-        return [*runs, folder / _STAGES_FILE]
+        return [*runs, folder / STAGES_FILE]
 
     def other_results(self, folder: Path) -> list[str]:
         return [entry.name for entry in entries(folder / "baseline") if entry.name not in self.ids]
 
 
-def _runs_in_memory(video: Video, value: Any, widths: Sequence[int]) -> list[Rows]:
+def runs_in_memory(video: Video, value: Any, widths: Sequence[int]) -> list[Rows]:
     """One run's rows, or a list of runs."""
     try:
         # The rows of one run hold only numbers, but each of several runs has a row that holds more.

@@ -10,12 +10,14 @@ import numpy as np
 
 from gpueval.datasets.images import read_rgb
 from gpueval.datasets.split import choose_sequences
+from gpueval.datasets.tracking.lookalikes import refuse_other_benchmarks
 from gpueval.datasets.tracking.rows import SHAPES, Rows, read_rows, rows_from
 from gpueval.datasets.tracking.videos import (
     Video,
     entries,
     find_data,
     listed_images,
+    listed_names,
     numbered_images,
     require_rows,
 )
@@ -51,7 +53,7 @@ def read_vot(root: PathLike | None, benchmark: str, sequences: Sequence[str] | N
         content = read_json(source, dict[str, _Entry], "pysot's description of VOT")
         names, read = list(content), lambda name: _described(source, name, content[name])
     else:
-        names, read = _listed(source), lambda name: _in_folder(source / name)
+        names, read = listed_names(source), lambda name: _in_folder(source / name)
     if not names:
         raise DataError(f"{source} lists no sequences. Copy the data set again.")
     return [read(name) for name in choose_sequences(names, sequences)[:limit]]
@@ -81,38 +83,32 @@ def _checked(truth: Rows, source: object) -> Rows:
     if broken.any():
         raise DataError(
             f"{source}, row {broken.argmax() + 1}: the ground truth holds NaN or infinity. "
-            "The short-term challenges have a region in every frame: check that this is not long-term data."
+            "The short-term challenges have a region in every frame: long-term data is scored as vot2018-lt."
         )
     return truth
 
 
-def _images(folder: Path) -> list[Path]:
+def images_of(folder: Path) -> Sequence[Path]:
     return numbered_images(folder / "color") or numbered_images(folder)
 
 
 def _described(path: Path, name: str, entry: _Entry) -> Video:
     folder = path.parent / (entry.video_dir or name)
 
-    def find_frames() -> list[Path]:
-        return listed_images(path.parent, entry.img_names, [folder / "color", folder]) or _images(folder)
+    def find_frames() -> Sequence[Path]:
+        return listed_images(path.parent, entry.img_names, [folder / "color", folder]) or images_of(folder)
 
     truth = _checked(rows_from(entry.gt_rect, SHAPES, f"{path}, {name}"), f"{path}, {name}")
     size = (entry.width, entry.height) if min(entry.width, entry.height) > 0 else None
     return Video(path, name, truth, find_frames, tags={tag: getattr(entry, tag) for tag in TAGS}, size=size)
 
 
-def _listed(root: Path) -> list[str]:
-    if (root / "list.txt").is_file():
-        return list(dict.fromkeys(filter(None, map(str.strip, read_lines(root / "list.txt")))))
-    return [folder.name for folder in entries(root) if (folder / "groundtruth.txt").is_file()]
-
-
 def _in_folder(folder: Path) -> Video:
+    refuse_other_benchmarks(folder, "VOT2016 to VOT2019")
     truth = _checked(read_rows(folder / "groundtruth.txt", SHAPES), folder / "groundtruth.txt")
     files = {path.name: path for path in entries(folder)}
     tags = {tag: _read_tag(path) for tag in TAGS if (path := files.get(f"{tag}.tag") or files.get(f"{tag}.label"))}
-    size = _read_size(files["sequence"]) if "sequence" in files else None
-    return Video(folder.parent, folder.name, truth, partial(_images, folder), tags=tags, size=size)
+    return Video(folder.parent, folder.name, truth, partial(images_of, folder), tags=tags, size=read_size(folder))
 
 
 def _read_tag(path: Path) -> list[int]:
@@ -122,7 +118,9 @@ def _read_tag(path: Path) -> list[int]:
     return [word[0] == "1" for word in words]
 
 
-def _read_size(path: Path) -> tuple[int, int] | None:
+def read_size(folder: Path) -> tuple[int, int] | None:
+    if not (path := folder / "sequence").is_file():
+        return None
     settings = {key.strip(): value.strip() for key, _, value in (line.partition("=") for line in read_lines(path))}
     if "width" not in settings or "height" not in settings:
         return None

@@ -20,37 +20,52 @@ _RESTARTS = "VOT restarts a tracker after each failure, and marks that with the 
 
 def read_results(path: Path, videos: Sequence[Video]) -> list[list[Rows]]:
     """Each video's repetitions. `path` is the tracker's folder, or `baseline` in it."""
+    return [
+        [checked_run(video, str(file), read_rows(file, SHAPES_OR_MARKERS)) for file in own]
+        for video, own in zip(videos, find_repetitions(path, videos, "baseline"), strict=True)
+    ]
+
+
+def experiment_folder(path: Path, experiment: str) -> Path:
     if not path.is_dir():
-        raise DataError(f"{path} is not a folder. Pass the one that holds a tracker's baseline/<sequence> folders.")
-    folder = path / "baseline" if (path / "baseline").is_dir() else path
-    inside = entries(folder)
+        raise DataError(
+            f"{path} is not a folder. Pass the one that holds a tracker's {Path(experiment, '<sequence>')} folders."
+        )
+    return path / experiment if (path / experiment).is_dir() else path
+
+
+def find_repetitions(path: Path, videos: Sequence[Video], experiment: str) -> list[list[Path]]:
+    """Each video's files. GOT-10k's lie in the same way, without an experiment's folder."""
+    inside = entries(folder := experiment_folder(path, experiment))
     folders = {name_key(entry.name): entry for entry in inside if entry.is_dir()}
     loose = {name_key(entry.stem): [entry] for entry in inside if entry.suffix == ".txt"}
     keys = [name_key(video.name) for video in videos]
     files = [(_all_repetitions(folders[key]) if key in folders else []) or loose.get(key, []) for key in keys]
     if missing := [video.name for video, own in zip(videos, files, strict=True) if not own]:
-        if "unsupervised" in folders:
+        if "unsupervised" in folders and experiment == "baseline":
             hint = f" The folder unsupervised holds one-pass results, but {_RESTARTS}."
         elif any(folder.glob("*/*.bin")):
             hint = " vot-toolkit's .bin files are not read: have it write text."
         else:
             hint = f" It holds {listing([entry.name for entry in inside], 5) or 'nothing'}." * (not any(files))
         raise DataError(
-            f"{path} has no results for {listing(missing)}. Expected baseline/<sequence>/<sequence>_001.txt.{hint} "
+            f"{path} has no results for {listing(missing)}. "
+            f"Expected {Path(experiment, '<sequence>', '<sequence>_001.txt')}.{hint} "
             "To score only some, pass sequences= (--sequences)."
         )
-    return [
-        [checked_run(video, str(file), read_rows(file, SHAPES_OR_MARKERS)) for file in own]
-        for video, own in zip(videos, files, strict=True)
-    ]
+    return files
+
+
+def require_length(video: Video, source: object, rows: int) -> None:
+    if rows != len(video):
+        raise DataError(
+            f"{source} has {rows} rows, but {video.name} has {len(video)} frames. "
+            "Check that the run finished, was written once, and is of this year's data."
+        )
 
 
 def checked_run(video: Video, source: str, run: Rows) -> Rows:
-    if len(run) != len(video):
-        raise DataError(
-            f"{source} has {len(run)} rows, but {video.name} has {len(video)} frames. "
-            "Check that the run finished, was written once, and is of this year's data."
-        )
+    require_length(video, source, len(run))
     if run.kind[0] != STARTED:
         raise DataError(
             f"{source} does not begin with the marker 1, so it looks like a one-pass result. {_RESTARTS}. "
@@ -82,13 +97,22 @@ def _all_repetitions(folder: Path) -> list[Path]:
 
 
 def write_results(folder: Path, videos: Sequence[Video], runs: Sequence[Sequence[tuple[Rows, Seconds]]]) -> None:
+    """Into the experiment's folder."""
     for video, own in zip(videos, runs, strict=True):
-        home = folder / "baseline" / video.name
+        home = folder / video.name
         for number, (rows, _) in enumerate(own, 1):
             write_file(home / f"{video.name}_{number:03}.txt", rows.text())
+            if rows.confidence is not None:  # the start has none
+                lines = "".join(f"\n{value!r}" for value in rows.confidence[1:].tolist())
+                write_file(confidence_file(home / f"{video.name}_{number:03}.txt"), f"{lines}\n")
         write_file(home / f"{video.name}_time.txt", times_text([seconds for _, seconds in own]))
 
 
+def confidence_file(run: Path) -> Path:
+    return run.with_name(f"{run.stem}_confidence.value")
+
+
 def files_of(folder: Path) -> list[Path]:
-    """The repetitions and the times in one sequence's folder."""
-    return [*(path for _, path in _run_files(folder)), folder / f"{folder.name}_time.txt"]
+    """The repetitions, their confidences and the times in one sequence's folder."""
+    runs = [path for _, path in _run_files(folder)]
+    return [*runs, *map(confidence_file, runs), folder / f"{folder.name}_time.txt"]

@@ -88,7 +88,7 @@ def _cut_short(tracks: Tracks, truth: VideoTruth) -> list[str]:
     """An array that was made of zeros, and never filled to its end."""
     run, region = tracks.run.numpy(), tracks.region.numpy()
     ends = np.searchsorted(run, np.arange(run[-1] + 1), "right")
-    if not (zero := ~region[ends - 1, :BOX].any(1)).any():
+    if not (zero := ~region[ends - 1, :BOX].any(1) & (tracks.kind.numpy()[ends - 1] == BOX)).any():
         return []
     filled = np.flatnonzero(region[:, :BOX].any(1))
     lasts = np.concatenate([[-1], filled])[np.searchsorted(filled, ends)]

@@ -5,10 +5,11 @@ needs at which step is therefore known in advance, and a DataLoader can fetch ah
 """
 
 import contextlib
-import heapq
+import inspect
 import time
 from bisect import bisect_right
 from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from pathlib import Path
@@ -18,20 +19,21 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.utils.data import Dataset
 
-from gpueval.datasets.images import Image, read_rgb
 from gpueval.datasets.predictions import send
+from gpueval.datasets.tracking.regions import decode_masks, mask_codes
 from gpueval.engine.finite import FiniteCheck
 from gpueval.engine.session import Session
 from gpueval.engine.work import Piece
-from gpueval.errors import GpuevalError, ModelError
+from gpueval.errors import GpuevalError
 from gpueval.ops.pixel_iou import box_corners, pixel_overlap
 from gpueval.structures.scores import Array
-from gpueval.structures.tracks import BOX, FAILED, POLYGON, SKIPPED, STARTED, Tracks
+from gpueval.structures.tracks import BOX, FAILED, FIRST_POINT, MASK, POLYGON, SKIPPED, STARTED, Tracks
+from gpueval.tasks.tracking.adapters.outputs import Wanted, packed, read_step
 from gpueval.tasks.tracking.adapters.siamrpn import SiamRpnTracker
 from gpueval.tasks.tracking.adapters.single import SingleTracker
 from gpueval.tasks.tracking.protocols.vot_eao import RESTART_DELAY
+from gpueval.tasks.tracking.schedule import ReadAhead, Schedule
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,8 @@ class Run:
     paths: Sequence[Path]
     start_boxes: NDArray[np.float64]  # for the first frame, and with `truth` for every other
     truth: NDArray[np.float64] | None = None  # polygons: a tracker that misses one is restarted
+    step: int = 1  # -1 for a run that goes backward
+    start_mask: Callable[[int, int], Array] | None = None  # from the frame's width and height
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -51,36 +55,10 @@ Begin = Callable[[Run], None]
 Laps = dict[int, NDArray[np.int64]]  # by run, [rows, 2]: the stopwatch's lap, and how many runs shared it
 
 
-def empty_tracks(device: torch.device) -> Tracks:
+def empty_tracks(device: torch.device, wanted: Wanted) -> Tracks:
     whole = torch.zeros(0, dtype=torch.int64, device=device)
-    return Tracks(whole, whole.to(torch.int8), whole.double().view(0, POLYGON), whole, whole.double())
-
-
-class _Schedule(Dataset[Any]):
-    """Gives each run the slot that is free first. An item is one step's images, each read once."""
-
-    def __init__(
-        self, runs: Sequence[Run], share: Sequence[int], slots: int, prepare: Callable[[Image], object]
-    ) -> None:
-        self.runs, self.prepare = runs, prepare
-        self.queues: list[list[tuple[int, int]]] = [[] for _ in range(slots)]  # each slot's first steps and runs
-        free = [(0, slot) for slot in range(slots)]
-        for unit in share:
-            step, slot = free[0]
-            self.queues[slot].append((step, unit))
-            heapq.heapreplace(free, (step + len(runs[unit]), slot))
-        self.steps = max(free)[0]
-
-    def at(self, step: int) -> Iterator[tuple[int, int, int]]:
-        """The busy slots, each with its run and its row in that run."""
-        for slot, queue in enumerate(self.queues):
-            first, unit = queue[bisect_right(queue, (step, len(self.runs))) - 1]
-            if step - first < len(self.runs[unit]):
-                yield slot, unit, step - first
-
-    def __getitem__(self, step: int) -> dict[str, object]:
-        paths = {self.runs[unit].paths[row] for _, unit, row in self.at(step)}
-        return {str(path): self.prepare(read_rgb(path)) for path in paths}
+    columns = whole, whole.to(torch.int8), whole.double().view(0, POLYGON), whole, whole.double()
+    return Tracks(*columns, confidence=whole.double() if wanted.confidence else None)
 
 
 class _Progress:
@@ -91,6 +69,9 @@ class _Progress:
         self.kind, self.seconds = np.full(len(run), SKIPPED, np.int8), np.full(len(run), np.nan)
         self.laps = np.zeros((len(run), 2), np.int64)
         self.region = torch.full((len(run), POLYGON), torch.nan, dtype=torch.float64, device=device)
+        self.confidence = self.region[:, 0].clone()
+        self.points: list[Array] = []  # of its masks, on the host
+        self.point_count = 0
 
 
 @dataclass(frozen=True)
@@ -105,15 +86,25 @@ class _Seat:
 
 class Lockstep:
     def __init__(
-        self, session: Session, tracker: Any, runs: Sequence[Run], share: list[int], begin: Begin, laps: Laps
+        self,
+        session: Session,
+        tracker: Any,
+        runs: Sequence[Run],
+        share: list[int],
+        begin: Begin,
+        laps: Laps,
+        wanted: Wanted,
     ) -> None:
         """Each run that ends is added to `laps`."""
         self.session, self.tracker, self.runs, self.begin, self.laps = session, tracker, runs, begin, laps
+        self.wanted = wanted
         self.timed = contextlib.nullcontext if isinstance(tracker, SiamRpnTracker) else session.running_model
         self.single = isinstance(tracker, SingleTracker)
         self.device = torch.device("cpu") if self.single else session.device
         self.slots = 1 if self.single else min(session.batch_size, len(share))
-        self.schedule = _Schedule(runs, share, self.slots, tracker.prepare if self.single else torch.from_numpy)
+        self.backend = session.backend if self.device == session.device else "torch"
+        prepare = tracker.prepare if self.single else torch.from_numpy
+        self.schedule = Schedule([run.paths for run in runs], share, self.slots, prepare)
         self.frames = sum(len(runs[unit]) for unit in share)
         self.first_rows = list(accumulate(map(len, runs), initial=0))
         self.restarts = runs[0].truth is not None
@@ -125,11 +116,17 @@ class Lockstep:
     def pieces(self) -> Generator[Piece[Tracks], None, None]:
         """Each run's rows as it ends. Their `frame` is the row's place among those of all runs."""
         steps = range(self.schedule.steps)
-        loading = replace(self.session, batch_size=1, progress=False).batches(self.schedule, steps)
+        # On the CPU there are no loader workers unless asked for, but a tracker of one target leaves cores idle.
+        thread, by_default = (
+            ThreadPoolExecutor(1),
+            self.session.num_workers is None and self.session.device.type == "cpu",
+        )
+        source = ReadAhead(self.schedule, thread) if self.single and by_default else self.schedule
+        loading = replace(self.session, batch_size=1, progress=False).batches(source, steps)
         # A failure matters only when its restart is due, so the device is asked just once in that many steps.
         patience = 1 if self.single else RESTART_DELAY
         ended: list[int] = []
-        with contextlib.closing(loading), self.session.progress_bar(self.frames) as bar:
+        with thread, contextlib.closing(loading), self.session.progress_bar(self.frames) as bar:
             clock = time.perf_counter()
             self.session.stopwatch.end_lap()
             for [step], [images] in loading:
@@ -159,10 +156,8 @@ class Lockstep:
         return _Seat(slot, unit, self.open[unit], row)
 
     def _step(self, seats: list[_Seat], images: dict[str, Any]) -> list[_Seat]:
-        def call(method: Callable[..., object], group: list[_Seat], *more: Tensor) -> tuple[Any, list[Any]]:
-            frames = [images[str(seat.progress.run.paths[seat.row])] for seat in group]
-            with _naming(group), self.timed():
-                return method([seat.slot for seat in group], frames, *more), frames
+        def frames_of(group: list[_Seat]) -> list[Any]:
+            return [images[str(seat.progress.run.paths[seat.row])] for seat in group]
 
         starting = [seat for seat in seats if seat.row == seat.progress.next_start]
         # A batch keeps its failed slots until they restart, so what it is asked does not depend on when that was seen.
@@ -170,27 +165,45 @@ class Lockstep:
         moving = [s for s in moving if s.row > s.progress.next_start or not self.single]
         if starting:
             boxes = self._to_device(np.stack([seat.progress.run.start_boxes[seat.row] for seat in starting]))
-            self._record(starting, boxes, STARTED if self.restarts else BOX)
-            call(self.tracker.start, starting, boxes)
+            self._record(starting, boxes, STARTED if self.wanted.polygons else BOX)
+            more = self._start_masks(starting, frames := frames_of(starting))
+            with _naming(starting), self.timed():
+                self.tracker.start([seat.slot for seat in starting], frames, boxes, **more)
         if moving:
-            output, frames = call(self.tracker.step, moving)
-            regions = self._checked(output, moving)
-            self._record(moving, regions, regions.shape[1])
+            sizes = list(map(_size, frames := frames_of(moving)))
+            with _naming(moving):
+                with self.timed():
+                    output = self.tracker.step([seat.slot for seat in moving], frames)
+                regions, scores, masks = read_step(output, sizes, self.wanted, self.device)
+            if masks is None:
+                self._record(moving, regions, regions.shape[1])
+            else:
+                self._record_masks(moving, masks)
             self._expect_finite(moving, regions)
+            if self.wanted.confidence:
+                scores = torch.ones_like(regions[:, 0]) if scores is None else scores
+                torch._foreach_copy_([seat.progress.confidence[seat.row] for seat in moving], scores.unbind())
             if self.restarts:
-                polygons = box_corners(regions) if regions.shape[1] == BOX else regions
-                self.unjudged.append((moving, polygons, [_size(frame) for frame in frames]))
+                self.unjudged.append((moving, box_corners(regions) if regions.shape[1] == BOX else regions, sizes))
         return starting + moving
 
-    def _checked(self, output: object, seats: list[_Seat]) -> Tensor:
-        shapes = [(len(seats), width) for width in ((BOX, POLYGON) if self.restarts else (BOX,))]
-        if not isinstance(output, Tensor) or output.shape not in shapes:
-            found = f"the shape {list(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"
-            raise ModelError(
-                f"{_where(seats)}: the tracker gave {found}, and not a box x, y, w, h"
-                f"{' or a polygon of 8 numbers' * self.restarts} for each slot, as a tensor {list(shapes[0])}."
-            )
-        return output.detach().to(self.device, torch.float64, copy=True)  # the tracker may go on changing its own
+    def _start_masks(self, seats: list[_Seat], frames: list[Any]) -> dict[str, object]:
+        """For a tracker whose `start` takes them. None where the ground truth is no mask."""
+        if not self.wanted.masks or "masks" not in inspect.signature(self.tracker.start).parameters:
+            return {}
+        pairs = zip((seat.progress.run.start_mask for seat in seats), frames, strict=True)
+        return {"masks": [None if draw is None else self._to_device(draw(*_size(frame))) for draw, frame in pairs]}
+
+    def _record_masks(self, seats: list[_Seat], masks: list[Tensor]) -> None:
+        with self.session.stopwatch.on_device("postprocessing"):
+            found = decode_masks(mask_codes(masks, self.backend), lambda row: _where(seats[row : row + 1]))
+        assert found.points is not None
+        parts = np.split(found.points, found.region[1:, FIRST_POINT].astype(int))
+        for region, points, progress in zip(found.region, parts, (seat.progress for seat in seats), strict=True):
+            region[FIRST_POINT] = progress.point_count
+            progress.points.append(points)
+            progress.point_count += len(points)
+        self._record(seats, self._to_device(found.region), MASK)
 
     def _expect_finite(self, seats: list[_Seat], regions: Tensor) -> None:
         """A tracker may mean NaN for a lost target, but not right after each of two starts. A network never does."""
@@ -225,8 +238,7 @@ class Lockstep:
             truth = np.array([own[seat.row] for seat in seats if (own := seat.progress.run.truth) is not None])
             sizes = np.array([size for _, _, own in self.unjudged for size in own])
             found = torch.cat([polygons for _, polygons, _ in self.unjudged])
-            backend = self.session.backend if self.device == self.session.device else "torch"
-            hits = (pixel_overlap(found, self._to_device(truth), self._to_device(sizes), backend) > 0).tolist()
+            hits = (pixel_overlap(found, self._to_device(truth), self._to_device(sizes), self.backend) > 0).tolist()
         for seat, hit in zip(seats, hits, strict=True):
             progress = seat.progress
             if seat.row < progress.next_start:
@@ -241,7 +253,9 @@ class Lockstep:
         rows = torch.arange(self.first_rows[unit], self.first_rows[unit + 1], device=self.device)
         kind, seconds = self._to_device(progress.kind), self._to_device(progress.seconds)
         region = progress.region.masked_fill_((kind < BOX)[:, None], torch.nan)
-        return Piece([unit], Tracks(rows, kind, region, torch.full_like(rows, unit), seconds).to(self.session.device))
+        confidence = progress.confidence if self.wanted.confidence else None
+        tracks = Tracks(rows, kind, region, torch.full_like(rows, unit), seconds, confidence=confidence)
+        return Piece([unit], packed(tracks, progress.points).to(self.session.device))
 
     def _to_device(self, values: Array) -> Tensor:
         return send(torch.from_numpy(values), self.device)

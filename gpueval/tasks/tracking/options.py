@@ -11,6 +11,10 @@ _INTERVAL = numbers(
     separators=",-",
 )
 _SHIFT = "start half a pixel right and down, as pysot's test.py does"
+_EAO = "the run lengths that EAO averages, as LOW,HIGH"
+_REPETITIONS = "runs of each sequence (default: 1, and on GOT-10k 3 of a tracker that is not deterministic)"
+_CONVENTION = "whose rules to follow"
+_ONE_PASS = choice("matlab", "pytracking", "ostrack", "pysot", "got10k")
 
 
 class Tracking(Options):
@@ -25,7 +29,7 @@ class Tracking(Options):
 class OtbRules(Options):
     code = "gpueval.tasks.tracking.protocols.otb:OtbProtocol"
 
-    convention: str | None = option(None, choice("pysot", "matlab", "pytracking"), "whose rules to follow")
+    convention: str | None = option(None, choice("pysot", "matlab", "pytracking"), _CONVENTION)
     protocol: str = option("ope", choice("ope", "tre", "sre"), "one pass, or temporal or spatial robustness")
     round_boxes: bool = option(False, FLAG, "round a tracker's boxes before scoring them")
     shift_start: bool | None = of_run(None, FLAG, _SHIFT)
@@ -44,6 +48,43 @@ class VotRules(Options):
     code = "gpueval.tasks.tracking.protocols.vot:VotProtocol"
 
     official_interval: tuple[int, int]
-    eao_interval: tuple[int, int] | None = option(None, _INTERVAL, "the run lengths that EAO averages, as LOW,HIGH")
-    repetitions: int | None = of_run(None, count(1), "runs of each sequence (default: 1)")
+    eao_interval: tuple[int, int] | None = option(None, _INTERVAL, _EAO)
+    repetitions: int | None = of_run(None, count(1), _REPETITIONS)
     shift_start: bool | None = of_run(None, FLAG, _SHIFT)
+
+
+class LasotRules(Options):
+    code = "gpueval.tasks.tracking.protocols.lasot:LasotProtocol"
+
+    convention: str = option("matlab", _ONE_PASS, _CONVENTION)
+    shift_start: bool | None = of_run(None, FLAG, _SHIFT)
+
+
+class NfsRules(LasotRules):
+    convention: str = option("pytracking", _ONE_PASS, _CONVENTION)  # its authors published no kit
+
+
+class Got10kRules(Options):
+    code = "gpueval.tasks.tracking.protocols.got10k:Got10kProtocol"
+
+    repetitions: int | None = of_run(None, count(1), _REPETITIONS)
+    shift_start: bool | None = of_run(None, FLAG, _SHIFT)
+
+
+class TrackingNetRules(Options):
+    code = "gpueval.tasks.tracking.protocols.trackingnet:TrackingNetProtocol"
+
+    shift_start: bool | None = of_run(None, FLAG, _SHIFT)
+
+
+class LongTermRules(Options):
+    code = "gpueval.tasks.tracking.protocols.long_term:LongTermProtocol"
+
+    convention: str = option("matlab", choice("matlab", "pysot", "vot-toolkit"), _CONVENTION)
+    shift_start: bool | None = of_run(None, FLAG, _SHIFT)
+
+
+class AnchorRules(Options):
+    code = "gpueval.tasks.tracking.protocols.vot2020:AnchorProtocol"
+
+    eao_interval: tuple[int, int] | None = option(None, _INTERVAL, _EAO)

@@ -27,6 +27,7 @@ from gpueval.structures.scores import Noted
 from gpueval.structures.tracks import STAGES, TimedTracks, Tracks
 from gpueval.tasks.base import Task
 from gpueval.tasks.labels import Classes, refuse_classes
+from gpueval.tasks.tracking.adapters.outputs import Wanted, unpacked
 from gpueval.tasks.tracking.adapters.siamrpn import SiamRpnTracker
 from gpueval.tasks.tracking.adapters.single import SingleTracker, factory_of, family_of, has_methods
 from gpueval.tasks.tracking.lockstep import Laps, Lockstep, Run, empty_tracks
@@ -50,12 +51,12 @@ class TrackingTask(Task[Tracking, TrackingProtocol[Any]]):
 
     def run(self, split: VideoSplit, model: Any, classes: Classes | None, session: Session) -> Noted[Tracks]:
         refuse_classes(classes, "single-object trackers", "sequences")
-        found = run_tracker(session, model, self.options, partial(self.protocol.runs, split), self.protocol.restarts)
+        found = run_tracker(session, model, self.options, partial(self.protocol.runs, split), self.protocol.wanted)
         timed = found.value.seconds[~found.value.seconds.isnan()].cpu().numpy()
         return found.adding(frames_per_second=len(timed) / float(timed.sum()))
 
 
-def run_tracker(session: Session, model: Any, options: Tracking, plan: Plan, restarts: bool) -> Noted[Tracks]:
+def run_tracker(session: Session, model: Any, options: Tracking, plan: Plan, wanted: Wanted) -> Noted[Tracks]:
     """All ranks' rows, in the order of the runs that `plan` gives for the tracker."""
     seed, image_type, laps = options.seed, options.image_type, Laps()
     with _random_state_kept(session.device), contextlib.ExitStack() as stack:
@@ -66,9 +67,9 @@ def run_tracker(session: Session, model: Any, options: Tracking, plan: Plan, res
             with unshielded():
                 model = _made_by(factory)
             stack.enter_context(borrowed(model, session.device))
-        tracker = _batched(session, model, options.tracker_config, options.crops)
+        tracker = _batched(session, model, options.tracker_config, options.crops, wanted)
         if (family := family_of(model)) is not None:
-            tracker = family(model, factory, restarts, session.device, image_type)
+            tracker = family(model, factory, wanted, session.device, image_type)
         elif image_type is not None:
             raise OptionError("image_type is for a tracker of one target. A batched one always gets RGB tensors.")
         runs = (planned := plan(tracker)).value
@@ -83,7 +84,7 @@ def run_tracker(session: Session, model: Any, options: Tracking, plan: Plan, res
 
         def work(share: list[int]) -> Generator[Piece[Tracks], None, None]:
             while share:
-                lockstep = Lockstep(session, tracker, runs, share, begin, laps)
+                lockstep = Lockstep(session, tracker, runs, share, begin, laps, wanted)
                 try:
                     with contextlib.closing(lockstep.pieces()) as pieces:
                         for piece in pieces:
@@ -94,13 +95,13 @@ def run_tracker(session: Session, model: Any, options: Tracking, plan: Plan, res
                         raise
 
         _seed_all(session.device, seed, session.ranks.rank)
-        rows = share_work(session, list(map(len, runs)), empty_tracks(session.device), work)
-    frames = np.concatenate([np.arange(run.first_frame, run.first_frame + len(run)) for run in runs])
+        rows = share_work(session, list(map(len, runs)), empty_tracks(session.device, wanted), work)
+    frames = np.concatenate([run.first_frame + run.step * np.arange(len(run)) for run in runs])
     name = tracker.name if isinstance(tracker, SingleTracker | SiamRpnTracker) else "batched"
-    rows = replace(rows, frame=torch.from_numpy(frames).to(session.device))
+    rows = replace(unpacked(rows) if wanted.masks else rows, frame=torch.from_numpy(frames).to(session.device))
     stages = _stage_seconds(session, runs, laps).masked_fill_(rows.seconds.isnan()[:, None], torch.nan)
     facts: dict[str, object] = {"anchors": tracker.grid} if isinstance(tracker, SiamRpnTracker) else {}
-    tracks = TimedTracks(**rows.columns(), stages=stages, facts=facts)
+    tracks = TimedTracks(**vars(rows), stages=stages, facts=facts)
     return Noted(tracks, details=planned.details | {"adapter": name})
 
 
@@ -135,14 +136,20 @@ def _made_by(factory: Any) -> object:
     return tracker
 
 
-def _batched(session: Session, model: Any, config: Any, crops: str | None) -> object:
+def _batched(session: Session, model: Any, config: Any, crops: str | None, wanted: Wanted) -> object:
     """A tracker around a SiamRPN network. A whole tracker stays as it is."""
     if family_of(model) is None and not has_methods(model, "start", "step"):
         settings = config_of(model) if config is None else read_config(config)
         if settings is None:
             raise ModelError("A SiamRPN network needs its anchors and settings. Pass tracker_config='config.yaml'.")
         return SiamRpnTracker(
-            model, settings, crops or "device", session.device, session.backend, partial(_stage, session)
+            model,
+            settings,
+            crops or "device",
+            session.device,
+            session.backend,
+            partial(_stage, session),
+            wanted.confidence,
         )
     if config is not None or crops is not None:
         raise OptionError("tracker_config and crops are for a SiamRPN network, but this is a whole tracker.")

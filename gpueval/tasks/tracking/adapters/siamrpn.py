@@ -62,8 +62,9 @@ class SiamRpnTracker:
         device: torch.device,
         backend: str,
         stage: Callable[[str], AbstractContextManager[object]] = nullcontext,
+        with_scores: bool = False,
     ) -> None:
-        self.stage, self.grid = stage, anchor_grid(config)
+        self.stage, self.grid, self.with_scores = stage, anchor_grid(config), with_scores
         self.network, self.track, self.crops, self.device, self.backend = network, config.track, crops, device, backend
         self.dtype, self.anchors = input_dtype(network), anchor_table(config).to(device)
         track = config.track
@@ -80,7 +81,7 @@ class SiamRpnTracker:
         self._slots.update(zip(slots, map(_Slot, targets, fills, templates), strict=True))
         self._stepping = None
 
-    def step(self, slots: Sequence[int], frames: Sequence[Tensor]) -> Tensor:
+    def step(self, slots: Sequence[int], frames: Sequence[Tensor]) -> Tensor | dict[str, Tensor]:
         if list(slots) != self._stepping:
             self._regroup(list(slots))
         with self.stage("preprocessing"):
@@ -90,11 +91,12 @@ class SiamRpnTracker:
             output = self.network.track(crops)
         with self.stage("postprocessing"):
             scores, offsets = self._maps(output, "cls", 2), self._maps(output, "loc", 4)
-            moved, _, _ = follow_anchors(
+            moved, best, _ = follow_anchors(
                 scores, offsets, self.anchors, self._targets, layout[:, 1:], self.settings, backend=self.backend
             )
             self._targets.copy_(moved)
-            return torch.cat([moved[:, :2] - moved[:, 2:] / 2, moved[:, 2:]], 1)
+            boxes = torch.cat([moved[:, :2] - moved[:, 2:] / 2, moved[:, 2:]], 1)
+            return {"boxes": boxes, "scores": best} if self.with_scores else boxes
 
     def _regroup(self, slots: list[int]) -> None:
         """The network keeps its templates where only it can reach them, so a new group means a new template pass."""

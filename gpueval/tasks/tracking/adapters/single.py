@@ -13,6 +13,7 @@ from gpueval.default_device import unshielded
 from gpueval.engine.models import set_mode
 from gpueval.errors import ModelError
 from gpueval.options import import_object
+from gpueval.tasks.tracking.adapters.outputs import Wanted
 
 
 def has_methods(model: Any, *names: str) -> bool:
@@ -41,11 +42,13 @@ class SingleTracker:
     methods: tuple[str, ...]  # by which the toolkit's trackers are known
     usual_image = "bgr"
     reports_loss = False  # which becomes a NaN box
+    score_keys: tuple[str, ...] = ("confidence", "score")  # in a dict that it returns
+    mask_key = "mask"
 
     def __init__(
-        self, tracker: Any, factory: Callable[[], Any] | None, polygons: bool, device: torch.device, image: str | None
+        self, tracker: Any, factory: Callable[[], Any] | None, wanted: Wanted, device: torch.device, image: str | None
     ) -> None:
-        self.tracker, self.factory, self.polygons, self.device = tracker, factory, polygons, device
+        self.tracker, self.factory, self.wanted, self.device = tracker, factory, wanted, device
         self.prepare = _IMAGE_TYPES[image or self.usual_image]  # runs in the loader
 
     @classmethod
@@ -63,19 +66,26 @@ class SingleTracker:
                 if isinstance(self.tracker, torch.nn.Module):
                     set_mode(self.tracker.to(self.device), training=False)
 
-    def start(self, slots: Sequence[int], frames: Sequence[Any], boxes: Tensor) -> None:
+    def start(self, slots: Sequence[int], frames: Sequence[Any], boxes: Tensor, masks: Sequence[Any] = (None,)) -> None:
+        self.start_mask = None if masks[0] is None else masks[0].numpy()
         # Trackers that learn online, or refine boxes by gradient, need autograd.
         with torch.inference_mode(False):
             self._start(frames[0], boxes[0].tolist())
 
-    def step(self, slots: Sequence[int], frames: Sequence[Any]) -> Tensor:
+    def step(self, slots: Sequence[int], frames: Sequence[Any]) -> dict[str, object]:
         with torch.inference_mode(False):
-            region = self._step(frames[0])
-        try:
-            flat = region.flatten().tolist() if isinstance(region, Tensor | np.ndarray) else region
-            return torch.tensor([[float(value) for value in flat]], dtype=torch.float64, device="cpu")
-        except (TypeError, ValueError):
-            raise ModelError(f"The tracker must return a box x, y, w, h, but returned {region!r:.100}.") from None
+            output = self._step(frames[0])
+        fields = output if isinstance(output, Mapping) else {}
+        if self.wanted.masks and (mask := fields.get(self.mask_key)) is not None:
+            return {"masks": [torch.from_numpy(mask > 0.5) if isinstance(mask, np.ndarray) else mask]}
+        score = next((fields[key] for key in self.score_keys if fields.get(key) is not None), None)
+        scores = (
+            _numbers([score], "a number as its confidence") if self.wanted.confidence and score is not None else None
+        )
+        return {"boxes": _numbers(self._region(output), "a box x, y, w, h")[None], "scores": scores}
+
+    def _region(self, output: Any) -> Any:
+        return _field(output, "bbox") if isinstance(output, Mapping) else output
 
     def _start(self, image: Any, box: list[float]) -> None:
         raise NotImplementedError
@@ -86,13 +96,16 @@ class SingleTracker:
 
 class _Pysot(SingleTracker):
     name, methods = "pysot", ("init", "track")
+    score_keys = ("best_score", *SingleTracker.score_keys)
 
     def _start(self, image: Any, box: list[float]) -> None:
         self.tracker.init(image, box)
 
     def _step(self, image: Any) -> Any:
-        output = self.tracker.track(image)
-        has_polygon = self.polygons and isinstance(output, Mapping) and output.get("polygon") is not None
+        return self.tracker.track(image)
+
+    def _region(self, output: Any) -> Any:
+        has_polygon = self.wanted.polygons and isinstance(output, Mapping) and output.get("polygon") is not None
         return _field(output, "polygon" if has_polygon else "bbox")
 
 
@@ -114,6 +127,7 @@ class _Got10k(SingleTracker):
 
 class _Pytracking(SingleTracker):
     name, methods, usual_image = "pytracking", ("initialize", "track"), "rgb"
+    score_keys, mask_key = ("object_presence_score", *SingleTracker.score_keys), "segmentation"
 
     def polygon_to_box(self) -> Callable[[list[float]], list[float]] | None:
         if (way := getattr(getattr(self.tracker, "params", None), "vot_anno_conversion_type", None)) is None:
@@ -121,11 +135,16 @@ class _Pytracking(SingleTracker):
         return partial(import_object("pytracking.utils.convert_vot_anno_to_rect:convert_vot_anno_to_rect"), type=way)
 
     def _start(self, image: Any, box: list[float]) -> None:
-        self.previous = self.tracker.initialize(image, {"init_bbox": box}) or {}
+        segments = has_methods(self.tracker, "predicts_segmentation_mask") and self.tracker.predicts_segmentation_mask()
+        mask = {"init_mask": self.start_mask} if segments and self.start_mask is not None else {}
+        self.previous = self.tracker.initialize(image, {"init_bbox": box, **mask}) or {}
 
     def _step(self, image: Any) -> Any:
         self.previous = self.tracker.track(image, {"previous_output": self.previous})
-        return _field(self.previous, "target_bbox")
+        return self.previous
+
+    def _region(self, output: Any) -> Any:
+        return _field(output, "target_bbox")
 
 
 class _OpenCv(SingleTracker):
@@ -154,7 +173,15 @@ class _OpenCv(SingleTracker):
                 "(ok, box). If it follows got10k's interface, give it the attribute name or is_deterministic."
             )
         found, box = output
-        return box if found else [np.nan] * 4
+        return {"bbox": box if found else [np.nan] * 4, "confidence": bool(found)}
+
+
+def _numbers(values: Any, meaning: str) -> Tensor:
+    try:
+        flat = values.flatten().tolist() if isinstance(values, Tensor | np.ndarray) else values
+        return torch.tensor([float(value) for value in flat], dtype=torch.float64, device="cpu")
+    except (TypeError, ValueError, RuntimeError):
+        raise ModelError(f"The tracker must return {meaning}, but returned {values!r:.100}.") from None
 
 
 def _field(output: Any, key: str) -> object:

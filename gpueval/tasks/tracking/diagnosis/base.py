@@ -1,4 +1,4 @@
-"""What the analyses of OTB and VOT share."""
+"""What the analyses of all tracking benchmarks share."""
 
 import contextlib
 from abc import abstractmethod
@@ -14,11 +14,14 @@ from gpueval.datasets.tracking.videos import Video
 from gpueval.errors import GpuevalError
 from gpueval.report.analysis import Analysis
 from gpueval.report.content import Cell, Chart, Outline, Picture, Plot, Section, Series, Sheet, Strokes
+from gpueval.structures.evidence import Columns
 from gpueval.structures.scores import Floats
 from gpueval.structures.tracks import BOX, Targets, Tracks
 from gpueval.tasks.bias import bias_section
 from gpueval.tasks.tracking.diagnosis.anchors import anchor_sections
 from gpueval.tasks.tracking.diagnosis.times import frame_time_sections
+from gpueval.tasks.tracking.evidence import whole_tables
+from gpueval.tasks.tracking.protocols.success import OVERLAPS
 from gpueval.tasks.tracking.protocols.vot import polygons, start_boxes
 
 Rows = NDArray[np.int64]
@@ -38,22 +41,26 @@ class TrackingAnalysis(Analysis):
     events_name: str
 
     @cached_property
+    def _tables(self) -> tuple[Columns, Columns]:
+        return whole_tables(self.evidence)
+
+    @cached_property
     def tracks(self) -> Tracks:
-        return self.table("tracks", Tracks)
+        return Tracks(**self._tables[1]).to(self.device)
 
     @cached_property
     def targets(self) -> Targets:
-        return self.table("targets", Targets)
+        return Targets(**self._tables[0]).to(self.device)
 
     @property
     def owners(self) -> Rows:
         """Each frame's sequence."""
-        return self.evidence.truth["targets"]["sequence"].numpy()
+        return self._tables[0]["sequence"].numpy()
 
     @cached_property
     def rows(self) -> dict[str, Any]:
         """For each row on the host: frame, run, kind, sequence, and its frame's and run's number in that sequence."""
-        columns = {name: self.evidence.predicted["tracks"][name].numpy() for name in ("frame", "run", "kind")}
+        columns = {name: self._tables[1][name].numpy() for name in ("frame", "run", "kind")}
         sequence = self.owners[columns["frame"]]
         return columns | {
             "sequence": sequence,
@@ -121,8 +128,11 @@ class TrackingAnalysis(Analysis):
         )
         return next(notable, "No condition has much more than its share."), sheet
 
-    def fit_sections(self, success: Floats) -> list[Section]:
+    def fit_sections(self, success: Floats | None = None) -> list[Section]:
         """How well the boxes fit, given the share of frames above each of the 21 overlap thresholds."""
+        if success is None:
+            judged = self.overlap[~np.isnan(self.overlap)]
+            success = np.array([(judged > threshold).sum() for threshold in OVERLAPS]) / max(len(judged), 1)
         held = np.flatnonzero((self.overlap > 0) & ~self.rows["first"])
         if not len(held):
             return [Section("Success curve", ["No box after a run's first overlaps its target."])]

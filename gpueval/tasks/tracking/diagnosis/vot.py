@@ -64,12 +64,11 @@ class VotAnalysis(TrackingAnalysis):
         return [by_sequence, *([self.metric_sheet("tag", list(self._tags), ["eao"])] if self._tags else [])]
 
     def diagnose(self) -> list[Section]:
-        failures, judged = np.flatnonzero(self.rows["kind"] == FAILED), self.overlap[~np.isnan(self.overlap)]
-        success = np.array([(judged > step * 0.05).sum() for step in range(21)]) / max(len(judged), 1)
+        failures = np.flatnonzero(self.rows["kind"] == FAILED)
         scores = [(self.metrics[f"failures/{name}"], self.metrics[f"accuracy/{name}"]) for name in self.sequences]
         badness = [(count, -np.nan_to_num(accuracy, nan=1)) for count, accuracy in scores]
         summaries = [f"failures {count:.3g}, accuracy {accuracy:.2f}" for count, accuracy in scores]
-        sections = [self._failure_section(failures), *self._recovery_sections(), *self.fit_sections(success)]
+        sections = [self._failure_section(failures), *self._recovery_sections(), *self.fit_sections()]
         return [*sections, self.worst_section(badness, summaries, failures), *self.run_sections()]
 
     def _failure_section(self, failures: Rows) -> Section:

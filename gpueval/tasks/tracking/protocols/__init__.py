@@ -12,13 +12,14 @@ from gpueval.structures.tables import Objects
 from gpueval.structures.tracks import STAGES, TimedTracks, Tracks, VideoTruth
 from gpueval.tasks.base import BaseProtocol
 from gpueval.tasks.checks.inputs import of_one_class
+from gpueval.tasks.tracking.adapters.outputs import Wanted
 from gpueval.tasks.tracking.checks import check_tracks, corners
 from gpueval.tasks.tracking.lockstep import Run
 
 
 class TrackingProtocol(BaseProtocol[AnyOptions]):
     overlap_metric: str  # the one that tells most plainly how well the boxes fit
-    restarts = False  # after a failure
+    wanted = Wanted()
 
     @abstractmethod
     def runs(self, split: VideoSplit, tracker: object) -> Noted[list[Run]]:

@@ -11,6 +11,7 @@ from gpueval.errors import listing
 from gpueval.ops.pixel_iou import box_corners, pixel_overlap
 from gpueval.structures.scores import Array, Curve, Departure, Floats, Layout, Noted, Scores
 from gpueval.structures.tracks import BOX, FAILED, STARTED, TAGS, Regions, Targets, Tracks, VideoTruth
+from gpueval.tasks.tracking.adapters.outputs import Wanted
 from gpueval.tasks.tracking.adapters.single import SingleTracker
 from gpueval.tasks.tracking.lockstep import Run
 from gpueval.tasks.tracking.options import VotRules
@@ -43,7 +44,7 @@ def start_boxes(polygons: NDArray[np.float64], shift: bool = True) -> NDArray[np
 
 
 class VotProtocol(TrackingProtocol[VotRules]):
-    convention, headline, overlap_metric, restarts = "pysot", "eao", "accuracy", True
+    convention, headline, overlap_metric, wanted = "pysot", "eao", "accuracy", Wanted(polygons=True)
 
     def __init__(self, options: VotRules) -> None:
         super().__init__(options)
