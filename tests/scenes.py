@@ -144,10 +144,11 @@ def _later_videos(benchmark, folder):
     voc.cv2.imwrite(str(image := folder / "blank.png"), np.zeros((60, 60, 3), np.uint8))
     for number in range(4):
         boxes = [[20 + time * number // 3, 20, 30, 30] for time in range(11)]
-        layouts.write_video(name, folder, f"cat-{100 + number}", boxes, [image] * 11, [5], {0: 1, 1 + number: -1})
-        for own, box in ((outputs, boxes[0]), (nothing, [np.nan] * 4)):
-            rows = [[1], *[box + [1] * (name == "vot2018-lt")] * 10] if name.startswith("vot") else [box] * 11
-            own[f"cat-{100 + number}"] = [rows, rows[: 2 + number]] if name == "vot2020" else rows
+        video, anchor, absent = f"cat-{100 + number}", 1 + number, [5] * (name != "vot2020")
+        layouts.write_video(name, folder, video, boxes, [image] * 11, absent, {0: 1, anchor: -1})
+        for own, found in ((outputs, boxes), (nothing, [[np.nan] * 4] * 11)):
+            rows = [[1], *[found[0] + [1] * (name == "vot2018-lt")] * 10] if name[:3] == "vot" else found[:1] * 11
+            own[video] = [rows, [[1], *[found[anchor]] * anchor]] if name == "vot2020" else rows
     options = {"eao_interval": (3, 9)} if name == "vot2020" else layouts.SCORED_SPLIT.get(name, {})
     return Scene(folder, tracking.Static(), outputs, nothing, options)
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from gpueval.catalog import find_benchmark, known_benchmarks
+from gpueval.datasets.split import find_root
 from gpueval.datasets.tracking.videos import entries
 from gpueval.engine.devices import scoring_device
 from gpueval.engine.session import Session
@@ -18,10 +19,17 @@ from gpueval.structures.scores import Layout
 from gpueval.tasks.tracking.options import Tracking
 
 _DATASETS = {own.name: own.name for own in known_benchmarks() if isinstance(own.task, Tracking)}
-_DATASETS |= {"otb2015": "otb100", "cvpr13": "otb2013"}
-_COLUMNS = {
+_DATASETS |= {"otb2015": "otb100", "cvpr13": "otb2013", "nfs30": "nfs", "nfs240": "nfs", "got-10k": "got10k"}
+_ONLY_DESCRIBED = {"uav20l": "uav123", "uav123_10fps": "uav123"}  # other sequences, which pysot's JSON lists
+_DATASETS |= _ONLY_DESCRIBED
+_COLUMNS = {  # by the start of a benchmark's name
     "otb": {"Success": "success_auc", "Precision": "precision@20"},
+    "vot2018-lt": {"Precision": "precision", "Recall": "recall", "F1": "f_score"},
+    "vot2020": {"Accuracy": "accuracy", "Robustness": "robustness", "EAO": "eao"},
     "vot": {"Accuracy": "accuracy", "Robustness": "robustness", "Lost Number": "failures", "EAO": "eao"},
+    "got10k": {"AO": "ao", "SR 0.5": "success@0.5", "SR 0.75": "success@0.75"},
+    "trackingnet": {"Success": "success_auc", "Norm Precision": "norm_precision_auc", "Precision": "precision_auc"},
+    "": {"Success": "success_auc", "Norm Precision": "norm_precision@0.2", "Precision": "precision@20"},
 }
 
 
@@ -45,9 +53,10 @@ def _rank(arguments: argparse.Namespace) -> int:
     require_choice("dataset", arguments.dataset.upper(), map(str.upper, _DATASETS))
     benchmark = _DATASETS[arguments.dataset.lower()]
     trackers = _trackers(Path(arguments.tracker_path).expanduser(), arguments.dataset, arguments.tracker_prefix)
-    usual_root, pipeline = Path("testing_dataset", arguments.dataset), Pipeline.of(find_benchmark(benchmark), {}, ())
+    options = {"convention": "pysot", "fps": 240 if arguments.dataset.lower() == "nfs240" else 30}
+    pipeline = Pipeline.of(find_benchmark(benchmark), options, options)  # each takes those that it has
     session = Session.on(scoring_device(arguments.device, 0)[0], "auto")
-    opened = pipeline.open(Settings(root=arguments.root or (usual_root if usual_root.is_dir() else None)))
+    opened = pipeline.open(Settings(root=_root(arguments.root, arguments.dataset)))
     split, results, notes = opened.value, {}, opened.warnings
     for folder in trackers:
         try:
@@ -60,8 +69,19 @@ def _rank(arguments: argparse.Namespace) -> int:
             notes += [f"{folder.name}: {text}" for text in found.warnings + scores.warnings]
     if results:
         videos = list(map(str, split.ids)) if arguments.show_video_level else []
-        print(str(_page(f"{benchmark}, pysot rules", _COLUMNS[benchmark[:3]], results, videos, notes)).rstrip())
+        columns = next(own for start, own in _COLUMNS.items() if benchmark.startswith(start))
+        title = arguments.dataset if arguments.dataset.lower() in _ONLY_DESCRIBED else benchmark
+        print(str(_page(f"{title}, {pipeline.protocol.convention} rules", columns, results, videos, notes)).rstrip())
     return 0 if len(results) == len(trackers) else 2
+
+
+def _root(given: str | None, dataset: str) -> Path | None:
+    usual = Path("testing_dataset", dataset)
+    root = Path(given).expanduser() if given else usual if usual.is_dir() else None
+    if dataset.lower() not in _ONLY_DESCRIBED or (root and root.is_file()):
+        return root
+    name = f"{dataset}.json"
+    return find_root(root, [dataset], lambda folder: (folder / name).is_file(), f"pysot's {name}") / name
 
 
 def _trackers(path: Path, dataset: str, prefix: str) -> list[Path]:

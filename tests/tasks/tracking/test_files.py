@@ -118,7 +118,7 @@ def test_vot_images_are_found_with_or_without_the_color_folder(tmp_path, listed,
     (tmp_path / stored).mkdir(parents=True)
     cv2.imwrite(str(tmp_path / stored / "00000001.png"), np.zeros((4, 6, 3), np.uint8))
     data.write_json(tmp_path / "VOT2019.json", {"ball": {"gt_rect": TRUTH[:1], "img_names": [listed]}})
-    assert read_vot(tmp_path, "vot2019", None, None)[0].frames() == [tmp_path / stored / "00000001.png"]
+    assert list(read_vot(tmp_path, "vot2019", None, None)[0].frames()) == [tmp_path / stored / "00000001.png"]
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,183 @@
+"""The files of LaSOT and what came after: names, lengths, bad input, and data passed as another benchmark's."""
+
+import zipfile
+
+import numpy as np
+import pytest
+import scipy.io
+from PIL import Image
+
+import gpueval
+from gpueval import GpuevalError
+from gpueval.compat import pysot_eval
+from gpueval.datasets.tracking.official import official_list
+from tests.tasks.tracking.data import write_json, write_rows
+from tests.tasks.tracking.layouts import LATER, SCORED_SPLIT, write_video
+
+BOXES = [[10 + time, 10, 20, 20] for time in range(12)]
+
+
+def scene(benchmark, folder, names=("cat-101", "cat-102")):
+    """Perfect results. Gives a function that scores them, and the last one's file."""
+    for name in names:
+        write_video(benchmark, folder / "data", name, BOXES, anchors={0: 1}, size=(60, 60))
+        form = {"vot2018-lt": "longterm/{0}/{0}_001.txt", "vot2020": "baseline/{0}/{0}_00000000.txt"}
+        file = folder / "results" / form.get(benchmark, "{0}.txt").format(name)
+        write_rows(file, [[1], *BOXES[1:]] if benchmark in form else BOXES)
+        if benchmark == "vot2018-lt":
+            write_rows(file.with_name(f"{name}_001_confidence.value"), [[""], *([n] for n in range(11))])
+    usual = {"root": folder / "data"} | SCORED_SPLIT.get(benchmark, {})
+    return lambda results=folder / "results", **more: gpueval.score(results, benchmark, **usual | more), file
+
+
+def refused(score, *words):
+    with pytest.raises(GpuevalError) as caught:
+        score()
+    assert all(word in str(caught.value) for word in words), caught.value
+
+
+@pytest.mark.parametrize("benchmark", LATER)
+def test_a_short_damaged_or_missing_result_is_named(benchmark, tmp_path):
+    score, file = scene(benchmark, tmp_path)
+    assert not score().comparable
+    lines = file.read_text().splitlines()
+    file.write_text("\n".join(lines[:7]))
+    refused(score, file.name, "7 rows")
+    file.write_text("\n".join([*lines[:3], "1,2,three,4", *lines[4:]]))
+    refused(score, file.name, "line 4")
+    file.unlink()
+    refused(score, "cat-102")
+    assert score(sequences=["cat-101"]).frames == 12
+
+
+def test_the_official_lists_have_their_published_sizes():
+    sizes = {"lasot": (280, 685_360), "tnl2k": (700, 516_038), "uav123": (123, 112_578)}
+    for title, expected in sizes.items():
+        assert (len(listed := official_list(title)), sum(own.frames for own in listed.values())) == expected
+
+
+def test_a_long_result_is_cut_with_a_warning(tmp_path):
+    score, file = scene("lasot", tmp_path)
+    clean = score()
+    write_rows(file, BOXES + BOXES)
+    assert score().metrics == clean.metrics
+    assert "were cut" in " ".join(score().warnings) and "were cut" not in " ".join(clean.warnings)
+
+
+def test_exact_names_come_first_and_a_twin_does_not_stand_in(tmp_path):
+    score, file = scene("tnl2k", tmp_path, ["Man_01-Done", "other", "Man_01_done"])
+    write_rows(file, [[45, 45, 9, 9]] * 12)
+    (tmp_path / "results" / "other.txt").rename(tmp_path / "results" / "OTHER.txt")
+    assert [score().metrics[f"success@0.5/{name}"] for name in ("Man_01-Done", "other", "Man_01_done")] == [
+        1,
+        1,
+        1 / 12,
+    ]
+    file.unlink()
+    refused(lambda: score(sequences=["Man_01_done"]), "no results for Man_01_done")
+
+
+def test_uav123_reads_its_kits_files_of_whole_numbers(tmp_path):
+    score, _ = scene("uav123", tmp_path, ["car1_1", "car11"])
+    (tmp_path / "kit").mkdir()
+    for name in ("car1_1", "car11"):
+        run = {"res": np.array(BOXES, np.uint16), "type": "rect"}
+        scipy.io.savemat(tmp_path / "kit" / f"{name}_My_Tracker.mat", {"results": np.array([run], object)})
+    assert score(tmp_path / "kit").metrics == score().metrics
+
+
+def test_lasot_exts_kit_scores_the_start_of_paddle_1(tmp_path):
+    boxes, away = [[10, 10, 20, 20]] * 2703, [[40, 40, 9, 9]] * 203
+    write_video("lasot-ext", tmp_path, "paddle-1", boxes, size=(60, 60))
+
+    def success(rows, **options):
+        return gpueval.score({"paddle-1": rows}, "lasot-ext", root=tmp_path, **options).metrics["success@0.5"]
+
+    assert success(boxes[:2500]) == success(boxes[:2500] + away) == 1
+    assert success(boxes[:2500] + away, convention="pytracking") == 2500 / 2703
+
+
+def test_faults_of_the_ground_truth_are_named(tmp_path):
+    score, _ = scene("lasot", tmp_path / "lasot")
+    write_rows(tmp_path / "lasot/data/cat/cat-102/out_of_view.txt", [[0] * 5])
+    refused(score, "out_of_view.txt", "5 values for 12")
+    score, _ = scene("nfs", tmp_path / "nfs")
+    Image.new("RGB", (60, 60)).save(image := tmp_path / "blank.png")
+    write_video("nfs", tmp_path / "nfs/data", "cat-102", BOXES, [image] * 5)
+    refused(score, "cat-102 has 5 images")
+
+
+def test_confidences_must_be_there_for_every_frame(tmp_path):
+    score, file = scene("vot2018-lt", tmp_path)
+    (values := file.with_name("cat-102_001_confidence.value")).write_text("1\n" * 11)
+    refused(score, values.name, "11 lines")
+    values.unlink()
+    refused(score, values.name, "missing")
+    refused(lambda: score({"cat-101": BOXES}, limit=1), "row 1", "confidence")
+
+
+def test_vot2020_refuses_bad_masks_restarts_and_missing_anchors(tmp_path):
+    score, file = scene("vot2020", tmp_path)
+    for row, words in (("m1,1,3,3,2,8", ["line 2", "do not fit"]), ("m1,1,3", ["line 2"]), (2, ["never restarts"])):
+        write_rows(file, [[1], [row], *BOXES[2:]])
+        refused(score, file.name, *words)
+    file.rename(file.with_suffix(".bin")).write_bytes(b"\1\0\x0c\0\0\0\0\1\0\0\0\1\0")
+    refused(score, ".bin", "row 2 is damaged")
+    file.with_suffix(".bin").rename(file.with_name("cat-102_001.txt"))
+    refused(score, "restarts")
+    (tmp_path / "data/cat-102/anchor.value").unlink()
+    refused(score, "cat-102/anchor.value is missing")
+
+
+def test_a_zip_must_hold_its_files_at_the_top(tmp_path):
+    score, file = scene("trackingnet", tmp_path, ["-a_0"])
+    for inner in ("", "results/"):
+        with zipfile.ZipFile(tmp_path / f"{len(inner)}.zip", "w") as archive:
+            archive.write(file, inner + file.name)
+    assert score(tmp_path / "0.zip").metrics == score().metrics
+    refused(lambda: score(tmp_path / "8.zip"), "-a_0", "in a folder")
+    refused(lambda: score(file.rename(tmp_path / "text.zip")), "not a readable zip")
+
+
+@pytest.mark.parametrize("benchmark", ["lasot", "got10k", "uav123", "nfs", "trackingnet", "vot2020"])
+def test_another_benchmarks_download_is_named(benchmark, tmp_path):
+    scene(benchmark, tmp_path)
+    refused(lambda: gpueval.score({}, "otb100", root=tmp_path / "data"), f"looks like {benchmark}")
+
+
+def test_data_in_otbs_layout_that_is_not_otb(tmp_path):
+    def score(name, rows, images):
+        write_rows(tmp_path / name / "groundtruth_rect.txt", rows)
+        (tmp_path / name / "img").mkdir(exist_ok=True)
+        for number in range(images):
+            (tmp_path / name / "img" / f"{number + 1}.jpg").touch()
+        return " ".join(gpueval.score({name: rows}, "otb100", root=tmp_path, sequences=[name]).warnings)
+
+    assert "more images" not in score("own", BOXES, 12) and "more images" in score("own", BOXES, 13)
+    assert "uav123" not in score("bird1_1", BOXES, 0) and "may be of uav123" in score("bird1_1", BOXES[:1] * 253, 0)
+    refused(lambda: score("own", BOXES[:1], 13), "GOT-10k", "TrackingNet")
+    write_rows(tmp_path / "own" / "full_occlusion.txt", [[0] * 12])
+    refused(lambda: score("own", BOXES, 13), "looks like lasot")
+
+
+@pytest.mark.parametrize(
+    ("dataset", "benchmark", "expected"),
+    [
+        ("LaSOT", "lasot", "0.873 0.917 0.917"),
+        ("UAV20L", "uav123", "0.952 1.000 1.000"),
+        ("NFS240", "nfs", "0.952 1.000 1.000"),
+        ("VOT2018-LT", "vot2018-lt", "1.000 0.909 0.952"),
+    ],
+)
+def test_pysots_script_takes_its_names_and_its_json(dataset, benchmark, expected, tmp_path, capsys, monkeypatch):
+    scene(benchmark, tmp_path, ["cat-101"])
+    (tmp_path / "all" / dataset).mkdir(parents=True)
+    (tmp_path / "results").rename(tmp_path / "all" / dataset / "mine")
+    entry = {"gt_rect": BOXES, "width": 60, "height": 60} | ({"absent": [1] * 11 + [0]} if dataset == "LaSOT" else {})
+    if dataset == "VOT2018-LT":  # the frame of the lowest confidence, 0
+        entry["gt_rect"] = [BOXES[0], [0], *BOXES[2:]]
+    write_json(tmp_path / "testing_dataset" / dataset / f"{dataset}.json", {"cat-101": entry})
+    monkeypatch.chdir(tmp_path)
+    assert pysot_eval.main(["-p", "all", "-d", dataset, "-s"]) == 0
+    said = " ".join(capsys.readouterr().out.split())
+    assert f"mine {expected}" in said and "pysot rules" in said
