@@ -29,6 +29,7 @@ _FAMILIES = {
     "ptx": "kernels.ptx",
     "kitti": "tasks.detection3d.kitti",
     "lvis": "tasks.detection.lvis",
+    "lasot": "tasks.tracking.lasot",
     "posetrack": "tasks.pose.posetrack",
     "ssd": "tasks.detection.ssd",
     "tracking": "tasks.tracking.tracking",

@@ -33,7 +33,7 @@ _CASES = (
 
 
 @contextlib.contextmanager
-def _scratch() -> Iterator[Path]:
+def scratch_folder() -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         yield Path(folder)
 
@@ -43,7 +43,7 @@ def otb(bench: Bench) -> None:
     results = case_folder("tracking") / "otb100-siamrpnpp" / "results" / "SiamRPN++"
     if not (got10k := bench.peer("got10k.experiments")):
         return
-    with _scratch() as scratch:
+    with scratch_folder() as scratch:
         for path in results.iterdir():
             shutil.copy(path, scratch / path.name.replace("Human4-2", "Human4").replace("-", "."))
 
@@ -96,7 +96,7 @@ def vot(bench: Bench) -> None:
     for name in peers:
         bench.speedup("VOT2018 from files", timings["gpueval"], name, timings[name])
 
-    with _scratch() as scratch:
+    with scratch_folder() as scratch:
         for _, path, _ in files:
             (scratch / path.parent.name).mkdir()
             for number in range(1, 16):
@@ -145,7 +145,7 @@ def scaling(bench: Bench) -> None:
         folder = case_folder("tracking") / case
         split, tracks, _ = scoring(benchmark, folder / root, folder / results, bench.device)
         runs = split_tracks(split.videos, tracks)
-        with _scratch() as scratch:
+        with scratch_folder() as scratch:
             works = []
             for copies in (1, 10):
                 data, found = scratch / f"data{copies}", scratch / f"results{copies}"
@@ -175,7 +175,7 @@ def lockstep(bench: Bench) -> None:
     slots, frames = (32, 120) if bench.on_gpu else (4, 6)
     torch.manual_seed(0)
     network = gpueval.load_model("siamrpn", config=case_folder("models") / "siamrpn-alexnet.yaml").to(bench.device)
-    with _scratch() as scratch:
+    with scratch_folder() as scratch:
         settings = {"root": _copies(scratch, slots, frames), "device": bench.device, "progress": False}
         together, alone = bench.time(
             {
@@ -200,7 +200,7 @@ def memory(bench: Bench) -> None:
         settings = {"root": root, "device": bench.device, "batch_size": 16, "progress": False}
         return bench.peak_bytes(lambda: gpueval.evaluate(Still(), "otb100", **settings))
 
-    with _scratch() as scratch:
+    with scratch_folder() as scratch:
         _, less, more = (peak(_copies(scratch, 16, frames)) for frames in (2, 12, 120))  # the first warms up
     sizes = [f"{size / 1e6:,.0f} MB" for size in (more, less)]
     bench.add("Lockstep, 120 frames", sizes[0], "12 frames", sizes[1], more / less, "times the memory", 2)
