@@ -14,6 +14,7 @@ from gpueval.datasets.options import VideoFormat
 from gpueval.datasets.split import judge_size, name_key
 from gpueval.datasets.tracking import vot, vot_results
 from gpueval.datasets.tracking.layouts import described, find_layout
+from gpueval.datasets.tracking.lookalikes import refuse_other_benchmarks
 from gpueval.datasets.tracking.one_pass import ListedSplit
 from gpueval.datasets.tracking.regions import read_regions, regions_from, regions_text
 from gpueval.datasets.tracking.rows import SHAPES, SHAPES_OR_MARKERS, Rows, read_numbers, read_rows, rows_from
@@ -40,6 +41,7 @@ _FOLDERS = {"vot2018-lt": ("VOT2018-LT", "VOT2018_LT", "LTB35"), "vot2020": ("VO
 def later_vot(root: PathLike | None, title: str) -> Readers:
     def video(name: str) -> Video:
         path = (folder := source / name) / "groundtruth.txt"
+        refuse_other_benchmarks(folder, title)
         truth = require_rows(read_regions(path) if title == "vot2020" else read_rows(path, SHAPES), path)
         anchors = _read_anchors(folder / "anchor.value", len(truth)) if title == "vot2020" else []
         return Video(source, name, truth, partial(vot.images_of, folder), size=vot.read_size(folder), anchors=anchors)
@@ -85,13 +87,16 @@ class LongTermSplit(_LaterSplit):
     def read_runs(self, given: Path | Sequence[object]) -> Noted[list[list[Rows]]]:
         if not isinstance(given, Path):
             return Noted([[_with_confidence(*own)] for own in zip(self.videos, given, strict=True)])
-        files = vot_results.find_repetitions(given, self.videos, self.name)
+        files = vot_results.find_repetitions(given, self.videos, self.name, binary=True)
         return Noted(
             [[self._read_run(video, file) for file in own] for video, own in zip(self.videos, files, strict=True)]
         )
 
     def _read_run(self, video: Video, path: Path) -> Rows:
-        vot_results.require_length(video, path, len(rows := read_rows(path, SHAPES_OR_MARKERS)))
+        rows = read_regions(path) if path.suffix == ".bin" else read_rows(path, SHAPES_OR_MARKERS)
+        vot_results.require_length(video, path, len(rows))
+        if rows.points is not None:
+            raise DataError(f"{path} holds masks or polygons of other than four vertices. Convert them to boxes.")
         if not (file := vot_results.confidence_file(path)).is_file():
             raise DataError(
                 f"{file} is missing. Long-term tracking is scored by the tracker's confidence in each frame."
@@ -110,7 +115,7 @@ class LongTermSplit(_LaterSplit):
         return []
 
     def result_files(self, folder: Path) -> list[Path]:
-        runs = (path for name in self.ids for path in vot_results.files_of(folder / self.name / name))
+        runs = (path for name in self.ids for path in vot_results.files_of(folder / self.name / name, binary=True))
         return [*runs, folder / STAGES_FILE]
 
 

@@ -10,6 +10,7 @@ import msgspec
 import numpy as np
 
 from gpueval.datasets.split import find_root
+from gpueval.datasets.tracking.lookalikes import refuse_other_benchmarks
 from gpueval.datasets.tracking.official import Listed, attribute_names, official_attributes, official_list
 from gpueval.datasets.tracking.rows import BOXES, Rows, parse_rows, read_flags, read_plain, read_rows, rows_from
 from gpueval.datasets.tracking.videos import (
@@ -118,6 +119,7 @@ def lasot(root: PathLike | None, title: str) -> Readers:
 
 def tnl2k(root: PathLike | None, title: str) -> Readers:
     def video(folder: Path) -> Video:
+        refuse_other_benchmarks(folder, title)
         truth, attributes = read_boxes(folder / "groundtruth.txt"), official_attributes(title, folder.name)
         return Video(source, folder.name, truth, partial(images_in, folder / "imgs"), attributes)
 
@@ -154,8 +156,8 @@ def nfs(root: PathLike | None, title: str) -> Readers:
 
     def downloaded(name: str) -> Video:
         lines = read_plain(path := source / name / fps / f"{name}.txt").split("\n")
-        fields = (line.replace(",", " ").split() for line in lines)
-        text = "\n".join(",".join(own[1:5] if len(own) > 4 else own[:1]) for own in fields)
+        fields = (own if len(own := line.split()) > 4 else line.split(";" if ";" in line else ",") for line in lines)
+        text = "\n".join(";".join(own[1:5] if len(own) > 4 else own[:1]) for own in fields)
         try:
             truth = require_rows(parse_rows(text, BOXES, path), path)
         except DataError as error:

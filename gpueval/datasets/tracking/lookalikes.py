@@ -25,7 +25,7 @@ _LAYOUTS |= {"anno/UAV123": "uav123", "*/30/*.txt": "nfs", "TEST/anno": "trackin
 
 def refuse_other_benchmarks(folder: Path, title: str) -> None:
     for name, owner in _SIGNS.items():
-        if (folder / name).exists():
+        if owner != title and (folder / name).exists():
             raise DataError(
                 f"{folder} holds {name}, which the rules of {title} would ignore. It looks like {owner}: "
                 "use that benchmark, or remove the file if these rules are meant."

@@ -96,7 +96,7 @@ class OnePassSplit(ListedSplit):
             if len(own) != 1:
                 raise DataError(f"{source} holds {len(own)} runs of {video.name}, but {self.edition} makes one pass.")
             rows, least = own[0], _KIT_FRAMES.get(video.name, len(video)) if "counted" in self.truth.columns else None
-            if len(rows) < min(least or len(video), len(video)):
+            if len(rows) < min(least or len(video), len(video)) or len(video) == 1 < len(rows):
                 raise DataError(
                     f"{source} has {len(rows)} rows, but {video.name} has {len(video)} frames. "
                     "Check that the run finished, and is of this data set."

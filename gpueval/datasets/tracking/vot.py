@@ -10,7 +10,6 @@ import numpy as np
 
 from gpueval.datasets.images import read_rgb
 from gpueval.datasets.split import choose_sequences
-from gpueval.datasets.tracking.lookalikes import refuse_other_benchmarks
 from gpueval.datasets.tracking.rows import SHAPES, Rows, read_rows, rows_from
 from gpueval.datasets.tracking.videos import (
     Video,
@@ -104,7 +103,6 @@ def _described(path: Path, name: str, entry: _Entry) -> Video:
 
 
 def _in_folder(folder: Path) -> Video:
-    refuse_other_benchmarks(folder, "VOT2016 to VOT2019")
     truth = _checked(read_rows(folder / "groundtruth.txt", SHAPES), folder / "groundtruth.txt")
     files = {path.name: path for path in entries(folder)}
     tags = {tag: _read_tag(path) for tag in TAGS if (path := files.get(f"{tag}.tag") or files.get(f"{tag}.label"))}

@@ -13,7 +13,7 @@ from gpueval.errors import DataError, listing
 from gpueval.files import write_file
 from gpueval.structures.tracks import BOX, FAILED, SKIPPED, STARTED
 
-_RUN_FILE = re.compile(r"(.+)_(\d{3,})\.txt", re.IGNORECASE)
+_RUN_FILE = re.compile(r"(.+)_(\d{3,})\.(txt|bin)", re.IGNORECASE)
 _AFTER_FAILURE = (FAILED, *[SKIPPED] * 4, STARTED)
 _RESTARTS = "VOT restarts a tracker after each failure, and marks that with the rows 1, 2 and 0"
 
@@ -34,17 +34,17 @@ def experiment_folder(path: Path, experiment: str) -> Path:
     return path / experiment if (path / experiment).is_dir() else path
 
 
-def find_repetitions(path: Path, videos: Sequence[Video], experiment: str) -> list[list[Path]]:
+def find_repetitions(path: Path, videos: Sequence[Video], experiment: str, binary: bool = False) -> list[list[Path]]:
     """Each video's files. GOT-10k's lie in the same way, without an experiment's folder."""
     inside = entries(folder := experiment_folder(path, experiment))
     folders = {name_key(entry.name): entry for entry in inside if entry.is_dir()}
     loose = {name_key(entry.stem): [entry] for entry in inside if entry.suffix == ".txt"}
     keys = [name_key(video.name) for video in videos]
-    files = [(_all_repetitions(folders[key]) if key in folders else []) or loose.get(key, []) for key in keys]
+    files = [(_all_repetitions(folders[key], binary) if key in folders else []) or loose.get(key, []) for key in keys]
     if missing := [video.name for video, own in zip(videos, files, strict=True) if not own]:
         if "unsupervised" in folders and experiment == "baseline":
             hint = f" The folder unsupervised holds one-pass results, but {_RESTARTS}."
-        elif any(folder.glob("*/*.bin")):
+        elif not binary and any(folder.glob("*/*.bin")):
             hint = " vot-toolkit's .bin files are not read: have it write text."
         else:
             hint = f" It holds {listing([entry.name for entry in inside], 5) or 'nothing'}." * (not any(files))
@@ -60,7 +60,7 @@ def require_length(video: Video, source: object, rows: int) -> None:
     if rows != len(video):
         raise DataError(
             f"{source} has {rows} rows, but {video.name} has {len(video)} frames. "
-            "Check that the run finished, was written once, and is of this year's data."
+            "Check that the run finished, was written once, and is of this data set."
         )
 
 
@@ -81,13 +81,14 @@ def follows_restarts(run: Rows) -> bool:
     return np.array_equal(run.kind.clip(max=BOX), expected[: len(run)])
 
 
-def _run_files(folder: Path) -> list[tuple[int, Path]]:
+def _run_files(folder: Path, binary: bool) -> list[tuple[int, Path]]:
     key, found = name_key(folder.name), ((_RUN_FILE.fullmatch(path.name), path) for path in entries(folder))
-    return sorted((int(match[2]), path) for match, path in found if match and name_key(match[1]) == key)
+    own = ((match, path) for match, path in found if match and (binary or match[3].lower() == "txt"))
+    return sorted((int(match[2]), path) for match, path in own if name_key(match[1]) == key)
 
 
-def _all_repetitions(folder: Path) -> list[Path]:
-    files = _run_files(folder)
+def _all_repetitions(folder: Path, binary: bool) -> list[Path]:
+    files = _run_files(folder, binary)
     numbers = [number for number, _ in files]
     if len(files) > 1 and numbers != list(range(1, len(files) + 1)):
         gaps = [f"{folder.name}_{n:03}.txt" for n in range(1, min(numbers[-1], 1000)) if n not in numbers]
@@ -112,7 +113,7 @@ def confidence_file(run: Path) -> Path:
     return run.with_name(f"{run.stem}_confidence.value")
 
 
-def files_of(folder: Path) -> list[Path]:
+def files_of(folder: Path, binary: bool = False) -> list[Path]:
     """The repetitions, their confidences and the times in one sequence's folder."""
-    runs = [path for _, path in _run_files(folder)]
+    runs = [path for _, path in _run_files(folder, binary)]
     return [*runs, *map(confidence_file, runs), folder / f"{folder.name}_time.txt"]

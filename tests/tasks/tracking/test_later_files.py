@@ -1,5 +1,6 @@
 """The files of LaSOT and what came after: names, lengths, bad input, and data passed as another benchmark's."""
 
+import struct
 import zipfile
 
 import numpy as np
@@ -105,6 +106,19 @@ def test_faults_of_the_ground_truth_are_named(tmp_path):
     Image.new("RGB", (60, 60)).save(image := tmp_path / "blank.png")
     write_video("nfs", tmp_path / "nfs/data", "cat-102", BOXES, [image] * 5)
     refused(score, "cat-102 has 5 images")
+
+
+def test_a_start_box_alone_does_not_score_a_whole_result(tmp_path):
+    score, _ = scene("trackingnet", tmp_path)
+    write_rows(tmp_path / "data/TRAIN_0/anno/cat-102.txt", BOXES[:1])
+    refused(score, "12 rows, but cat-102 has 1 frames")
+
+
+def test_long_term_results_may_be_binary(tmp_path):
+    score, file = scene("vot2018-lt", tmp_path)
+    clean, rows = score(), (struct.pack("<B4f", 1, *box) for box in BOXES[1:])
+    file.rename(file.with_suffix(".bin")).write_bytes(struct.pack("<hIBI", 1, 12, 0, 1) + b"".join(rows))
+    assert score().metrics == clean.metrics
 
 
 def test_confidences_must_be_there_for_every_frame(tmp_path):
