@@ -12,10 +12,10 @@ from gpueval.tasks.tracking.evidence import with_short_evidence
 from gpueval.tasks.tracking.options import LasotRules
 from gpueval.tasks.tracking.protocols.one_pass import OnePassProtocol
 from gpueval.tasks.tracking.protocols.success import (
+    CONVENTIONS,
     OVERLAPS,
     PIXELS,
     Errors,
-    FrameRules,
     Metrics,
     Tally,
     area,
@@ -33,13 +33,6 @@ _METRICS: Metrics = {
     "success@0.5": ("success", 10),
     "success@0.75": ("success", 15),
 }
-_RULES = {
-    "matlab": FrameRules(),
-    "pytracking": FrameRules(invalid_distance=torch.inf),
-    "ostrack": FrameRules(valid="sized", invalid_distance=torch.inf),
-    "pysot": FrameRules(repairs="none", valid="centred", inclusive=False),
-    "got10k": FrameRules(repairs="first", valid="always", inclusive=False),
-}
 
 
 class LasotProtocol(OnePassProtocol[LasotRules]):
@@ -52,7 +45,7 @@ class LasotProtocol(OnePassProtocol[LasotRules]):
         """There is one run of each sequence, so the tables' rows pair up."""
         benchmark, rules, labels = (
             truth.facts["benchmark"],
-            _RULES[self.convention],
+            CONVENTIONS[self.convention],
             truth.rows.region[:, :4].contiguous(),
         )
         if benchmark == "uav123":

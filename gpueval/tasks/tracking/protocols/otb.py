@@ -1,9 +1,8 @@
 """OTB's success and precision curves."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
-
-import torch
 
 from gpueval.datasets.images import read_rgb
 from gpueval.datasets.tracking.otb_starts import SHIFTS, candidates, shifted_box, temporal_starts
@@ -18,10 +17,10 @@ from gpueval.tasks.tracking.options import OtbRules
 from gpueval.tasks.tracking.protocols import with_evidence
 from gpueval.tasks.tracking.protocols.one_pass import OnePassProtocol, Start
 from gpueval.tasks.tracking.protocols.success import (
+    CONVENTIONS,
     OVERLAPS,
     PIXELS,
     Errors,
-    FrameRules,
     Metrics,
     Tally,
     area,
@@ -33,11 +32,6 @@ _METRICS: Metrics = {
     "success_auc": ("success", area),
     "precision@20": ("precision", 20),
     "success@0.5": ("success", 10),
-}
-_RULES = {
-    "pysot": FrameRules(repairs="none", valid="centred", inclusive=False),
-    "matlab": FrameRules(repairs="all NaN"),
-    "pytracking": FrameRules(repairs="all NaN", invalid_distance=torch.inf),
 }
 _PYTRACKING = (
     "The tracker has pytracking's interface, but was scored by pysot's rules. pytracking cuts boxes to whole pixels: "
@@ -79,7 +73,9 @@ class OtbProtocol(OnePassProtocol[OtbRules]):
             boxes = boxes.round()
         if self.convention == "pytracking":  # as in the files that it writes
             boxes = boxes.trunc()
-        return match_boxes(boxes, truth, tracks.run, _RULES[self.convention], backend)
+        rules = CONVENTIONS[self.convention]
+        rules = rules if self.convention == "pysot" else replace(rules, repairs="all NaN")
+        return match_boxes(boxes, truth, tracks.run, rules, backend)
 
     def score(self, truth: VideoTruth, predictions: Tracks, backend: str) -> Scores:
         tally = Tally(truth.rows.sequence.index_select(0, predictions.frame), len(truth.ids))

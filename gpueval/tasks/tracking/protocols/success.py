@@ -29,6 +29,15 @@ class FrameRules:
     invalid_distance: float = 0  # against ground truth that is not valid
 
 
+CONVENTIONS = {
+    "matlab": FrameRules(),
+    "pytracking": FrameRules(invalid_distance=torch.inf),
+    "ostrack": FrameRules(valid="sized", invalid_distance=torch.inf),
+    "pysot": FrameRules(repairs="none", valid="centred", inclusive=False),
+    "got10k": FrameRules(repairs="first", valid="always", inclusive=False),
+}
+
+
 class Errors(NamedTuple):
     """By row. Against ground truth that is not valid, the overlap is NaN."""
 
