@@ -108,6 +108,13 @@ def test_faults_of_the_ground_truth_are_named(tmp_path):
     refused(score, "cat-102 has 5 images")
 
 
+@pytest.mark.parametrize(("name", "warned"), [("tiger-6", False), ("tiger-106", True)])
+def test_only_the_users_own_labels_are_blamed_for_a_negative_size(name, warned, tmp_path):
+    write_video("lasot", tmp_path, name, [*BOXES[:-1], [10, 10, 20, -11]], size=(60, 60))
+    said = " ".join(gpueval.score({name: BOXES}, "lasot", root=tmp_path).warnings)
+    assert ("end before they start" in said) == warned
+
+
 def test_a_start_box_alone_does_not_score_a_whole_result(tmp_path):
     score, _ = scene("trackingnet", tmp_path)
     write_rows(tmp_path / "data/TRAIN_0/anno/cat-102.txt", BOXES[:1])

@@ -6,7 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gpueval.datasets.tracking.official import official_list
 from gpueval.structures.scores import Scores
+from gpueval.structures.tables import Objects
 from gpueval.structures.tracks import Tracks, VideoTruth
 from gpueval.tasks.tracking.evidence import with_short_evidence
 from gpueval.tasks.tracking.options import LasotRules
@@ -40,6 +42,13 @@ class LasotProtocol(OnePassProtocol[LasotRules]):
 
     def needs(self) -> dict[str, object]:
         return {"as_in_kit": self.convention == "matlab"}
+
+    def objects(self, truth: VideoTruth) -> Objects:
+        """LaSOT itself has a box of negative height, which is not for the user to mend."""
+        objects, listed = super().objects(truth), official_list(str(truth.facts["benchmark"]))
+        official = torch.tensor([name in listed for name in truth.ids], device="cpu")[truth.rows.sequence]
+        objects.box[official & ~every(truth.rows.region[:, 2:4] >= 0)] = torch.nan
+        return objects
 
     def score(self, truth: VideoTruth, predictions: Tracks, backend: str) -> Scores:
         """There is one run of each sequence, so the tables' rows pair up."""
