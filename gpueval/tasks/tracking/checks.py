@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gpueval.structures.tables import Detections, Objects
-from gpueval.structures.tracks import BOX, POLYGON, Regions, Tracks, VideoTruth
+from gpueval.structures.tracks import BOX, MASK, POLYGON, Regions, Tracks, VideoTruth
 from gpueval.tasks.checks import readings
 from gpueval.tasks.checks.inputs import Inputs, spread
 from gpueval.tasks.checks.readings import Reading
@@ -59,7 +59,7 @@ def check_tracks(
     frames = torch.arange(len(near), device="cpu")
     found = Detections(frames, frames * 0, frames.double(), corners(near))
     sampled = replace(objects.take(near.frame[1::3]), frame=frames[1::3])
-    if not (~sampled.difficult).any():
+    if not (~sampled.difficult).any() or (kind >= MASK).any():  # a mask can be read in one way only
         return notes
     shapes = readings.box_forms(xywh=True) if (kind != POLYGON).all() else [readings.y_first()]
     others = [*shapes, *_shifts(tracks, len(near))]
