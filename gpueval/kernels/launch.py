@@ -77,6 +77,13 @@ def program_rows(BLOCK: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def tile_of_pairs(columns: tl.tensor, TILE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """This program's rows [TILE, 1] and columns [1, TILE] of a matrix with so many columns."""
+    tile, across = tl.program_id(0).to(tl.int64), tl.cdiv(columns, TILE)
+    return tile // across * TILE + tl.arange(0, TILE)[:, None], tile % across * TILE + tl.arange(0, TILE)[None, :]
+
+
+@triton.jit
 def divide(top: tl.tensor, bottom: tl.tensor) -> tl.tensor:
     """Correctly rounded division: Triton's float32 `/` is an approximation."""
     if _APPROXIMATED.value == top.dtype:  # in Triton 3.3 no dtype equals a constexpr

@@ -3,8 +3,6 @@
 Bit b of `bits[w, r]` says whether row r clashes with the row of rank 32 * w + b in its group.
 """
 
-from collections.abc import Callable
-
 import torch
 import triton
 import triton.language as tl
@@ -14,6 +12,7 @@ from gpueval.kernels.iou import areas, iou, load_boxes
 from gpueval.kernels.launch import divide, kernel, launch
 
 ROWS = 128  # of a program that tests pairs: one for each thread
+_SPAN = 16  # words of a row that one lane confirms
 _MOST_WORDS = 1 << 26  # 256 MB; past that the ranks are settled in bands
 
 
@@ -56,6 +55,46 @@ def _mark_pairs(
         leader = LOAD(shapes, start + first + bit, bit < earlier)
         marks |= (TEST(leader, own, limit) & (bit < earlier)).to(tl.int32) << bit
     tl.store(bits + word.to(tl.int64) * count + rows, marks, earlier > 0)
+
+
+@triton.jit
+def _lowest_bit(word: tl.tensor) -> tl.tensor:
+    """Its number, read off the exponent of the power of two."""
+    return (((word & -word).to(tl.float32).to(tl.int32, bitcast=True) >> 23) & 255) - 127
+
+
+@kernel
+def _confirm_pairs(
+    shapes: tl.tensor,
+    groups: tl.tensor,
+    starts: tl.tensor,
+    counts: tl.tensor,
+    threshold: tl.tensor,
+    bits: tl.tensor,
+    count: tl.tensor,
+    first_word: tl.tensor,
+    words: tl.tensor,
+    OVERLAP: tl.constexpr,
+    SPAN: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Each lane measures its row's near pairs in `SPAN` words, one in each round, so few lanes idle."""
+    rows, start, rank, part = ranked_rows(groups, starts, counts, count, BLOCK)
+    own, first = bits + part.to(tl.int64) * SPAN * count + rows, (first_word + part * SPAN) * 32
+    filled = tl.zeros([BLOCK], tl.int32)
+    for step in range(tl.minimum(words - part * SPAN, SPAN)):
+        filled |= (tl.load(own + step * count.to(tl.int64), rank > first + step * 32, 0) != 0).to(tl.int32) << step
+    word, marks, waiting = tl.zeros_like(filled), tl.zeros_like(filled), tl.zeros_like(filled)
+    while tl.max(((filled | waiting) != 0).to(tl.int32)) > 0:
+        fetch = (waiting == 0) & (filled != 0)
+        word = tl.where(fetch, _lowest_bit(filled), word)
+        filled = tl.where(fetch, filled & (filled - 1), filled)
+        marks = tl.where(fetch, tl.load(own + word.to(tl.int64) * count, fetch, 0), marks)
+        waiting = tl.where(fetch, marks, waiting)
+        active, leader = waiting != 0, start + first + word * 32 + _lowest_bit(waiting)
+        marks ^= tl.where(OVERLAP(shapes, leader, rows, active) > tl.load(threshold), 0, waiting & -waiting)
+        waiting &= waiting - 1
+        tl.store(own + word.to(tl.int64) * count, marks, active & (waiting == 0))
 
 
 @kernel
@@ -106,11 +145,11 @@ def suppress(
     threshold: Tensor,
     load: object,
     test: object,
-    confirm: Callable[..., None] | None = None,
+    overlap: object = None,
 ) -> Tensor:
     """Greedy NMS for any kind of shape, given Triton functions like `load_boxes` and `_boxes_clash`.
 
-    If `test` only finds candidates, `confirm` launches what clears the bits of those that do not clash.
+    If `test` only finds candidates, `overlap(shapes, leaders, rows, mask)` gives their IoU.
     """
     count, all_words = len(shapes), triton.cdiv(largest, 32)
     keep, band = shapes.new_zeros(count, dtype=torch.int8), max(1, min(all_words, _MOST_WORDS // max(count, 1)))
@@ -119,8 +158,9 @@ def suppress(
     for first in range(0, all_words, band):
         words, pairs = min(band, all_words - first), (shapes, groups, starts, counts, threshold, bits, count, first)
         launch(_mark_pairs, triton.cdiv(count, ROWS) * words, *pairs, LOAD=load, TEST=test, BLOCK=ROWS)
-        if confirm is not None:
-            confirm(pairs, words)
+        if overlap is not None:
+            programs = triton.cdiv(count, ROWS) * triton.cdiv(words, _SPAN)
+            launch(_confirm_pairs, programs, *pairs, words, OVERLAP=overlap, SPAN=_SPAN, BLOCK=ROWS)
         launch(_settle_groups, len(starts), bits, starts, counts, survivors, keep, count, first, words, WORDS=32)
     return keep.view(torch.bool)
 

@@ -6,8 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from gpueval.kernels.iou import iou
-from gpueval.kernels.launch import kernel, launch, program_rows
-from gpueval.kernels.nms import ROWS, ranked_rows, suppress
+from gpueval.kernels.launch import kernel, launch, program_rows, tile_of_pairs
+from gpueval.kernels.nms import suppress
 
 
 @triton.jit
@@ -152,9 +152,7 @@ def paired_rotated_iou(a: Tensor, b: Tensor, rows_a: Tensor, rows_b: Tensor) -> 
 def _pairwise_rotated_iou(
     a: tl.tensor, b: tl.tensor, out: tl.tensor, count_a: tl.tensor, count_b: tl.tensor, TILE: tl.constexpr
 ) -> None:
-    tile, across = tl.program_id(0).to(tl.int64), tl.cdiv(count_b, TILE)
-    rows = tile // across * TILE + tl.arange(0, TILE)[:, None]
-    columns = tile % across * TILE + tl.arange(0, TILE)[None, :]
+    rows, columns = tile_of_pairs(count_b, TILE)
     _, volume = _ious(a + rows * 10, rows < count_a, b + columns * 10, columns < count_b)
     tl.store(out + rows * count_b + columns, volume.to(out.dtype.element_ty), (rows < count_a) & (columns < count_b))
 
@@ -180,48 +178,10 @@ def _may_clash(a: tl.tuple, b: tl.tuple, limit: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _lowest_bit(word: tl.tensor) -> tl.tensor:
-    """Its number, read off the exponent of the power of two."""
-    return (((word & -word).to(tl.float32).to(tl.int32, bitcast=True) >> 23) & 255) - 127
-
-
-@kernel
-def _confirm_pairs(
-    cuboids: tl.tensor,
-    groups: tl.tensor,
-    starts: tl.tensor,
-    counts: tl.tensor,
-    threshold: tl.tensor,
-    bits: tl.tensor,
-    count: tl.tensor,
-    first_word: tl.tensor,
-    words: tl.tensor,
-    SPAN: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    """Each lane integrates its row's near pairs in `SPAN` words, one in each round, so few lanes idle."""
-    rows, start, rank, part = ranked_rows(groups, starts, counts, count, BLOCK)
-    own, first = bits + part.to(tl.int64) * SPAN * count + rows, (first_word + part * SPAN) * 32
-    filled = tl.zeros([BLOCK], tl.int32)
-    for step in range(tl.minimum(words - part * SPAN, SPAN)):
-        filled |= (tl.load(own + step * count.to(tl.int64), rank > first + step * 32, 0) != 0).to(tl.int32) << step
-    word, marks, waiting = tl.zeros_like(filled), tl.zeros_like(filled), tl.zeros_like(filled)
-    while tl.max(((filled | waiting) != 0).to(tl.int32)) > 0:
-        fetch = (waiting == 0) & (filled != 0)
-        word = tl.where(fetch, _lowest_bit(filled), word)
-        filled = tl.where(fetch, filled & (filled - 1), filled)
-        marks = tl.where(fetch, tl.load(own + word.to(tl.int64) * count, fetch, 0), marks)
-        waiting = tl.where(fetch, marks, waiting)
-        active, leader = waiting != 0, start + first + word * 32 + _lowest_bit(waiting)
-        leader_area, area, shared = _areas(cuboids + leader * 10, active, cuboids + rows * 10, active)
-        marks ^= tl.where(iou(leader_area, area, shared) > tl.load(threshold), 0, waiting & -waiting)
-        waiting &= waiting - 1
-        tl.store(own + word.to(tl.int64) * count, marks, active & (waiting == 0))
+def _ground_iou(cuboids: tl.tensor, leaders: tl.tensor, rows: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    leader_area, area, shared = _areas(cuboids + leaders * 10, mask, cuboids + rows * 10, mask)
+    return iou(leader_area, area, shared)
 
 
 def suppress_rotated(cuboids: Tensor, starts: Tensor, counts: Tensor, largest: int, threshold: Tensor) -> Tensor:
-    def confirm(pairs: tuple[Tensor | int, ...], words: int, span: int = 16) -> None:
-        programs = triton.cdiv(len(cuboids), ROWS) * triton.cdiv(words, span)
-        launch(_confirm_pairs, programs, *pairs, words, SPAN=span, BLOCK=ROWS)
-
-    return suppress(cuboids, starts, counts, largest, threshold, _load_bounds, _may_clash, confirm)
+    return suppress(cuboids, starts, counts, largest, threshold, _load_bounds, _may_clash, _ground_iou)

@@ -4,6 +4,7 @@ from gpueval.ops.decoding import anchors_3d, decode_3d, ssd_decode, ssd_detect, 
 from gpueval.ops.iou import box_iou
 from gpueval.ops.masks import mask_iou
 from gpueval.ops.nms import batched_nms
+from gpueval.ops.polygons import polygon_iou
 from gpueval.ops.rotated import iou_3d, rotated_iou, rotated_nms
 
 __all__ = [
@@ -13,6 +14,7 @@ __all__ = [
     "decode_3d",
     "iou_3d",
     "mask_iou",
+    "polygon_iou",
     "rotated_iou",
     "rotated_nms",
     "ssd_decode",

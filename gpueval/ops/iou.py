@@ -1,5 +1,6 @@
 """Overlap of axis-aligned boxes, in the arithmetic of each benchmark: the last bit decides ties with a threshold."""
 
+from collections.abc import Callable, Iterable
 from itertools import product
 
 import torch
@@ -7,9 +8,12 @@ from torch import Tensor
 
 from gpueval.ops.arguments import as_floats, require_shape
 from gpueval.ops.backend import Examples, twin
-from gpueval.ops.groups import CACHED_BOX_PAIRS, cached_parts, chunked_pairs, columns_at
+from gpueval.ops.groups import CACHED_BOX_PAIRS, PAIRS_PER_CHUNK, cached_parts, chunked_pairs, columns_at
 
 FLOATS = (torch.float32, torch.float64)
+
+Near = Callable[[Tensor, Tensor], Tensor]  # of bounds [4, ...] that broadcast
+PairedIous = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]  # of two tables of shapes, and rows of each
 
 
 def box_iou(
@@ -78,12 +82,31 @@ def best_overlap(
 
     A box that overlaps none of them gets 0 and target -1.
     """
-    best, choice = boxes.new_zeros(len(boxes)), torch.full_like(starts, len(targets))
-    for rows, candidates in chunked_pairs(starts, counts, on_cpu=CACHED_BOX_PAIRS):
-        overlaps = iou(*areas(boxes.index_select(0, rows).T, targets.index_select(0, candidates).T, inclusive))
+    chunks = (
+        (rows, others, iou(*areas(boxes.index_select(0, rows).T, targets.index_select(0, others).T, inclusive)))
+        for rows, others in chunked_pairs(starts, counts, on_cpu=CACHED_BOX_PAIRS)
+    )
+    return first_best(boxes, len(targets), chunks)
+
+
+def first_best(shapes: Tensor, targets: int, chunks: Iterable[tuple[Tensor, Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+    """`best_overlap` from pairs, as rows, targets and overlaps. All pairs of one row come in one chunk."""
+    best, choice = shapes.new_zeros(len(shapes)), shapes.new_full((len(shapes),), targets, dtype=torch.int64)
+    for rows, candidates, overlaps in chunks:
         best.scatter_reduce_(0, rows, overlaps, "amax")
-        choice.scatter_reduce_(0, rows, torch.where(overlaps == best[rows], candidates, len(targets)), "amin")
+        choice.scatter_reduce_(0, rows, torch.where(overlaps == best[rows], candidates, targets), "amin")
     return best, torch.where(best > 0, choice, -1)
+
+
+def near_matrix(a: Tensor, b: Tensor, dtype: torch.dtype, near: Near, ious_of: PairedIous) -> Tensor:
+    """All IoUs of shapes whose first four columns are bounds, computed only where those are `near`."""
+    ious, bounds_b = a.new_zeros(len(a), len(b), dtype=dtype), b.T[:4, None].contiguous()
+    step = max(1, PAIRS_PER_CHUNK // 8 // max(1, len(b)))
+    for first in range(0, len(a), step):
+        part = a[first : first + step]
+        rows, columns = near(part.T[:, :, None], bounds_b).nonzero().T
+        ious[rows + first, columns] = ious_of(part, b, rows, columns).to(dtype)
+    return ious
 
 
 def example_grid(generator: torch.Generator, *shape: int) -> Tensor:

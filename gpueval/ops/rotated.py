@@ -12,8 +12,8 @@ from torch import Tensor
 
 from gpueval.ops.arguments import as_floats, constants, require_shape
 from gpueval.ops.backend import Examples, twin
-from gpueval.ops.groups import PAIRS_PER_CHUNK, cached_parts, columns_at
-from gpueval.ops.iou import FLOATS, example_pairs, iou
+from gpueval.ops.groups import cached_parts, columns_at
+from gpueval.ops.iou import FLOATS, example_pairs, iou, near_matrix
 from gpueval.ops.nms import keep_by_group, suppress
 
 
@@ -168,13 +168,7 @@ def paired_rotated_iou(a: Tensor, b: Tensor, rows_a: Tensor, rows_b: Tensor) -> 
 
 @twin(lambda generator: ((_example_cuboids(19, generator), _example_cuboids(21, generator), t) for t in FLOATS))
 def pairwise_rotated_iou(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
-    ious, bounds_b = a.new_zeros(len(a), len(b), dtype=dtype), b.T[:4, None].contiguous()
-    step = max(1, PAIRS_PER_CHUNK // 8 // max(1, len(b)))
-    for first in range(0, len(a), step):
-        part = a[first : first + step]
-        rows, columns = _near(part.T[:, :, None], bounds_b).nonzero().T
-        ious[rows + first, columns] = _near_ious(part, b, rows, columns)[1].to(dtype)
-    return ious
+    return near_matrix(a, b, dtype, _near, lambda *pairs: _near_ious(*pairs)[1])
 
 
 def _nms_examples(generator: torch.Generator) -> Examples:

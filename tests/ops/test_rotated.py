@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from gpueval import GpuevalError, ops
-from gpueval.ops import groups, rotated
+from gpueval.ops import groups
 from tests.tasks.detection3d import reference
 
 
@@ -44,7 +44,7 @@ def test_hard_pairs_agree_with_exact_clipping(target, dtype, tolerance):
 
 def test_pairwise_and_3d_agree_with_exact_clipping(target, monkeypatch):
     monkeypatch.setattr(groups, "_CPU_PAIRS", 50)
-    monkeypatch.setattr(rotated, "PAIRS_PER_CHUNK", 1000)
+    monkeypatch.setattr("gpueval.ops.iou.PAIRS_PER_CHUNK", 1000)
     boxes = torch.rand(36, 7, dtype=torch.float64, generator=torch.Generator().manual_seed(0)).mul(4).to(target.device)
     a, b = boxes[:17], boxes[15:]
     for own, exact, columns in (
