@@ -24,6 +24,7 @@ from gpueval.engine.devices import choose_device, describe_device
 
 _FAMILIES = {
     "coco": "tasks.detection.coco",
+    "dota": "tasks.detection.dota",
     "kernels": "kernels.counts",
     "models": "tasks.detection.models",
     "ptx": "kernels.ptx",

@@ -175,6 +175,7 @@ def score(
             found = opened.split.then(lambda own: pipeline.task.read(own, predictions, classes, session.device))
         session.device, notes = scoring_device(device, max(least_rows, len(found.value)))
         session.stopwatch.device = session.device
+        found = found.then(lambda rows: pipeline.task.complete(opened.split.value, rows, session))
         (result,) = _finish([opened], [found.adding(*notes)], session, name or default, [files], with_model=False)
     return announce(result, session.ranks)
 

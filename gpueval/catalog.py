@@ -12,6 +12,7 @@ from gpueval.datasets.options import (
     AnchorFormat,
     CocoFormat,
     CustomFormat,
+    DotaFormat,
     Got10kFormat,
     KittiFormat,
     LongTermFormat,
@@ -28,8 +29,8 @@ from gpueval.datasets.options import (
 from gpueval.errors import OptionError, listing, require_choice
 from gpueval.options import FUNCTION, Option, Options
 from gpueval.report import ANALYSES
-from gpueval.tasks.detection.options import Detection, UprightDetection
-from gpueval.tasks.detection.rules import CocoKeypointRules, CocoRules, LvisRules, VocRules, YoloRules
+from gpueval.tasks.detection.options import BoxDetection, Detection, OrientedDetection, UprightDetection
+from gpueval.tasks.detection.rules import CocoKeypointRules, CocoRules, DotaRules, LvisRules, VocRules, YoloRules
 from gpueval.tasks.detection3d.options import Detection3d, KittiRules
 from gpueval.tasks.pose.options import Keypoints, Pose, PoseTrackRules
 from gpueval.tasks.tracking.options import (
@@ -79,11 +80,12 @@ class Benchmark:
 
 
 def _built_in() -> Iterator[Benchmark]:
-    yield Benchmark("coco", "COCO detection, box AP", Detection(), CocoFormat(), CocoRules(kind="bbox"))
+    yield Benchmark("coco", "COCO detection, box AP", BoxDetection(), CocoFormat(), CocoRules(kind="bbox"))
     yield Benchmark("coco-keypoints", "COCO keypoints, OKS AP", Keypoints(), CocoFormat(), CocoKeypointRules())
     yield Benchmark("coco-segm", "COCO instances, mask AP", Detection(), CocoFormat(), CocoRules(kind="segm"))
+    yield Benchmark("dota", "DOTA oriented boxes, 11-point mAP", OrientedDetection(), DotaFormat(), DotaRules())
     yield Benchmark("kitti", "KITTI objects: bbox, bev, 3d and aos", Detection3d(), KittiFormat(), KittiRules())
-    yield Benchmark("lvis", "LVIS detection, federated box AP", Detection(), LvisFormat(), LvisRules(kind="bbox"))
+    yield Benchmark("lvis", "LVIS detection, federated box AP", BoxDetection(), LvisFormat(), LvisRules(kind="bbox"))
     yield Benchmark("lvis-segm", "LVIS instances, federated mask AP", Detection(), LvisFormat(), LvisRules(kind="segm"))
     for year, kit in (("17", False), ("18", False), ("21", True)):
         summary = f"PoseTrack{year} multi-person pose, per-joint AP and MOTA{', and HOTA' * kit}"
@@ -110,7 +112,7 @@ def _built_in() -> Iterator[Benchmark]:
         yield Benchmark(name, summary, Tracking(), form(edition=name), scoring)
     for year, summary in {"2007": "2007 detection, 11-point mAP", "2012": "2010-2012 detection, area mAP"}.items():
         rules = VocRules(eleven_point=year == "2007")
-        yield Benchmark(f"voc{year[2:]}", f"Pascal VOC {summary}", Detection(), VocFormat(year=year), rules)
+        yield Benchmark(f"voc{year[2:]}", f"Pascal VOC {summary}", BoxDetection(), VocFormat(year=year), rules)
     yield Benchmark(
         "yolo", "Your data.yaml in Ultralytics' layout, box AP", UprightDetection(), YoloFormat(), YoloRules()
     )
@@ -122,6 +124,7 @@ _PLUG_INS = "gpueval.benchmarks"
 
 ANALYSES.update(
     coco="gpueval.tasks.detection.diagnosis.coco:CocoAnalysis",
+    dota="gpueval.tasks.detection.diagnosis.dota:DotaAnalysis",
     kitti="gpueval.tasks.detection3d.diagnosis.kitti:KittiAnalysis",
     lvis="gpueval.tasks.detection.diagnosis.lvis:LvisAnalysis",
     otb="gpueval.tasks.tracking.diagnosis.otb:OtbAnalysis",

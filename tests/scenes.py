@@ -15,6 +15,7 @@ from gpueval.catalog import find_benchmark
 from gpueval.datasets import options as formats
 from tests.processes import CHECKOUT
 from tests.tasks.detection.coco import data as coco
+from tests.tasks.detection.dota import data as dota
 from tests.tasks.detection.lvis import data as lvis
 from tests.tasks.detection.voc import data as voc
 from tests.tasks.detection.yolo import data as yolo
@@ -36,12 +37,14 @@ class Scene:
     nothing: dict  # of the same form
     options: dict = field(default_factory=dict)
     name: str = ""
+    of_run: dict = field(default_factory=dict)  # options that only evaluate takes
 
     def score(self, predictions, **options):
         return gpueval.score(predictions, self.name, **{"root": self.root} | self.options | options)
 
     def evaluate(self, **options):
-        return gpueval.evaluate(self.model, self.name, progress=False, **{"root": self.root} | self.options | options)
+        usual = {"root": self.root} | self.options | self.of_run
+        return gpueval.evaluate(self.model, self.name, progress=False, **usual | options)
 
     def changing(self, change):
         """Within this, the same model gives `change` of its boxes, masks or joints, once for each frame."""
@@ -99,6 +102,15 @@ def _yolo(benchmark, folder):
     model = yolo.Model(world)
     outputs = dict(zip(map(yolo.stem, range(7)), model.outputs, strict=True))
     return Scene(yolo.write_data_set(folder, world).parent, model, outputs, _emptied(outputs))
+
+
+def _dota(benchmark, folder):
+    sizes = [(80, 120), (120, 80), (80, 80), (120, 120), (80, 160), (80, 80)]
+    objects, detections = dota.planted(0, sizes)
+    model = dota.Planted(detections, len(sizes))
+    outputs = dict(zip(map(dota.image_id, range(len(sizes))), model.outputs, strict=True))
+    root = dota.write_data_set(folder, objects, sizes)
+    return Scene(root, model, outputs, _emptied(outputs), {"categories": dota.NAMES}, of_run=dota.TILES)
 
 
 def _kitti(benchmark, folder):
@@ -159,6 +171,7 @@ _BY_FORMAT = {
     formats.CocoFormat: _coco,
     formats.LvisFormat: _lvis,
     formats.YoloFormat: _yolo,
+    formats.DotaFormat: _dota,
     formats.KittiFormat: _kitti,
     formats.PoseTrackFormat: _posetrack,
     formats.OtbFormat: _videos,

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from gpueval.files import PathLike
-from gpueval.options import FLAG, NAMES, PATH, Kind, Options, anything, of_run, option, split_names
+from gpueval.options import FLAG, FRACTION, NAMES, PATH, Kind, Options, anything, of_run, option, split_names
 
 _SEQUENCES = "the sequences to score, separated by commas"
 _NUMBERINGS = {"0": 0, "1": 1, "coco": "coco"}
@@ -34,6 +34,12 @@ class YoloFormat(Options):
 
     category_ids: int | str | None = option(None, _NUMBERING, "how predictions.json numbers the classes: 0, 1 or coco")
     exif: bool = of_run(True, FLAG, "")  # the task's option, which decides the images' sizes too
+
+
+class DotaFormat(Options):
+    code = "gpueval.datasets.dota.split:DotaSplit"
+
+    merge_threshold: float = option(0.1, FRACTION, "")  # the task's option, which an Evaluator has no use for
 
 
 class CustomFormat(Options):

@@ -102,7 +102,7 @@ def pair_frames(split: Split[Any], given: object) -> Noted[dict[int, Any]]:
             f"Cannot score a {type(given).__name__}. Pass result files, or the outputs for all {split.unit}: "
             f"{forms}a mapping from each one's id."
         )
-    names = [_own_id(output, split.id_keys) for output in given]
+    names = [own_id(output, split.id_keys) for output in given]
     if not split.named and {split.key(name) for name in names} != set(split.ids):
         names = [None] * len(names)
     if names and None not in names:
@@ -137,13 +137,13 @@ def _by_id(split: Split[Any], names: Sequence[Hashable], outputs: Sequence[objec
     raise DataError(f"No predictions for {missing}. Each of the {split.unit} needs an entry, if only an empty one.")
 
 
-def _own_id(output: object, keys: Sequence[str]) -> Hashable:
+def own_id(output: object, keys: Sequence[str]) -> Hashable:
     """SECOND nests it in `metadata`, and SA-SSD repeats it for each box."""
     if not isinstance(output, Mapping):
         return None
     value = next((output[key] for key in keys if output.get(key) is not None), None)
     if value is None:
-        return _own_id(output.get("metadata"), keys)
+        return own_id(output.get("metadata"), keys)
     values: list[Hashable] = np.ravel(value.tolist() if isinstance(value, Tensor) else value).tolist()
     return values[0] if values else None
 

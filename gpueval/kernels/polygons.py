@@ -5,15 +5,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from gpueval.kernels.iou import load_boxes
 from gpueval.kernels.launch import kernel, launch, program_rows, tile_of_pairs
 from gpueval.kernels.nms import suppress
 
 
 @triton.jit
 def _load_bounds(quads: tl.tensor, rows: tl.tensor, mask: tl.tensor) -> tuple[tl.tensor, ...]:
-    first = quads + rows * 14
-    left, top = tl.load(first, mask, 0.0), tl.load(first + 1, mask, 0.0)
-    return left, top, tl.load(first + 2, mask, 0.0), tl.load(first + 3, mask, 0.0)
+    left, top, right, bottom = load_boxes(quads + rows * 14, 0, mask)
+    return left, top, right, bottom
 
 
 @triton.jit

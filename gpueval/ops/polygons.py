@@ -13,9 +13,10 @@ from torch import Tensor
 
 from gpueval.ops.arguments import as_floats, constants, require_shape
 from gpueval.ops.backend import Examples, twin
-from gpueval.ops.groups import cached_parts, chunked_pairs, expand_ranges
+from gpueval.ops.groups import CACHED_BOX_PAIRS, cached_parts, chunked_pairs, expand_ranges
 from gpueval.ops.iou import FLOATS, example_pairs, first_best, near_matrix
 from gpueval.ops.nms import keep_by_group
+from gpueval.ops.threads import threads_taken
 
 # An overlap that equals a threshold, as those of whole pixels can, may be computed this far above it.
 ROUNDING = 1e-12
@@ -40,6 +41,7 @@ def polygon_iou(polygons1: Tensor, polygons2: Tensor, *, aligned: bool = False, 
     return paired_polygon_iou(a, b, rows, rows, backend=backend).to(polygons1.dtype)
 
 
+@threads_taken()
 def polygon_nms(corners: Tensor, scores: Tensor, groups: Tensor, threshold: float, *, backend: str = "auto") -> Tensor:
     """`batched_nms` for float64 corners [N, 8]."""
     quads = as_quads(corners)
@@ -47,12 +49,13 @@ def polygon_nms(corners: Tensor, scores: Tensor, groups: Tensor, threshold: floa
     return keep_by_group(quads, scores, groups, lambda *ranked: suppress_polygons(*ranked, limit, backend=backend))
 
 
+@threads_taken()
 def best_polygon(
     corners: Tensor, groups: Tensor, targets: Tensor, target_groups: Tensor, backend: str
 ) -> tuple[Tensor, Tensor]:
     """Each shape's highest IoU among the targets of its group, and the first target to reach it; or 0 and -1."""
     a, b = as_quads(corners), as_quads(targets)
-    pairs = _pairs_along_x(a, groups, b, target_groups)
+    pairs = pairs_along_x(a, groups, b, target_groups)
     overlaps = ((rows, others, paired_polygon_iou(a, b, rows, others, backend=backend)) for rows, others in pairs)
     return first_best(a, len(b), overlaps)
 
@@ -65,14 +68,28 @@ def as_quads(corners: Tensor) -> Tensor:
     """
     quads = corners.new_empty(len(corners), 14)
     for part in cached_parts(corners):
-        points = corners[part].reshape(-1, 4, 2).permute(2, 1, 0).contiguous()
+        points = _points(corners[part])
         xs, ys = points = torch.where(points.abs().amax((0, 1)) < math.inf, points, 0.0)
-        run, rise = points.roll(-1, 1) - points
-        turns = run * rise.roll(-1, 0) - rise * run.roll(-1, 0)
-        crossed = (turns[:2].sign() + turns[2:].sign()).sum(0).eq(0) & (turns != 0).all(0)  # two left and two right
         area = ((xs[2] - xs[0]) * (ys[3] - ys[1]) - (ys[2] - ys[0]) * (xs[3] - xs[1])) * 0.5
-        quads[part] = torch.cat([points.amin(1), points.amax(1), area[None], crossed[None], xs, ys]).T
+        quads[part] = torch.cat([points.amin(1), points.amax(1), area[None], _crossed(points)[None], xs, ys]).T
     return quads
+
+
+def are_crossed(corners: Tensor) -> Tensor:
+    """Whether each outline [N, 8] crosses itself."""
+    return torch.cat([_crossed(_points(part)) for part in corners.split(CACHED_BOX_PAIRS)])
+
+
+def _points(corners: Tensor) -> Tensor:
+    """[2, 4, N]."""
+    return corners.reshape(-1, 8).T.contiguous().view(4, 2, len(corners)).transpose(0, 1)
+
+
+def _crossed(points: Tensor) -> Tensor:
+    """It then turns left twice and right twice."""
+    run, rise = points.roll(-1, 1).sub_(points)
+    turns = (run * rise.roll(-1, 0)).sub_(rise * run.roll(-1, 0)).sign_()
+    return torch.logical_and(turns.sum(0) == 0, turns.prod(0))
 
 
 def upright_bounds(corners: Tensor) -> Tensor:
@@ -91,7 +108,7 @@ def rectangle_corners(boxes: Tensor) -> Tensor:
     return torch.stack(corners, 1)
 
 
-def _pairs_along_x(a: Tensor, groups_a: Tensor, b: Tensor, groups_b: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+def pairs_along_x(a: Tensor, groups_a: Tensor, b: Tensor, groups_b: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     """In chunks, pairs of one group among which are all that overlap in x. An aerial image has thousands of objects."""
 
     def keys(groups: Tensor, x: Tensor) -> Tensor:
@@ -207,7 +224,7 @@ def suppress_polygons(quads: Tensor, starts: Tensor, counts: Tensor, largest: in
     groups, members = expand_ranges(starts, counts)
     own, keep = quads.index_select(0, members), quads.new_zeros(len(quads), dtype=torch.bool)
     dropped = torch.zeros_like(members, dtype=torch.bool)
-    for better, worse in _pairs_along_x(own, groups, own, groups):  # the better rows' chunks come first
+    for better, worse in pairs_along_x(own, groups, own, groups):  # the better rows' chunks come first
         better, worse = _selected((better < worse) & ~dropped.index_select(0, better), better, worse)
         better, worse = _selected(_are_near(own, own, better, worse) & ~dropped.index_select(0, worse), better, worse)
         while len(better):

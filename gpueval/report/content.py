@@ -85,6 +85,7 @@ class Picture:
     outlines: list[Outline]
     size: tuple[float, float] | None = None  # of that ground, in place of the outlines' own extent
     exif: bool = False  # the outlines are on the image as its orientation turns it
+    window: tuple[int, int, int, int] | None = None  # x1, y1, x2, y2 of the part to show
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpueval.datasets.images import read_rgb
+from gpueval.datasets.images import Image, read_large_bgr
 from gpueval.errors import DataError
 from gpueval.report.content import Outline, Picture
 
@@ -30,6 +30,15 @@ LOOKS = {
 }
 
 
+def _data_address(bgr: Image) -> str:
+    import cv2
+
+    scale = min(1, _WIDTH / bgr.shape[1])
+    small = cv2.resize(bgr, None, fx=scale, fy=scale, interpolation=cv2.INTER_AREA)
+    data = base64.b64encode(cv2.imencode(".jpg", small, [cv2.IMWRITE_JPEG_QUALITY, 80])[1].tobytes())
+    return f"data:image/jpeg;base64,{data.decode()}"
+
+
 class View(NamedTuple):
     caption: str
     outlines: list[Outline]
@@ -41,18 +50,13 @@ class View(NamedTuple):
 
     @classmethod
     def of(cls, picture: Picture) -> "View":
-        """All of the image, or without one the outlines and a margin."""
-        import cv2
-
+        """The image or its window, or without one the outlines and a margin."""
+        left, top, right, bottom = picture.window or (0, 0, None, None)
         if picture.image is not None:
             with contextlib.suppress(DataError):
-                pixels = read_rgb(Path(picture.image), picture.exif)[..., ::-1]
-                height, width = pixels.shape[:2]
-                scale = min(1, _WIDTH / width)
-                small = cv2.resize(pixels, None, fx=scale, fy=scale, interpolation=cv2.INTER_AREA)
-                data = base64.b64encode(cv2.imencode(".jpg", small, [cv2.IMWRITE_JPEG_QUALITY, 80])[1].tobytes())
-                address = f"data:image/jpeg;base64,{data.decode()}"
-                return cls(picture.caption, picture.outlines, 0, 0, width, height, address)
+                if (pixels := read_large_bgr(Path(picture.image), picture.exif)[top:bottom, left:right]).size:
+                    height, width = pixels.shape[:2]
+                    return cls(picture.caption, picture.outlines, left, top, width, height, _data_address(pixels))
         if picture.size is not None:
             return cls(picture.caption, picture.outlines, 0, 0, *picture.size)
         points = np.array([point for own in picture.outlines for stroke in own.strokes for point in stroke] or [(0, 0)])

@@ -18,6 +18,7 @@ _BOXES, _POSES, _REGIONS = "frame label box", "frame track points spare", "frame
 _VIDEOS = {"targets": f"{_REGIONS} sequence", "tracks": f"{_REGIONS} run seconds"}
 SAVED_COLUMNS = {
     "voc": {"objects": f"{_BOXES} difficult", "detections": f"{_BOXES} score"},
+    "dota": {"objects": f"{_BOXES} difficult", "detections": f"{_BOXES} score"},
     "coco": {"objects": f"{_BOXES} area shape crowd ignored", "detections": f"{_BOXES} score area shape"},
     "kitti": {"labels": f"{_BOXES} truncated occluded alpha box_3d", "detections": f"{_BOXES} score alpha box_3d"},
     "posetrack": {

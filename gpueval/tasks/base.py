@@ -63,6 +63,10 @@ class Task(ABC, Generic[AnyOptions, AnyProtocol]):
     def read(self, split: Any, given: Any, classes: Classes | None, device: torch.device) -> Noted[Any]:
         """From files or from memory."""
 
+    def complete(self, split: Any, predictions: Any, session: Session) -> Noted[Any]:
+        """What is left to do to predictions that were read, once their number has decided the device."""
+        return Noted(predictions)
+
     @abstractmethod
     def run(self, split: Any, model: Any, classes: Classes | None, session: Session) -> Noted[Any]:
         """Run the model on this rank's share, and return all ranks' predictions."""

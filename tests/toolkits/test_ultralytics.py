@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import cv2
+import numpy as np
 import pytest
 import torch
 import yaml
@@ -65,6 +66,7 @@ def validated(model, photographs, tmp_path, channels=3, **settings):
     shapes = {
         "detect": "0.5 0.5 0.2 0.2",
         "segment": "0.1 0.1 0.9 0.1 0.9 0.9",
+        "obb": "0.1 0.1 0.9 0.1 0.9 0.9 0.1 0.9",
         "pose": "0.5 0.5 0.2 0.2" + " .5 .5 2" * 17,
     }
     for path in photographs.paths:
@@ -129,6 +131,58 @@ def test_its_names_for_lvis_find_their_classes(ultralytics, cases):
     categories = json.loads((cases("more/lvis") / "lvis-val100/lvis_v0.5_val.json").read_text())["categories"]
     found = [own for own in LabelMap(names["names"], [own["name"] for own in categories]).targets if own >= 0]
     assert len(set(found)) == len(found) > 1100  # of v1's 1,203, which v0.5 mostly has too
+
+
+def as_dota(photographs, folder):
+    shutil.copytree(photographs.folder / "images", folder / "images")
+    (folder / "labelTxt").mkdir()
+    for path in photographs.paths:
+        (folder / "labelTxt" / f"{path.stem}.txt").write_text(f"0 0 90 0 90 90 0 90 {NAMES[0]} 0")
+    return {"root": folder, "categories": NAMES, "progress": False, "device": "cpu"}
+
+
+def oriented_rows(folder, image):
+    """Of class, score and corners."""
+    files = [(folder / f"Task1_{name}.txt").read_text().splitlines() for name in NAMES]
+    lines = ((label, *line.split()) for label, file in enumerate(files) for line in file)
+    return np.array([[label, *map(float, numbers)] for label, name, *numbers in lines if name == image])
+
+
+@pytest.mark.parametrize("name", ["yolo11n-obb", "yolo26n-obb"])
+def test_the_oriented_boxes_are_those_of_val(ultralytics, trained, photographs, tmp_path, name):
+    theirs = validated(ultralytics.YOLO(trained(name)), photographs, tmp_path, conf=0.001)  # seeded scores are low
+    usual = as_dota(photographs, tmp_path / "dota") | {"score_threshold": 0.001}
+    gpueval.evaluate(ultralytics.YOLO(trained(name)), "dota", tile=0, save=tmp_path / "ours", **usual)
+    for path in photographs.paths:
+        own = (one for one in theirs if one["file_name"] == path.name)
+        expected = np.array([[one["category_id"] - 1, one["score"], *one["poly"]] for one in own])
+        found = oriented_rows(tmp_path / "ours", path.stem)
+        assert len(found) == len(expected) > 0
+        for rows in (found, expected):  # the same corners, from another first one
+            rows[:, 2:] = np.sort(rows[:, 2:].reshape(-1, 4, 2), 1).reshape(-1, 8)
+        assert (np.abs(expected[:, None] - found) / ([1e-9, 1e-4] + [0.01] * 8)).max(2).min(1).max() < 1
+
+
+def test_an_oriented_model_runs_on_tiles_as_on_their_files(ultralytics, trained, photographs, tmp_path):
+    model, usual = ultralytics.YOLO(trained("yolo11n-obb")), as_dota(photographs, tmp_path / "whole") | {"limit": 1}
+    first, usual["score_threshold"] = min(photographs.paths), 0.001
+    cv2.imwrite(str(tmp_path / "whole/images" / first.name), cv2.imread(str(first))[:SIDE, : SIDE + 100])
+    pixels, images = cv2.imread(str(tmp_path / "whole/images" / first.name)), tmp_path / "cut/test/images"
+    images.mkdir(parents=True)
+    for left in (0, 100):
+        cv2.imwrite(str(images / f"{first.stem}__1__{left}___0.png"), pixels[:, left : left + SIDE])
+    gpueval.evaluate(model, "dota", **usual | {"root": images.parent, "limit": None}, save=tmp_path / "tiles")
+    from_files = gpueval.score(
+        tmp_path / "tiles", "dota", root=usual["root"], categories=NAMES, limit=1, merge_threshold=0.7
+    )
+    streamed = gpueval.evaluate(model, "dota", tile=SIDE, merge_threshold=0.7, **usual)
+    assert from_files.details["detections_on_tiles"] > streamed.details["detections"] > 20
+    ours, theirs = (own._evidence.predicted["detections"]["box"].sort(0).values for own in (streamed, from_files))
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0.01)
+    theirs = ultralytics.models.yolo.obb.OBBValidator(save_dir=tmp_path, args={"task": "obb"}).args.conf
+    assert gpueval.evaluate(model, "dota", **usual | {"score_threshold": None}).details["score_threshold"] == theirs
+    with pytest.raises(gpueval.GpuevalError, match="gives no oriented boxes"):
+        gpueval.evaluate(ultralytics.YOLO(trained("yolo11n")), "dota", **usual)
 
 
 def test_the_seeded_weights_show_a_wrong_input(ultralytics, trained, photographs, tmp_path, monkeypatch):

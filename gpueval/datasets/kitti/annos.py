@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gpueval.datasets.kitti.layout import frame_id
 from gpueval.datasets.kitti.text import COLUMNS, Lines
-from gpueval.datasets.split import _own_id
+from gpueval.datasets.split import own_id
 from gpueval.errors import DataError, listing
 from gpueval.structures.kitti import NO_ANGLE, NO_PLACE
 from gpueval.structures.scores import Array
@@ -61,7 +61,7 @@ def from_annos(annos: object, role: str, required: Sequence[str]) -> Lines:
 
 
 def stated_ids(annos: Any) -> list[str | None]:
-    return [None if (name := _own_id(anno, ID_KEYS)) is None else frame_id(name) for anno in annos]
+    return [None if (name := own_id(anno, ID_KEYS)) is None else frame_id(name) for anno in annos]
 
 
 def pairing_warnings(labelled: Sequence[str | None], predicted: Sequence[str | None], role: str) -> list[str]:

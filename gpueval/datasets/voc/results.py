@@ -1,7 +1,7 @@
 """VOC result files: one for each class, or one for each image."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -23,7 +23,7 @@ def read_results(
 ) -> Detections:
     """Read a folder, or a pattern with {} for the class. Per-image files must cover the first `needed` ids."""
     if "{}" in path.name:
-        return read_class_files([path.with_name(path.name.replace("{}", _in_file_name(c))) for c in categories], ids)
+        return read_class_files([path.with_name(path.name.replace("{}", in_file_name(c))) for c in categories], ids)
     if not path.is_dir():
         problem = "is a file" if path.exists() else "does not exist"
         raise DataError(f"{path} {problem}. Results are a folder with one text file for each class or image.")
@@ -50,27 +50,32 @@ def read_class_files(files: Sequence[Path], ids: Sequence[str]) -> Detections:
         names, numbers = read_named_rows(file, _CLASS_LINE)
         if names and names[0] not in frames and without_ending(names[0]) in frames:
             names = list(map(without_ending, names))
-        parts.append(_table(_look_up(names, frames, file, "image id", advice), label, numbers))
+        parts.append(table_of(look_up(names, frames, file, "image id", advice), label, numbers))
     return Detections.cat(parts)
 
 
 def write_class_files(
     folder: Path, detections: Detections, ids: Sequence[str], categories: Sequence[str], split: str
 ) -> None:
-    """Devkit files in row order and with every digit, so that they score exactly as the table does."""
-    detections = detections.to("cpu")
-    for label, category in enumerate(categories):
-        own = detections.where(detections.label == label)
-        rows = zip(own.frame.tolist(), own.score.tolist(), own.box.tolist(), strict=True)
-        text = "".join(f"{ids[frame]} {score} {x1} {y1} {x2} {y2}\n" for frame, score, (x1, y1, x2, y2) in rows)
+    for category, text in zip(categories, class_texts(detections, ids, len(categories)), strict=True):
         write_file(folder / file_name(category, split), text)
 
 
+def class_texts(detections: Detections, ids: Sequence[str], classes: int) -> Iterator[str]:
+    """Devkit files in row order and with every digit, so that they score exactly as the table does."""
+    detections = detections.to("cpu")
+    line = "{} {}" + " {}" * detections.box.shape[1] + "\n"
+    for label in range(classes):
+        own = detections.where(detections.label == label)
+        rows = zip(own.frame.tolist(), own.score.tolist(), own.box.tolist(), strict=True)
+        yield "".join(line.format(ids[frame], score, *box) for frame, score, box in rows)
+
+
 def file_name(category: str, split: str) -> str:
-    return f"comp4_det_{_in_file_name(split)}_{_in_file_name(category)}.txt"
+    return f"comp4_det_{in_file_name(split)}_{in_file_name(category)}.txt"
 
 
-def _in_file_name(text: str) -> str:
+def in_file_name(text: str) -> str:
     """Escape what would leave the folder, or what some file system refuses."""
     return re.sub(r'[\x00-\x1f/\\:*?"<>|]', lambda found: f"%{ord(found[0]):02X}", text)
 
@@ -78,14 +83,14 @@ def _in_file_name(text: str) -> str:
 def _class_files(files: Sequence[Path], categories: Sequence[str], split: str) -> dict[str, list[Path]]:
     found: dict[str, list[Path]] = {category: [] for category in categories}
     # Longest first, so that det_test_traffic_light.txt is not taken for the class "light".
-    endings = sorted(((_in_file_name(c).casefold(), c) for c in categories), key=lambda pair: -len(pair[0]))
+    endings = sorted(((in_file_name(c).casefold(), c) for c in categories), key=lambda pair: -len(pair[0]))
     for file in files:
         stem = file.stem.casefold()
         for ending, category in endings:
             if stem.endswith(ending) and re.fullmatch(r"((.*_)?det_(.*_)?|comp[34]_(.*_)?)?", stem[: -len(ending)]):
                 found[category].append(file)
                 break
-    marker = f"det_{_in_file_name(split)}_".casefold()
+    marker = f"det_{in_file_name(split)}_".casefold()
     if not any(marker in file.name.casefold() for own in found.values() for file in own):
         return found
     # Set aside only the files that name another split.
@@ -122,12 +127,12 @@ def _read_image_files(
     parts = []
     for frame, name in enumerate(ids[:needed]):
         names, numbers = read_named_rows(by_image[name], _IMAGE_LINE)
-        label = _look_up([own.casefold() for own in names], labels, by_image[name], "class", advice)
-        parts.append(_table(frame, label, numbers))
+        label = look_up([own.casefold() for own in names], labels, by_image[name], "class", advice)
+        parts.append(table_of(frame, label, numbers))
     return Detections.cat(parts)
 
 
-def _look_up(names: list[str], numbers: Mapping[str, int], file: Path, field: str, advice: str) -> NDArray[np.int64]:
+def look_up(names: list[str], numbers: Mapping[str, int], file: Path, field: str, advice: str) -> NDArray[np.int64]:
     try:
         return np.fromiter(map(numbers.__getitem__, names), np.int64, len(names))
     except KeyError as error:
@@ -135,6 +140,8 @@ def _look_up(names: list[str], numbers: Mapping[str, int], file: Path, field: st
         raise DataError(f"{file}, line {line_of_row(file, names.index(name))}: {field} {name!r} {advice}") from None
 
 
-def _table(frame: NDArray[np.int64] | int, label: NDArray[np.int64] | int, numbers: NDArray[np.float64]) -> Detections:
+def table_of(
+    frame: NDArray[np.int64] | int, label: NDArray[np.int64] | int, numbers: NDArray[np.float64]
+) -> Detections:
     frames, labels = (np.full(len(numbers), column, np.int64) for column in (frame, label))
     return Detections(*map(torch.from_numpy, (frames, labels, numbers[:, 0].copy(), numbers[:, 1:].copy())))

@@ -32,8 +32,8 @@ class Reading:
         """The rows as they should have been. `points` names a column [N, K, 2 or more] of them."""
         columns, frame = table.columns(), table.frame.numpy()
         if "box" in columns:
-            corners = (to_corners(columns["box"]) if xywh else columns["box"]).numpy().reshape(-1, 2, 2)
-            box = torch.from_numpy(self.move(corners, frame).reshape(-1, 4).copy())
+            box = to_corners(columns["box"]) if xywh else columns["box"]
+            box = torch.from_numpy(self.move(box.unflatten(1, (-1, 2)).numpy(), frame).reshape(box.shape).copy())
             columns["box"] = from_corners(box) if xywh else box
         if points:
             moved = torch.from_numpy(self.move(columns[points][..., :2].numpy(), frame).copy())

@@ -1,6 +1,6 @@
 """The checks under VOC's and COCO's rules."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import cast
@@ -27,13 +27,22 @@ _MASKED_OBJECTS = 100
 
 
 def check_voc(truth: GroundTruth[Objects], found: Detections, score: Callable[[Detections], float]) -> list[str]:
-    """`score` is the mean over the classes that have objects, since the others may make it NaN."""
     inputs = Inputs(found, truth.rows, truth.ids, truth.categories, truth.size_of)
-    others = [*readings.box_forms(xywh=False), *readings.shifted_labels(len(truth.categories))]
-    frames = partial(readings.other_frames, truth.ids)
-    is_whole = np.bincount(truth.rows.label.numpy()[inputs.wanted], minlength=len(truth.categories)).all()
+    return check_boxes(inputs, lambda own: score(own.apply(found)), readings.box_forms(xywh=False))
+
+
+def check_boxes(
+    inputs: Inputs,
+    measure: Callable[[Reading], float],
+    forms: Iterable[Reading],
+    of_matches: Callable[[Array, Array], Iterable[Reading]] | None = None,
+) -> list[str]:
+    """Under VOC's matching. `measure` gives the mean AP of the classes that have objects."""
+    others = [*forms, *readings.shifted_labels(len(inputs.categories))]
+    frames = partial(readings.other_frames, inputs.ids)
+    is_whole = np.bincount(inputs.objects.label.numpy()[inputs.wanted], minlength=len(inputs.categories)).all()
     metric = "mAP" if is_whole else "the mAP of the classes with objects"
-    misread = Rereading(inputs, metric, lambda own: score(own.apply(found)), others, frames).warnings()
+    misread = Rereading(inputs, metric, measure, others, frames, of_matches=of_matches).warnings()
     return check_truth(inputs) + (misread or missing_classes(inputs)) + check_coverage(inputs)
 
 

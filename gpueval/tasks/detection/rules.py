@@ -1,6 +1,7 @@
 """The options of 2D detection's protocols."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 from gpueval.errors import OptionError, listing
 from gpueval.options import FRACTION, Kind, Options, choice, clean_names, numbers, option, split_names
@@ -25,6 +26,7 @@ _CAPS = numbers(
 )
 _CAP = numbers("one whole number, 1 or more", lambda caps: len(caps) == 1 and bool(_CAPS.clean(caps)))
 _SIGMAS = numbers("one positive number for each keypoint", lambda values: min(values) > 0)
+_VERSION = replace(choice("1.0", "1.5", "2.0"), clean=lambda value: str(float(str(value).lstrip("vV"))))
 _OVERLAPS = "overlaps to average over, as 0.5,0.75"
 _MOST = "the most detections that count for each image and category"
 
@@ -36,6 +38,14 @@ class VocRules(Options):
     convention: str = option("devkit", choice("devkit", "py-faster-rcnn", "ssd.pytorch"), "whose rules to follow")
     iou_threshold: float = option(0.5, FRACTION, "the overlap that a match needs")
     interpolation: str | None = option(None, choice("11-point", "area"), "how AP is read; default: as in that year")
+    categories: list[str] | None = option(None, _CLASS_NAMES, CATEGORIES)
+
+
+class DotaRules(Options):
+    code = "gpueval.tasks.detection.protocols.dota:DotaProtocol"
+
+    version: str = option("1.0", _VERSION, "DOTA's: its classes, and whether difficult objects count")
+    iou_threshold: float = option(0.5, FRACTION, "the overlap that a match needs")
     categories: list[str] | None = option(None, _CLASS_NAMES, CATEGORIES)
 
 

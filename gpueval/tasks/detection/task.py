@@ -11,14 +11,16 @@ from gpueval.datasets.predictions import Batch, from_dicts
 from gpueval.datasets.split import Split, pair_frames
 from gpueval.engine.session import Session
 from gpueval.errors import OptionError
+from gpueval.structures.oriented import ORIENTED
 from gpueval.structures.scores import Noted
 from gpueval.structures.tables import Table
 from gpueval.tasks.base import ONE_RUN, BatchTask, Task
 from gpueval.tasks.detection.adapters.huggingface import own_classes
 from gpueval.tasks.detection.instances import Instances
-from gpueval.tasks.detection.options import Detection
+from gpueval.tasks.detection.options import BoxDetection, Detection
 from gpueval.tasks.detection.protocols import DetectionProtocol
 from gpueval.tasks.detection.running import DetectionRun
+from gpueval.tasks.detection.tiles import Tiling
 from gpueval.tasks.labels import Classes, refuse_classes
 
 
@@ -47,14 +49,23 @@ class DetectionTask(BatchTask[Detection, DetectionProtocol[Any]]):
         outputs = {
             own.protocol.output() for own in (self, *others) if isinstance(own, DetectionTask) and own.finds_objects
         }
-        if others and len(outputs) <= len(others):
+        if others and (len(outputs) <= len(others) or ORIENTED in outputs):
             raise OptionError(ONE_RUN)
+
+    def tiling(self, split: Split[Any]) -> Tiling | None:
+        if not isinstance(own := self.options, BoxDetection) or not own.tile:
+            return None
+        return Tiling(
+            own.tile, own.tile * 200 // 1024 if own.tile_overlap is None else own.tile_overlap, own.merge_threshold
+        )
 
     def run_with(
         self, others: Sequence[tuple[Any, Any]], split: Any, model: Any, classes: Classes | None, session: Session
     ) -> list[Noted[Any]]:
         if not others:
             return super().run_with(others, split, model, classes, session)
+        if any(task.tiling(own) for task, own in [(self, split), *others]):
+            raise OptionError("Only boxes are merged across tiles. With tile=, evaluate their benchmark alone.")
         if len({(task.options.exif, *own.input_files()["images"]) for task, own in [(self, split), *others]}) > 1:
             raise OptionError(f"These benchmarks' annotations list other images. {ONE_RUN}")
         return self._detect([(self, split), *others], model, classes, session)
@@ -80,7 +91,7 @@ class DetectionTask(BatchTask[Detection, DetectionProtocol[Any]]):
 
         tabulate = readers[self.protocol.output()] if alone else joined
         wanted = split.truth.categories, frozenset(scored), all(own.clips_boxes for own, _ in scored.values())
-        run = DetectionRun(session, self.options, paths, split.ids, tabulate, *wanted)
+        run = DetectionRun(session, self.options, paths, split.ids, tabulate, *wanted, self.tiling(split))
         found = run.detect(model, classes, finish)
         return [own.after(found) for own in found.value]
 

@@ -18,11 +18,12 @@ from gpueval.datasets.images import Image
 from gpueval.engine.models import comes_from, module_of
 from gpueval.errors import ModelError, listing
 from gpueval.ops.arguments import constants
+from gpueval.structures.oriented import ORIENTED
 from gpueval.tasks.detection.adapters.base import Detector, Sample, Size, Wanted, by_shape, refuse_nan
 from gpueval.tasks.detection.adapters.yolo import YOLO_SETTINGS
 from gpueval.tasks.detection.options import Detection, Hooks
 
-_OUTPUTS = {"detect": {"boxes"}, "segment": {"boxes", "masks"}, "pose": {"boxes", "keypoints"}}
+_OUTPUTS = {"detect": {"boxes"}, "segment": {"boxes", "masks"}, "pose": {"boxes", "keypoints"}, "obb": {ORIENTED}}
 _THEIR_NAMES = {"score_threshold": "conf", "nms_threshold": "iou", "max_per_image": "max_det"}
 
 
@@ -67,6 +68,8 @@ class UltralyticsDetector(Detector):
         network, task = (module.model, module.task) if is_wrapper else (module, guess_model_task(module))
         if lacking := self.wanted.outputs - _OUTPUTS.get(task, set()):
             raise ModelError(f"This Ultralytics model is for the task {task!r}, and gives no {listing(lacking)}.")
+        if task == "obb":
+            self.settings = self.settings | {"score_threshold": 0.01} | self.given  # as its validation
         settings = {"fp16": False, "verbose": False}  # as in `val`, also for weights that training saved in half
         if "end2end" in inspect.signature(AutoBackend).parameters:
             settings["end2end"] = False  # validation takes the head with NMS, where a model has both
@@ -101,6 +104,7 @@ class UltralyticsDetector(Detector):
         from ultralytics.utils import ops
 
         kinds = {"detect": yolo.detect.DetectionValidator, "segment": yolo.segment.SegmentationValidator}
+        kinds["obb"] = yolo.obb.OBBValidator
         kind = rtdetr.RTDETRValidator if is_detr else kinds.get(task, yolo.pose.PoseValidator)
         arguments = {theirs: self.settings[name] for name, theirs in _THEIR_NAMES.items()}
         with tempfile.TemporaryDirectory() as unused:  # it would make a folder under runs/

@@ -55,7 +55,9 @@ class YoloDetector(Detector):
         if metadata.get("task", "detect") != "detect" or "RTDETR" in metadata.get("head", ""):
             raise ModelError(f"gpueval decodes only a YOLO's head for boxes, and this is another. {_THROUGH_TOOLKIT}")
         if self.wanted.outputs != {"boxes"}:
-            raise ModelError(f"gpueval decodes no masks or keypoints of a YOLO's raw head. {_THROUGH_TOOLKIT}")
+            raise ModelError(
+                f"gpueval decodes no masks or keypoints of a YOLO's raw head, nor angles. {_THROUGH_TOOLKIT}"
+            )
         if self.custom_decode:
             raise ModelError("A YOLO's output is in the pixels of its letterbox, so decode= needs a preprocess= too.")
         self.size = own_size(model, self.given) or (640, 640)

@@ -3,7 +3,7 @@
 The kinds and their repairs are those of TIDE (Bolya et al., ECCV 2020).
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -41,6 +41,8 @@ class Matches:
     threshold: Tensor  # float64, for each class
     levels: Tensor | None  # the recalls at which AP is read, or None for the area
     ap_of: Callable[..., Tensor] = field(default=resampled_ap, kw_only=True)  # or another reading of the curve
+    # In chunks, the rows of all detections and objects that may overlap. By default all those of one frame.
+    pairs: Callable[[], Iterable[tuple[Tensor, Tensor]]] | None = field(default=None, kw_only=True)
 
     def average_precision(self, label: Tensor, outcome: Tensor, positives: Tensor) -> Tensor:
         """Each class's AP, if the detections had these labels and outcomes."""
@@ -109,8 +111,8 @@ class DetectionErrors:
         frames, order = m.truth_frame.sort(stable=True)
         best = m.score.new_zeros(2 * len(m.frame), dtype=torch.float64)
         choice = torch.full_like(best, len(order), dtype=torch.int64)
-        for rows, places in chunked_pairs(*find_groups(frames, m.frame)):
-            objects = order[places]
+        of_frames = ((rows, order[places]) for rows, places in chunked_pairs(*find_groups(frames, m.frame)))
+        for rows, objects in m.pairs() if m.pairs else of_frames:
             overlap, slots = m.overlap(rows, objects).double(), 2 * rows + (m.label[rows] != m.truth_label[objects])
             best.scatter_reduce_(0, slots, overlap, "amax")
             choice.scatter_reduce_(0, slots, torch.where(overlap == best[slots], objects, len(order)), "amin")

@@ -95,7 +95,9 @@ class DetectorDiagnosis:
         sheet = Sheet("confusions", ["ground truth", "detected as", "count", "share of its objects"], rows)
         return Section("Confusion between classes", findings, [sheet], [matrix])
 
-    def worst_frames(self, draw: Callable[[int, str, Tensor, Tensor], list[Picture]]) -> Section:
+    def worst_frames(
+        self, draw: Callable[[int, str, Tensor, Tensor], list[Picture]], most: int = _MOST_DRAWN
+    ) -> Section:
         """`draw(frame, summary, detection rows, object rows)` shows the frames with the most mistakes."""
         m = self.matches
         wrong, lost = m.frame[self._kept & (m.outcome == FALSE_POSITIVE)], m.truth_frame[~m.found]
@@ -105,7 +107,7 @@ class DetectorDiagnosis:
             if mistakes[frame]:
                 shown = (m.frame == frame) & (self._kept | (m.outcome == TRUE_POSITIVE)) & (m.outcome != IGNORED)
                 rows = shown.nonzero().flatten()
-                rows = rows[m.score[rows].argsort(descending=True, stable=True)[:_MOST_DRAWN]]
+                rows = rows[m.score[rows].argsort(descending=True, stable=True)[:most]]
                 summary = f"{int((wrong == frame).sum())} false, {int((lost == frame).sum())} not found"
                 pictures += draw(frame, summary, rows, (m.truth_frame == frame).nonzero().flatten())
         return Section("The worst frames", pictures=pictures)

@@ -1,6 +1,6 @@
 """Pascal VOC."""
 
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import torch
@@ -33,29 +33,42 @@ class VocAnalysis(Analysis):
         return [self.metric_sheet("class", names, ["AP"], objects=counts, detections=found)]
 
     def diagnose(self) -> list[Section]:
-        ranked, outcomes, picks = self._ranked
-        objects, quirks = self.table("objects", Objects), self.protocol.quirks
-        found = torch.zeros_like(objects.difficult).index_fill_(0, picks[outcomes == TRUE_POSITIVE], True)
-        found, objects = found[~objects.difficult], objects.where(~objects.difficult)
-        to_continuous = ranked.box.new_tensor([1, 1, 0, 0]) * quirks.inclusive_sides
-        boxes, truth_boxes = ranked.box - to_continuous, objects.box + quirks.truth_shift - to_continuous
-        matches = Matches(
-            *(ranked.frame, ranked.label, ranked.score, outcomes, objects.frame, objects.label, found),
-            overlap=lambda rows, others: box_iou(boxes[rows], truth_boxes[others], aligned=True),
-            threshold=boxes.new_full((len(self.categories),), self.protocol.iou_threshold),
-            levels=self.protocol.levels(self.device),
-        )
-        metric = "mAP" if len(objects.label.unique()) == len(matches.threshold) else "mAP over the classes with objects"
-        own, facts = DetectorDiagnosis(matches, self.categories, metric), self.evidence.facts
+        matches, boxes, truth_boxes = self.matches()
+        quirks = self.protocol.quirks
+        to_continuous = boxes.new_tensor([1, 1, 0, 0]) * quirks.inclusive_sides
+        boxes, truth_boxes = boxes - to_continuous, truth_boxes + quirks.truth_shift - to_continuous
+        own = self.diagnosis(matches(lambda rows, others: box_iou(boxes[rows], truth_boxes[others], aligned=True)))
 
         def draw(frame: int, summary: str, rows: Tensor, targets: Tensor) -> list[Picture]:
-            name, root, files = facts["ids"][frame], facts.get("root"), facts.get("files")  # a plug-in lists its files
-            image = files[frame] if files else root and str(image_path(Path(root), name))
             strokes = ([rectangle(*box) for box in some.tolist()] for some in (boxes[rows], truth_boxes[targets]))
-            return [Picture(f"{name}: {summary}", image, own.outlines(rows, targets, *strokes))]
+            caption = f"{self.evidence.facts['ids'][frame]}: {summary}"
+            return [Picture(caption, self.image(frame), own.outlines(rows, targets, *strokes))]
 
         bias = own.box_bias(boxes, truth_boxes)
         return [own.error_kinds(), bias, own.confusion(), own.thresholds(), own.worst_frames(draw)]
+
+    def matches(self) -> tuple[partial[Matches], Tensor, Tensor]:
+        """The matching, which lacks only its `overlap`, and the shapes of its detections and objects."""
+        ranked, outcomes, picks = self._ranked
+        objects = self.table("objects", Objects)
+        found = torch.zeros_like(objects.difficult).index_fill_(0, picks[outcomes == TRUE_POSITIVE], True)
+        found, objects = found[~objects.difficult], objects.where(~objects.difficult)
+        matches = partial(
+            Matches,
+            *(ranked.frame, ranked.label, ranked.score, outcomes, objects.frame, objects.label, found),
+            threshold=ranked.box.new_full((len(self.categories),), self.protocol.iou_threshold),
+            levels=self.protocol.levels(self.device),
+        )
+        return matches, ranked.box, objects.box
+
+    def diagnosis(self, matches: Matches) -> DetectorDiagnosis:
+        is_whole = len(matches.truth_label.unique()) == len(self.categories)
+        return DetectorDiagnosis(matches, self.categories, "mAP" if is_whole else "mAP over the classes with objects")
+
+    def image(self, frame: int) -> str | None:
+        facts = self.evidence.facts
+        root, files = facts.get("root"), facts.get("files")  # other formats list their files
+        return str(files[frame]) if files else root and str(image_path(Path(root), facts["ids"][frame]))
 
     def resample(self, copies: Tensor) -> Tensor:
         ranked, outcomes, _ = self._ranked

@@ -1,7 +1,9 @@
 """Pascal VOC's detection rules. Boxes here are in the devkit's 1-based, inclusive pixels."""
 
+from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -27,6 +29,7 @@ from gpueval.ops.curves import precision_at_recall, precision_scan
 from gpueval.ops.groups import find_groups, group_offsets, rank_within
 from gpueval.ops.iou import best_overlap
 from gpueval.ops.matching import match_first
+from gpueval.options import AnyOptions
 from gpueval.structures.evidence import Evidence
 from gpueval.structures.scores import IGNORED, TRUE_POSITIVE, Curve, Departure, Layout, Noted, Scores, ratio
 from gpueval.structures.tables import Detections, GroundTruth, Objects
@@ -35,6 +38,8 @@ from gpueval.tasks.detection.checks import check_voc
 from gpueval.tasks.detection.protocols import DetectionProtocol
 from gpueval.tasks.detection.rules import VocRules
 from gpueval.tasks.labels import Classes, LabelMap
+
+DIFFICULT = Field("difficult", default=0)
 
 
 @dataclass(frozen=True)
@@ -80,17 +85,20 @@ class VocScorer:
 
     def match(self, detections: Detections, objects: Objects, backend: str) -> tuple[Tensor, Tensor, Tensor]:
         """The detections' rows by class and falling score, and at each rank the outcome and the object picked."""
-        classes = len(self.categories)
-        groups, order = (objects.frame * classes + objects.label).sort(stable=True)
-        starts, counts = find_groups(groups, detections.frame * classes + detections.label)
-        targets = objects.box[order] + self.quirks.truth_shift
-        inclusive = self.quirks.inclusive_sides
-        overlap, choice = best_overlap(detections.box, targets, starts, counts, inclusive, backend=backend)
+        groups, target_groups = (own.frame * len(self.categories) + own.label for own in (detections, objects))
+        ranking = rank_within(detections.label, detections.score)
+        picks = self.pick(detections.box, groups, objects.box, target_groups, backend).index_select(0, ranking)
+        return ranking, match_first(picks, objects.difficult, backend=backend), picks
+
+    def pick(self, box: Tensor, groups: Tensor, targets: Tensor, target_groups: Tensor, backend: str) -> Tensor:
+        """The target of its group that each box overlaps most, or -1 if that is too little."""
+        target_groups, order = target_groups.sort(stable=True)
+        starts, counts = find_groups(target_groups, groups)
+        targets, inclusive = targets[order] + self.quirks.truth_shift, self.quirks.inclusive_sides
+        overlap, choice = best_overlap(box, targets, starts, counts, inclusive, backend=backend)
         threshold = float(self.iou_threshold)
         picks = torch.where(overlap > threshold if self.quirks.strictly_above else overlap >= threshold, choice, -1)
-        ranking = rank_within(detections.label, detections.score)
-        picks = torch.nn.functional.pad(order, (1, 0), value=-1).index_select(0, picks.index_select(0, ranking) + 1)
-        return ranking, match_first(picks, objects.difficult, backend=backend), picks
+        return torch.nn.functional.pad(order, (1, 0), value=-1).index_select(0, picks + 1)
 
     def levels(self, device: torch.device) -> Tensor | None:
         """The recalls at which AP is read. As in the devkit, k * 0.1 lands just above 0.3, 0.6 and 0.7."""
@@ -123,7 +131,8 @@ class VocScorer:
         }
         metrics = {"mAP": float(ap.mean())} | {f"AP/{n}": v for n, v in zip(self.categories, ap.tolist(), strict=True)}
         layout = Layout("class", ["AP"], [*((name, [f"AP/{name}"]) for name in self.categories), ("mAP", ["mAP"])])
-        return Scores(metrics, self._curves(columns, outcome, bounds), [layout], self._warnings(ap, totals))
+        notes = self._warnings(ap, totals, (judged == 0) & (np.diff(bounds) > 0))
+        return Scores(metrics, self._curves(columns, outcome, bounds), [layout], notes)
 
     def _curves(self, columns: Curve, outcome: NDArray[np.int8], bounds: NDArray[np.int64]) -> dict[str, Curve]:
         curves = {}
@@ -133,7 +142,14 @@ class VocScorer:
             curve["precision"][unjudged] = self.quirks.undefined_precision
         return curves
 
-    def _warnings(self, ap: NDArray[np.float64], totals: NDArray[np.int64]) -> list[str]:
+    def ignored_warning(self, names: Sequence[str]) -> list[str]:
+        """Of classes whose detections are all ignored."""
+        return [
+            f"Every detection of {listing(names)} lies on a difficult box, for which the 2007 devkit "
+            "gives AP NaN. convention='py-faster-rcnn' gives 0."
+        ] * bool(self.eleven_point and np.isnan(self.quirks.undefined_precision))
+
+    def _warnings(self, ap: NDArray[np.float64], totals: NDArray[np.int64], ignored: NDArray[np.bool_]) -> list[str]:
         names, present, notes = np.array(self.categories), totals > 0, []
         if not present.all():
             effect = "make mAP NaN" if np.isnan(ap[~present]).any() else "lower mAP"
@@ -142,18 +158,59 @@ class VocScorer:
                 f"No non-difficult ground truth for {listing(names[~present])}. "
                 f"As in the devkit, such classes stay in the mean and {effect}.{rest}"
             )
-        if (undefined := np.isnan(ap) & present).any():
-            notes.append(
-                f"Every detection of {listing(names[undefined])} lies on a difficult box, for which the 2007 devkit "
-                "gives AP NaN. convention='py-faster-rcnn' gives 0."
-            )
+        if (ignored & present).any():
+            notes += self.ignored_warning(names[ignored & present].tolist())
         if (ap < 0).any():
             notes.append(f"No detections of {listing(names[ap < 0])}: ssd.pytorch averages an AP of -1 into mAP.")
         return notes
 
 
-class VocProtocol(DetectionProtocol[VocRules]):
-    headline, title, flags = "mAP", "VOC", ("difficult", "ignore", "iscrowd")
+class BaseVocProtocol(DetectionProtocol[AnyOptions]):
+    """What is the same whatever the shapes."""
+
+    headline, flags = "mAP", ("difficult", "ignore", "iscrowd")
+    family: str  # of the evidence
+
+    @abstractmethod
+    def categories(self) -> Sequence[str]:
+        """Where no data set says."""
+
+    @abstractmethod
+    def scorer(self, categories: Sequence[str]) -> VocScorer: ...
+
+    def from_targets(self, objects: Objects) -> Objects:
+        """A training loop's, as annotation files would have them."""
+        return objects
+
+    def assemble(
+        self, tables: Sequence[Any], ids: Sequence[object], classes: Classes | None
+    ) -> tuple[GroundTruth[Objects], Noted[Detections]]:
+        (detections, objects), categories = tables, self.categories()
+        require_finite_targets(objects.frame, ids, boxes=objects.box)
+        truth = GroundTruth(objects, ids, categories, {"root": None})
+        targets, found = without_padding(objects, "targets"), without_padded_predictions(detections)
+        found = found.then(lambda rows: self.from_model(truth, rows, classes)).adding(*targets.warnings)
+        objects = self.from_targets(targets.value)
+        return replace(truth, rows=LabelMap(classes, categories).apply(objects, ids, TARGETS)), found
+
+    def score(self, truth: GroundTruth[Objects], predictions: Detections, backend: str) -> Scores:
+        scorer, objects = self.scorer(truth.categories), truth.rows
+        require_frame_sizes(predictions.frame, objects.frame, truth.ids)
+        scores, facts = scorer.score(predictions, objects, backend), truth.facts | {"ids": list(map(str, truth.ids))}
+        return replace(
+            scores,
+            details={"categories": list(truth.categories), "detections": len(predictions)},
+            evidence=Evidence.of(self.family, {"objects": objects}, {"detections": predictions}, vars(scorer), **facts),
+        )
+
+    def mean_ap(self, truth: GroundTruth[Objects], detections: Detections) -> float:
+        """Over the classes that have objects, since the others may make it NaN."""
+        metrics, labels = self.score(truth, detections, "torch").metrics, truth.rows.label[~truth.rows.difficult]
+        return float(np.fmax([metrics[f"AP/{truth.categories[own]}"] for own in labels.unique()], 0).mean())
+
+
+class VocProtocol(BaseVocProtocol[VocRules]):
+    family, title = "voc", "VOC"
 
     @property
     def eleven_point(self) -> bool:
@@ -162,6 +219,12 @@ class VocProtocol(DetectionProtocol[VocRules]):
 
     def needs(self) -> dict[str, object]:
         return {"categories": self.options.categories}
+
+    def categories(self) -> Sequence[str]:
+        return self.options.categories or CLASSES
+
+    def scorer(self, categories: Sequence[str]) -> VocScorer:
+        return VocScorer(list(categories), self.eleven_point, self.options.convention, self.options.iou_threshold)
 
     def judge(self, truth: GroundTruth[Objects]) -> list[str]:
         usual = self.options.iou_threshold == VocRules.iou_threshold and self.eleven_point == self.options.eleven_point
@@ -177,40 +240,15 @@ class VocProtocol(DetectionProtocol[VocRules]):
     def tabulate(self, batch: Batch) -> tuple[Detections, Objects]:
         frame, box, score, label = batch.predicted(BOXES, SCORES, LABELS)
         detections = Detections(frame, label, score, box)
-        frame, box, label, difficult = batch.annotated(BOXES, LABELS, Field("difficult", default=0))
+        frame, box, label, difficult = batch.annotated(BOXES, LABELS, DIFFICULT)
         return detections, Objects(frame, label, box, difficult != 0)
 
-    def assemble(
-        self, tables: Sequence[Any], ids: Sequence[object], classes: Classes | None
-    ) -> tuple[GroundTruth[Objects], Noted[Detections]]:
-        (detections, objects), categories = tables, self.options.categories or CLASSES
-        require_finite_targets(objects.frame, ids, boxes=objects.box)
-        truth = GroundTruth(objects, ids, categories, {"root": None})
-        targets, found = without_padding(objects, "targets"), without_padded_predictions(detections)
-        found = found.then(lambda rows: self.from_model(truth, rows, classes)).adding(*targets.warnings)
-        # Annotations are in the devkit's pixels under every convention.
-        objects = replace(targets.value, box=CONVENTIONS["devkit"].from_continuous(targets.value.box))
-        return replace(truth, rows=LabelMap(classes, categories).apply(objects, ids, TARGETS)), found
-
-    def score(self, truth: GroundTruth[Objects], predictions: Detections, backend: str) -> Scores:
-        own, objects = self.options, truth.rows
-        require_frame_sizes(predictions.frame, objects.frame, truth.ids)
-        settings = {"categories": list(truth.categories), "eleven_point": self.eleven_point}
-        settings |= {"convention": own.convention, "iou_threshold": own.iou_threshold}
-        scorer = VocScorer(truth.categories, self.eleven_point, own.convention, own.iou_threshold)
-        scores, facts = scorer.score(predictions, objects, backend), truth.facts | {"ids": list(map(str, truth.ids))}
-        return replace(
-            scores,
-            details={"categories": list(truth.categories), "detections": len(predictions)},
-            evidence=Evidence.of("voc", {"objects": objects}, {"detections": predictions}, settings, **facts),
-        )
+    def from_targets(self, objects: Objects) -> Objects:
+        """Annotations are in the devkit's pixels under every convention."""
+        return replace(objects, box=CONVENTIONS["devkit"].from_continuous(objects.box))
 
     def objects(self, truth: GroundTruth[Objects]) -> Objects:
         return truth.rows
 
     def check(self, truth: GroundTruth[Objects], predictions: Detections) -> list[str]:
-        def mean_ap(detections: Detections) -> float:
-            metrics, labels = self.score(truth, detections, "torch").metrics, truth.rows.label[~truth.rows.difficult]
-            return float(np.fmax([metrics[f"AP/{truth.categories[own]}"] for own in labels.unique()], 0).mean())
-
-        return check_voc(truth, predictions, mean_ap)
+        return check_voc(truth, predictions, partial(self.mean_ap, truth))

@@ -1,0 +1,1 @@
+"""DOTA's layout, and oriented boxes in memory."""
