@@ -90,9 +90,9 @@ def test_trackingnets_files_score_the_same(run):
 
 
 @pytest.fixture
-def vot(tmp_path):
+def vot(package, tmp_path):
     """`vot(experiment)` is what the toolkit's analyses ask of an experiment, and the sequences."""
-    results = pytest.importorskip("vot.tracker.results")
+    results = package("vot.tracker.results")
     from vot.dataset.common import read_sequence
     from vot.workspace.storage import LocalStorage
 

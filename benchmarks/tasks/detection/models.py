@@ -68,7 +68,7 @@ def _race(bench: Bench, work: str, model: Any, truth: Path, against: str, theirs
         places = {"root": truth, "images": truth.with_name("images")}
         return gpueval.evaluate(model, "coco", device=bench.device, progress=False, **places).metrics["AP"]
 
-    own, other = bench.time({"ours": ours, against: theirs}, agree=1e-4, each=75).values()
+    own, other = bench.time({"ours": ours, against: theirs}, agree=1e-4, each=60).values()
     bench.cost(work, own, f"{against}, then pycocotools", other, aim=1)
 
 
