@@ -1,7 +1,8 @@
 """`evaluate` from image files to AP, against the toolkit's own loop followed by pycocotools. The images are real
 VOC2007 photographs with their objects, and both sides must give the same AP. DETR is `facebook/detr-resnet-50` on 8 of
 them; its loop takes one image at a time, since padding changes its output. The YOLO is a YOLO11n with seeded weights at
-640 pixels, on 32 photographs four times over, against `val` with `save_json` at its default batch size.
+640 pixels, on 32 photographs four times over, against `val` with `save_json` at its default batch size. `val` leaves torch
+one thread fewer than there are cores, which then holds for both sides.
 """
 
 import contextlib
@@ -63,10 +64,10 @@ def _pycocotools(truth: Path, results: Any) -> float:
     return float(evaluation.stats[0])
 
 
-def _race(bench: Bench, work: str, model: Any, truth: Path, against: str, theirs: Any) -> None:
+def _race(bench: Bench, work: str, model: Any, truth: Path, against: str, theirs: Any, **options: Any) -> None:
     def ours() -> float:
         places = {"root": truth, "images": truth.with_name("images")}
-        return gpueval.evaluate(model, "coco", device=bench.device, progress=False, **places).metrics["AP"]
+        return gpueval.evaluate(model, "coco", device=bench.device, progress=False, **places, **options).metrics["AP"]
 
     own, other = bench.time({"ours": ours, against: theirs}, agree=1e-4, each=60).values()
     bench.cost(work, own, f"{against}, then pycocotools", other, aim=1)
@@ -92,7 +93,7 @@ def detr(bench: Bench) -> None:
                 records += [{"image_id": int(path.stem), "category_id": c, "bbox": b, "score": s} for c, b, s in rows]
             return _pycocotools(truth, records)
 
-        _race(bench, "DETR", model, truth, "its processor in a loop", loop)
+        _race(bench, "DETR", model, truth, "its processor in a loop", loop, processor=processor)
 
 
 def yolo(bench: Bench) -> None:
