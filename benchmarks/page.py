@@ -32,11 +32,10 @@ a profile by line, the least of three runs, rounded to 5.
 | The checks for mistakes | 20 | 10 | Not shared |
 
 The Rust evaluators build no Python object for a number. For keypoints, making and freeing those objects alone takes
-over four fifths of hotcoco's whole time on one core. The Rust evaluators also nearly halve their time with a second
-core, so two aims are out of reach there. For keypoints the aim is about 300 ms; half of the shared work and of the
-start, with what is not shared, is about 330 ms before any scoring. For boxes the aim is about 260 ms, and the same sum
-with half of the scoring is 300 ms. Closing those gaps takes a compiled parser that writes columns, and gpueval has no
-compile step. For masks, one thread draws the polygons in about 120 ms and parses the results in as long again.
+over four fifths of hotcoco's whole time on one core, and on two cores more than half of that remains in each process.
+Closing that gap takes a compiled parser that writes columns, and gpueval has no compile step. The Rust evaluators also
+gain more from a second core, since here the annotations are read before the results, in one thread. For masks, that
+thread spends about 100 ms in pycocotools' rasteriser, and then parses the results in as long again.
 """
 
 
