@@ -1,8 +1,8 @@
 """`evaluate` from image files to AP, against the toolkit's own loop followed by pycocotools. The images are real
 VOC2007 photographs with their objects, and both sides must give the same AP. DETR is `facebook/detr-resnet-50` on 8 of
 them; its loop takes one image at a time, since padding changes its output. The YOLO is a YOLO11n with seeded weights at
-640 pixels, on 32 photographs four times over, against `val` with `save_json` at its default batch size. `val` leaves torch
-one thread fewer than there are cores, which then holds for both sides.
+640 pixels, on 32 photographs four times over, against `val` with `save_json` at its default batch size. `val` leaves
+torch one thread fewer than there are cores, which then holds for both sides.
 """
 
 import contextlib
