@@ -107,13 +107,6 @@ def device(request):
     return request.param
 
 
-@pytest.fixture(autouse=True)
-def _reports_without_figures(request, monkeypatch):
-    """Drawing is most of what saving costs, so only tests marked `figures` do it."""
-    if not request.node.get_closest_marker("figures"):
-        monkeypatch.setattr("gpueval.report.figures.draw_all", lambda plots: {})
-
-
 @pytest.fixture(scope="session")
 def cases():
     """`cases("voc")` is the folder of that conformance archive. The test skips without it."""

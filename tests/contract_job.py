@@ -13,7 +13,6 @@ from tests.scenes import make_scene
 
 if __name__ == "__main__":
     folder, rank, report = Path(sys.argv[1]), int(os.environ["RANK"]), {}
-    pytest.MonkeyPatch().setattr("gpueval.report.figures.draw_all", lambda plots: {})
     for name in (benchmark.name for benchmark in known_benchmarks()):
         scene = make_scene(name, folder / str(rank) / name)
         report[name] = scene.evaluate(batch_size=2).metrics

@@ -10,6 +10,7 @@ import shutil
 from functools import partial
 from unittest import mock
 
+import cv2
 import numpy as np
 import pytest
 import torch
@@ -25,9 +26,7 @@ from tests.scenes import make_scene
 def scene(request, tmp_path_factory):
     scene = make_scene(request.param, tmp_path_factory.mktemp("data"))
     scene.saved = tmp_path_factory.mktemp("saved")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("gpueval.report.figures.draw_all", lambda plots: {})
-        scene.result = scene.evaluate(batch_size=5, save=scene.saved)
+    scene.result = scene.evaluate(batch_size=5, save=scene.saved)
     assert headline(scene.result) > 0
     return scene
 
@@ -125,7 +124,113 @@ def test_report_and_comparison(scene):
     worse = scene.score(scene.nothing, name="worse")
     comparison = gpueval.compare(worse, scene.saved, replicates=20)
     assert isinstance(comparison, gpueval.Comparison) and comparison.tables["ranking"][1]["result"] == "worse"
+    assert any(row["gained"] and not row["lost"] for row in comparison.tables["regressions"])
+    assert "<figure" in gpueval.compare(scene.saved, worse, replicates=2)._repr_html_()
     assert math.isnan(headline(worse)) or comparison.tables["ranking"][1]["95 % high"] < 0
+
+
+def _ap_from_rows(found, wanted, levels):
+    hits = (found.sort_values("score", ascending=False, kind="stable").outcome == "tp").to_numpy()
+    recall, precision = hits.cumsum() / wanted, hits.cumsum() / np.arange(1, len(hits) + 1)
+    levels = recall[hits] if levels is None else levels
+    return sum(precision[recall >= level].max(initial=0) for level in levels)
+
+
+def _check_detector_rows(result):
+    found, objects, frames = map(result.to_pandas, ("detection", "object", "frame"))
+    totals = {outcome: (found.outcome == outcome).sum() for outcome in ("tp", "fp")}
+    totals["fn"] = (objects.outcome == "fn").sum()
+    assert totals == frames[list(totals)].sum().to_dict() == result.at(-math.inf).loc["all", list(totals)].to_dict()
+    assert totals["tp"] == (objects.outcome == "tp").sum() > 0 and len(frames) == result.frames
+    assert (found.error.notna() == (found.outcome == "fp")).all()
+    assert (objects.error.notna() == (objects.outcome == "fn")).all()
+    key = "joint" if "joint" in found else "class"
+    for name, own in objects[objects.outcome != "ignored"].groupby(key):
+        rows, counts = found[(found[key] == name) & (found.outcome != "ignored")], result.at(-math.inf).loc[name]
+        if key == "joint":
+            expected = [result.metrics[f"pose_{rate}/{name}"] for rate in ("precision", "recall")]
+            assert [(rows.outcome == "tp").mean(), (own.outcome == "tp").mean()] == pytest.approx(expected)
+        elif result.benchmark == "kitti":
+            curve = next(c for n, c in result.curves.items() if re.match(f"PR/{name}/3d.*moderate", n))
+            used = curve["score"][~np.isnan(curve["score"])]
+            precision = [(rows.outcome[rows.score >= score] == "tp").mean() for score in used]
+            assert np.maximum.accumulate(precision[::-1])[::-1] == pytest.approx(curve["precision"][: len(used)])
+        elif f"AP50/{name}" in result.metrics:
+            assert _ap_from_rows(rows, len(own), np.arange(101) * 0.01) / 101 == pytest.approx(
+                result.metrics[f"AP50/{name}"]
+            )
+        else:
+            curve = result.curves[f"PR/{name}"]
+            assert [counts.recall, len(found[found[key] == name])] == [curve["recall"][-1], len(curve["recall"])]
+            assert counts.precision == pytest.approx(curve["precision"][-1])
+
+
+def _check_tracker_rows(result):
+    rows = result.to_pandas("frame")
+    assert len(rows.groupby(["sequence", "frame"])) <= result.frames <= len(rows)
+    for name, own in rows.groupby("sequence"):
+        if "ao" in result.metrics:
+            metric, value = "ao", own.iou.mean()
+        elif "f_score" in result.metrics:
+            metric, value = "recall", own.iou[own.reported].sum() / (~own.absent).sum()
+        elif "failed" in own:
+            metric, value = "robustness", 1 - own.failed.mean()
+        elif "state" in own:
+            assert (own.state == "failure").sum() == result.metrics[f"failures/{name}"]
+            metric, value = "accuracy", own.iou[10:].mean()
+        else:
+            curve = result.curves[f"success/{name}"]
+            assert [(own.iou > level).mean() for level in curve["overlap"][7::4]] == pytest.approx(
+                curve["success"][7::4]
+            )
+            continue
+        assert value == pytest.approx(result.metrics[f"{metric}/{name}"], abs=1e-6)  # rows have float32
+
+
+def is_tracker(scene):
+    return hasattr(scene.model, "track")
+
+
+def test_the_rows_add_up_to_the_metrics(scene):
+    loaded = gpueval.load_result(scene.saved)
+    (_check_tracker_rows if is_tracker(scene) else _check_detector_rows)(loaded)
+    assert loaded.to_pandas("frame").equals(scene.result.to_pandas("frame"))
+
+
+def test_a_subset_equals_scoring_it_afresh(scene, tmp_path):
+    loaded = gpueval.load_result(scene.saved)
+    if "sequence" in (frames := loaded.to_pandas("frame")):
+        ids = list(frames.sequence.unique())[1::2]
+        fresh = scene.evaluate(sequences=ids)
+    else:
+        ids, fresh = frames.frame[:4], scene.evaluate(limit=4)
+    part = loaded.subset(ids[::-1])
+    np.testing.assert_equal(part.curves, fresh.curves)
+    assert_same(part, fresh)
+    assert list(part.metrics) == list(fresh.metrics) and (part.frames, part.comparable) == (fresh.frames, False)
+    assert part.to_pandas("frame").equals(fresh.to_pandas("frame")) and "subset" in part.warnings[0]
+    assert_same(gpueval.load_result(part.save(tmp_path / "part")).subset(ids[:1]), loaded.subset(ids[:1]))
+    assert gpueval.compare(part, scene.result.subset(ids), replicates=2).tables["regressions"] == []
+    with pytest.raises(GpuevalError, match="a subset chosen by"):
+        part.save(shutil.copytree(scene.saved, tmp_path / "full"))
+
+
+def test_a_frame_is_drawn_and_a_sequence_filmed(scene, tmp_path):
+    frames = scene.result.to_pandas("frame")
+    first = frames.iloc[0]
+    image = scene.result.show((first.sequence, 2) if is_tracker(scene) else first.frame, tmp_path / "frame.png")
+    assert len(image.getcolors(1 << 24)) > 2 and cv2.imread(str(tmp_path / "frame.png")).shape[1::-1] == image.size
+    if "sequence" in frames:
+        video = cv2.VideoCapture(str(scene.result.show(first.sequence, tmp_path / "video.mp4")))
+        assert video.get(cv2.CAP_PROP_FRAME_COUNT) >= frames.frame[frames.sequence == first.sequence].nunique()
+
+
+def test_a_papers_row_holds_the_headline(scene):
+    heading, _, row = scene.result.to_markdown().splitlines()
+    numbers = [float(cell) for cell in row.split("|")[2:-1] if cell != " - "]
+    assert heading.count("|") == row.count("|") and r"\begin{tabular}" in scene.result.to_latex()
+    value = headline(scene.result)
+    assert any(abs(own - value) <= 0.0005 or abs(own - 100 * value) <= 0.05 for own in numbers)
 
 
 def test_the_default_device_is_the_models_alone(scene, tmp_path, monkeypatch):
@@ -144,6 +249,7 @@ def test_the_default_device_is_the_models_alone(scene, tmp_path, monkeypatch):
         result = scene.evaluate(num_workers=1, save=tmp_path)
         again = scene.score(tmp_path)
         assert gpueval.compare(again, tmp_path, replicates=2).findings and result.diagnose().findings
+        assert len(result.to_pandas("frame")) and result.to_latex()
     assert_same(result, scene.result)
     assert set(seen) == {"meta"}
 

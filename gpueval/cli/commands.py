@@ -66,7 +66,10 @@ def _parser(words: Sequence[str] = ()) -> argparse.ArgumentParser:
     compare.add_argument("--replicates", type=int, metavar="N", help="bootstrap draws (default: 1000)")
     compare.add_argument("--seed", type=int, metavar="N")
     compare.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
-    compare.add_argument("--save", metavar="DIR", help="write the tables as Markdown, CSV and LaTeX")
+    compare.add_argument(
+        "--save", metavar="DIR", help="write the tables as Markdown, CSV and LaTeX, and a page with pictures"
+    )
+    compare.add_argument("--no-progress", dest="progress", action="store_false", help="hide the progress bar")
 
     demo = command("demo", _demo, "evaluate a small trained detector on drawings, with no download")
     demo.add_argument("--save", metavar="DIR", default="out/demo", help="for the drawings and results (%(default)s)")

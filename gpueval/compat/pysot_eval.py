@@ -108,7 +108,7 @@ def _page(
     for tracker in ranking if videos else []:
         rows = [(video, [f"{tracker}/{name}/{video}" for name in by_video.values()]) for video in videos]
         layouts.append(Layout(tracker, list(by_video), rows, 3, percent=False))
-    return Page(title, layouts, metrics, [f"Warning: {text}" for text in notes])
+    return Page(title, layouts, metrics, about=[], comparable=True, warnings=notes)
 
 
 if __name__ == "__main__":

@@ -60,12 +60,13 @@ def locked(folder: Path, seconds: float = 0) -> Iterator[None]:
 
 def require_no_less(folder: Path, frames: int, details: Mapping[str, object]) -> None:
     """Raise if a result of part of a split would replace one of more frames. Sequences may be added one by one."""
-    if not (details.get("limit") or _of_some_sequences(details)) or not (earlier := _earlier(folder)):
+    is_cut = details.get("limit") or details.get("subset")
+    if not (is_cut or _of_some_sequences(details)) or not (earlier := _earlier(folder)):
         return
-    if frames < earlier.frames and (details.get("limit") or not _of_some_sequences(earlier.details)):
+    if frames < earlier.frames and (is_cut or not _of_some_sequences(earlier.details)):
         raise DataError(
             f"Saving would replace the result of {earlier.frames:,} frames in {folder} with one of {frames:,}, "
-            "a subset chosen by limit or sequences. Save elsewhere, or delete that folder."
+            "a subset chosen by limit, sequences or subset(). Save elsewhere, or delete that folder."
         )
 
 

@@ -1,15 +1,17 @@
-"""What reports and comparisons ask of a family."""
+"""What results, reports and comparisons ask of a family."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from gpueval.report.content import Cell, Chart, Plot, Section, Series, Sheet
+from gpueval.errors import OptionError, listing
+from gpueval.report.content import Cell, Chart, Picture, Plot, Rows, Section, Series, Sheet
 from gpueval.structures.evidence import Evidence
-from gpueval.structures.scores import Curve
+from gpueval.structures.scores import Array, Curve, Scores
 from gpueval.structures.tables import AnyTable
 
 _REMEDIES = {
@@ -23,8 +25,23 @@ _REMEDIES = {
 }
 
 
+@dataclass(frozen=True)
+class Finds:
+    """What a result finds at its best threshold, in an order that only the ground truth decides."""
+
+    found: Array  # bool, for each thing that there is to find
+    things: str  # what those are, in the plural
+    group: Array  # the frame or sequence of each
+    groups: Rows  # the columns that name those; the first says what they are
+    false: Array | None = None  # positives in each group
+    describe: Callable[[Array], Rows] | None = None  # some of the things, if they are worth listing
+    condition: str = ""  # under which one counts as found
+
+
 class Analysis(ABC):
-    unit = "frames"  # what the bootstrap resamples
+    """A `score` is the least that a prediction needs to count. Without one, pictures go by the best threshold."""
+
+    unit = "frames"  # what the bootstrap resamples and a subset picks
 
     def __init__(
         self, evidence: Evidence, metrics: Mapping[str, float], curves: Mapping[str, Curve], device: torch.device
@@ -32,7 +49,11 @@ class Analysis(ABC):
         self.evidence, self.metrics, self.curves, self.device = evidence, metrics, curves, device
         self.categories: list[str] = evidence.settings.get("categories", [])
         self.sequences: list[str] = evidence.facts.get("sequences", [])
-        self.unit_count = len(self.sequences if self.unit == "sequences" else evidence.facts["ids"])
+        self.ids: Sequence[object] = self.sequences if self.unit == "sequences" else evidence.facts["ids"]
+        self.unit_count = len(self.ids)
+
+    def locate(self, ids: Iterable[object]) -> list[int]:
+        return locate(ids, self.ids, self.unit)
 
     def table(self, name: str, kind: type[AnyTable]) -> AnyTable:
         return kind(**(self.evidence.truth | self.evidence.predicted)[name]).to(self.device)
@@ -43,7 +64,7 @@ class Analysis(ABC):
 
     def pr_curves(self, names: Sequence[str]) -> Plot:
         charts = [Chart(name, [_pr_series(self.curves[f"PR/{name}"], self.metrics[f"AP/{name}"])]) for name in names]
-        return Plot("PR curves", "recall", "precision", charts, (0, 1), (0, 1))
+        return Plot("PR curves", "recall", "precision", charts, (0, 1), (0, 1), ranked=True)
 
     @abstractmethod
     def plots(self) -> list[Plot]:
@@ -62,6 +83,53 @@ class Analysis(ABC):
     @abstractmethod
     def resample(self, copies: Tensor) -> Tensor:
         """The float64 headline metric [R] of R data sets that hold unit u `copies[r, u]` times."""
+
+    @abstractmethod
+    def listings(self) -> Mapping[str, Callable[[float], Rows]]:
+        """What makes the rows by "detection", "frame" and the like, for a `score`. -inf stands for none."""
+
+    @abstractmethod
+    def at(self, score: float | None) -> Sheet:
+        """Precision, recall and F1 by class, at that threshold or at the best."""
+
+    @abstractmethod
+    def subset(self, units: Tensor) -> tuple[Scores, int]:
+        """The scores of some rising units, with their evidence, and their number of frames."""
+
+    @abstractmethod
+    def show(self, frame: object, score: float | None) -> list[Picture]:
+        """The views of one frame."""
+
+    def film(self, name: object, score: float | None) -> list[Picture] | None:
+        """A picture of each frame, if `name` is a sequence."""
+        return None
+
+    @abstractmethod
+    def finds(self) -> Finds: ...
+
+    @abstractmethod
+    def side_by_side(self, other: "Analysis", group: int) -> tuple[Picture, Picture]:
+        """Where in a group of `finds` the other result loses to this one, in this one and in that."""
+
+    def paper_columns(self) -> dict[str, str]:
+        """The headings and metrics of a paper's table, where they are not the printed row with the headline."""
+        return {}
+
+
+def locate(ids: Iterable[object], known: Sequence[object], unit: str) -> list[int]:
+    """The places of some ids. A number and its digits name the same, with or without leading zeros."""
+
+    def plain(name: object) -> str:
+        text = str(int(name) if isinstance(name, float) and name.is_integer() else name)
+        return text.lstrip("0") or "0" if text.isdecimal() else text.casefold()
+
+    exact, loose = {str(name): place for place, name in enumerate(known)}, dict[str, int]()
+    for place, name in enumerate(known):
+        loose[plain(name)] = -1 if plain(name) in loose else place
+    places = [(name, exact.get(str(name), loose.get(plain(name), -1))) for name in ids]
+    if unknown := [repr(name) for name, place in places if place < 0]:
+        raise OptionError(f"The result has no {listing(unknown, 5)} among its {unit}, which are {listing(known, 3)}.")
+    return [place for _, place in places]
 
 
 def _pr_series(curve: Curve, value: float) -> Series:
@@ -84,4 +152,4 @@ def time_section(timings: Mapping[str, float], steps: Mapping[str, Mapping[str, 
     remedy = f": {_REMEDIES[slowest]}" if slowest in _REMEDIES else ""
     finding = f"The bottleneck is {slowest}, with {timings[slowest] / total:.0%} of {total:.2f} s{remedy}."
     columns = ["stage", "seconds", "steps", "mean ms", "95th percentile ms", "slowest ms"]
-    return Section("Where the time went", [finding], [Sheet("time", columns, rows)])
+    return Section("Where the time went", [finding], [Sheet("time", columns, rows)], leads=False)

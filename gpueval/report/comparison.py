@@ -16,54 +16,73 @@ from gpueval.files import PathLike, write_file
 from gpueval.ops.backend import LARGE_SCORING_ROWS
 from gpueval.report import sheets
 from gpueval.report.analysis import Analysis
-from gpueval.report.content import Cell, Sheet
+from gpueval.report.content import Cell, Section, Sheet
 from gpueval.report.html import render
+from gpueval.report.regressions import regressions
 from gpueval.report.result import Result, by_name, load_result
 from gpueval.report.sheets import records
 
 _CONFIDENCE = 0.95
 _REPLICATES_AT_ONCE = 250
+_MOST_ROWS = 500  # of a table in a page
 _LEAST_UNITS = 5  # with fewer, one model wins on all of them by chance too often
 _FORMATS = {".md": sheets.as_markdown, ".csv": sheets.as_csv, ".tex": sheets.as_latex}
 
 
 @dataclass(frozen=True, repr=False)
 class Comparison:
-    """Prints its findings and tables. The first table is "ranking"; others are by "class", "sequence" and so on."""
+    """What `compare` returns. It prints its findings and tables, and a notebook shows the worst regressions too."""
 
-    findings: list[str]
-    _sheets: list[Sheet]
+    findings: list[str]  # whole sentences
+    _sections: list[Section]
 
     @property
     def tables(self) -> dict[str, list[dict[str, Cell]]]:
-        return {sheet.title: records(sheet) for sheet in self._sheets}
+        """Each table's rows: "ranking", those by "class" or "sequence", "regressions" and "objects"."""
+        return {title: records(sheet) for title, sheet in self._sheets.items()}
 
     def to_markdown(self, table: str = "ranking") -> str:
+        """One of the `tables`."""
         return sheets.as_markdown(self._sheet(table))
 
     def to_csv(self, table: str = "ranking") -> str:
+        """One of the `tables`, with every digit."""
         return sheets.as_csv(self._sheet(table))
 
     def to_latex(self, table: str = "ranking") -> str:
+        """One of the `tables`."""
         return sheets.as_latex(self._sheet(table))
 
     def save(self, folder: PathLike) -> None:
-        """Write each table as `<table>.md`, `.csv` and `.tex`."""
-        for sheet in self._sheets:
+        """Write each table as `<table>.md`, `.csv` and `.tex`, and all with the pictures as `comparison.html`."""
+        folder = Path(folder).expanduser()
+        for title, sheet in self._sheets.items():
             for suffix, spell in _FORMATS.items():
                 mark = "\ufeff" if suffix == ".csv" else ""  # without it Excel misreads UTF-8
-                write_file(Path(folder).expanduser() / f"{sheet.title}{suffix}", mark + spell(sheet))
+                write_file(folder / f"{title}{suffix}", mark + spell(sheet))
+        heading = " against ".join(str(row[0]) for row in self._sheets["ranking"].rows)
+        write_file(
+            folder / "comparison.html", render("comparison", title=heading, sections=self._sections, most=_MOST_ROWS)
+        )
+
+    @property
+    def _sheets(self) -> dict[str, Sheet]:
+        return {sheet.title: sheet for section in self._sections for sheet in section.sheets}
 
     def _sheet(self, title: str) -> Sheet:
-        require_choice("table", title, self.tables)
-        return next(sheet for sheet in self._sheets if sheet.title == title)
+        require_choice("table", title, self._sheets)
+        return self._sheets[title]
 
     def __repr__(self) -> str:
-        ranking, *others = (sheets.as_text(sheets.spelled(sheet)) for sheet in self._sheets)
-        return "\n\n".join([*others, ranking, "\n".join(self.findings)])
+        ranking, changes, differences = (section.sheets for section in self._sections)
+        parts = [
+            *map(sheets.as_short_text, differences),
+            *(sheets.as_short_text(own, 5) for own in changes[:1] if own.rows),
+        ]
+        return "\n\n".join([*parts, sheets.as_text(sheets.spelled(ranking[0])), "\n".join(self.findings)])
 
     def _repr_html_(self) -> str:
-        return render("notebook", findings=self.findings, sheets=self._sheets)
+        return render("notebook", sections=self._sections, paired=True, most=_MOST_ROWS)
 
 
 @shielded()
@@ -73,11 +92,21 @@ def compare(
     replicates: int = 1000,
     seed: int = 0,
     device: torch.device | str | int | None = None,
+    progress: bool = True,
 ) -> Comparison:
     """Rank results, or saved ones, by the headline metric, with a 95 % interval for each one's gap to the best.
 
     The interval is a paired bootstrap: every result is rescored on the same `replicates` seeded draws of
-    frames or sequences. It covers the luck of the test set, not that of training.
+    frames or sequences. It covers the luck of the test set, not that of training. The regressions are what each
+    result loses against the first one given.
+
+    Args:
+        results: two or more, or the folders of saved ones.
+        names: what to call each; by default its own name.
+        replicates: how many draws.
+        seed: of the draws.
+        device: where to rescore; by default a GPU if there is one.
+        progress: show a progress bar once the draws have taken a second.
     """
     if len(results) < 2:
         raise OptionError("compare needs two results or more, as separate arguments.")
@@ -91,7 +120,7 @@ def compare(
     device = scoring_device(device, LARGE_SCORING_ROWS)[0]
     analyses = {name: named[name]._analysis(device) for name in order}
     best, unit, units = order[0], analyses[order[0]].unit, analyses[order[0]].unit_count
-    samples = bootstrap(list(analyses.values()), replicates, seed)
+    samples = bootstrap(list(analyses.values()), replicates, seed, progress)
 
     rows, findings = [(best, values[best], 0.0, 0.0, 0.0)], []
     for name, gaps in zip(order[1:], samples[1:] - samples[0], strict=True):
@@ -109,19 +138,26 @@ def compare(
             findings.append(f"{metric} is undefined in {replicates - len(defined):,} draws, which were left out.")
     findings.append(f"The 95 % intervals come from {replicates:,} paired draws of {counted(units, unit)}.")
     ranking = Sheet("ranking", ["result", metric, "difference", "95 % low", "95 % high"], rows)
-    return Comparison(findings, [ranking, *_differences(analyses)])
+    changes = regressions({name: analyses[name] for name in named})
+    sections = [Section("Ranking", findings, [ranking]), changes, Section("In detail", [], _differences(analyses))]
+    return Comparison([*findings[:-1], *changes.findings, findings[-1]], sections)
 
 
-def bootstrap(analyses: Sequence[Analysis], replicates: int, seed: int) -> NDArray[np.float64]:
+def bootstrap(analyses: Sequence[Analysis], replicates: int, seed: int, progress: bool) -> NDArray[np.float64]:
     """[results, replicates]. The draws are made on the host, so that a seed means the same on every device."""
+    from tqdm.auto import tqdm
+
     random, units, device = np.random.default_rng(seed), analyses[0].unit_count, analyses[0].device
-    parts = []
-    for done in range(0, replicates, _REPLICATES_AT_ONCE):
-        drawn = torch.from_numpy(random.integers(units, size=(min(_REPLICATES_AT_ONCE, replicates - done), units)))
-        drawn = drawn.to(device)
-        copies = torch.zeros_like(drawn).scatter_add_(1, drawn, torch.ones_like(drawn))
-        parts.append(torch.stack([analysis.resample(copies) for analysis in analyses]))
-    return torch.cat(parts, 1).cpu().numpy()
+    samples = np.empty((len(analyses), replicates))
+    with tqdm(total=samples.size, unit="draw", leave=False, delay=1, disable=not progress) as bar:
+        for done in range(0, replicates, _REPLICATES_AT_ONCE):
+            drawn = random.integers(units, size=(count := min(_REPLICATES_AT_ONCE, replicates - done), units))
+            places = torch.from_numpy(drawn).to(device)
+            copies = torch.zeros_like(places).scatter_add_(1, places, torch.ones_like(places))
+            for own, analysis in zip(samples, analyses, strict=True):
+                own[done : done + count] = analysis.resample(copies).cpu().numpy()
+                bar.update(count)
+    return samples
 
 
 def _require_same_task(named: dict[str, Result]) -> None:

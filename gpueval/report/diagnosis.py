@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from gpueval.report import sheets
 from gpueval.report.content import Cell, Section
 from gpueval.report.html import render
-from gpueval.report.sheets import LONG_TABLE, records
+from gpueval.report.sheets import records
 
 if TYPE_CHECKING:
     from gpueval.report.figures import Figures
@@ -21,6 +21,7 @@ class Diagnosis:
 
     @property
     def findings(self) -> list[str]:
+        """Whole sentences, the most important first."""
         return [finding for section in self._sections for finding in section.findings]
 
     @property
@@ -35,16 +36,16 @@ class Diagnosis:
         return draw_all(plot for section in self._sections for plot in section.plots)
 
     def __repr__(self) -> str:
-        return "\n\n\n".join(_as_text(section) for section in self._sections if section.findings or section.sheets)
+        return "\n\n\n".join(_as_text(section) for section in self._sections if _has_text(section))
 
     def _repr_html_(self) -> str:
         return render("notebook", sections=self._sections)
 
 
+def _has_text(section: Section) -> bool:
+    return bool(section.findings or section.sheets or (section.note and not section.pictures))
+
+
 def _as_text(section: Section) -> str:
-    parts = ["\n".join([section.title, *section.findings])]
-    for sheet in (sheet for sheet in section.sheets if sheet.rows):
-        hidden = len(sheet.rows) - LONG_TABLE
-        more = f"\n... and {hidden:,} more in .tables[{sheet.title!r}]" if hidden > 0 else ""
-        parts.append(sheets.as_text(sheets.spelled(sheet)[: LONG_TABLE + 1]) + more)
-    return "\n\n".join(parts)
+    heading = "\n".join(filter(None, [section.title, *section.findings, section.note]))
+    return "\n\n".join([heading, *(sheets.as_short_text(sheet) for sheet in section.sheets if sheet.rows)])

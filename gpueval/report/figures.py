@@ -6,16 +6,17 @@ import math
 import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
-from matplotlib.font_manager import fontManager
+from matplotlib.font_manager import FontProperties, findfont, fontManager
+from matplotlib.transforms import offset_copy
 
-from gpueval.report.content import Chart, HeatMap, Plot, Series
+from gpueval.report.content import Chart, HeatMap, Plot
 from gpueval.report.html import render
 
 _CJK_FONTS = ("Noto Sans CJK SC", "Noto Sans CJK JP", "WenQuanYi Zen Hei", "PingFang SC", "Microsoft YaHei")
@@ -26,7 +27,7 @@ class Figures(dict[str, Figure]):
     """Figures by title. A notebook shows them all."""
 
     def _repr_html_(self) -> str:
-        return render("figures", by_title=self)
+        return render("figures", by_title={title: _svg_address(figure) for title, figure in self.items()})
 
 
 def overlay(named: Mapping[str, list[Plot]]) -> list[Plot]:
@@ -43,13 +44,22 @@ def overlay(named: Mapping[str, list[Plot]]) -> list[Plot]:
 
 
 def draw_all(plots: Iterable[Plot | HeatMap]) -> Figures:
-    installed = {font.name for font in fontManager.ttflist}
-    fonts = [*matplotlib.rcParams["font.family"], *(name for name in _CJK_FONTS if name in installed)]
+    fonts = [*matplotlib.rcParams["font.family"], *_cjk_fonts()]
     with matplotlib.rc_context({"font.family": fonts, "font.size": 9, "text.usetex": False}):
         return Figures({plot.title: _grid(plot) if isinstance(plot, Plot) else _heat_map(plot) for plot in plots})
 
 
-def svg_address(figure: Figure) -> str:
+def font_file() -> str:
+    """One font with as many scripts as this machine has."""
+    return findfont(FontProperties(family=[*_cjk_fonts(), "DejaVu Sans"][:1]))
+
+
+def _cjk_fonts() -> list[str]:
+    installed = {font.name for font in fontManager.ttflist}
+    return [name for name in _CJK_FONTS if name in installed]
+
+
+def _svg_address(figure: Figure) -> str:
     """An SVG image whose text stays text, so that the browser's fonts draw every script."""
     buffer = io.BytesIO()
     with matplotlib.rc_context({"svg.fonttype": "none"}), warnings.catch_warnings():
@@ -67,11 +77,14 @@ def _grid(plot: Plot) -> Figure:
     across = count if count <= 3 else 3 if count in (5, 6, 9) else 4 if count <= 12 else 5
     down = math.ceil(count / across)
     width, height = {1: (4.8, 3.9), 2: (4.4, 3.6), 3: (3.4, 2.9), 4: (2.7, 2.4), 5: (2.2, 1.9)}[across]
-    size = (width * across + 0.7, height * down + 0.8)
+    # A legend stands below its chart, clear of the curves.
+    legend = max((0.17 * len(chart.series) + 0.1 for chart in plot.charts if chart.has_legend), default=0)
+    size = (width * across + 0.7, (height + legend) * down + 0.8)
     figure = Figure(size)
     # Fixed margins: a layout engine would take seconds over 80 classes.
-    margins = {"left": 0.7 / size[0], "right": 1 - 0.1 / size[0], "bottom": 0.6 / size[1], "top": 1 - 0.6 / size[1]}
-    places = figure.add_gridspec(down, across, wspace=0.45 / width, hspace=0.75 / height, **margins)
+    margins = {"left": 0.7 / size[0], "right": 1 - 0.1 / size[0], "top": 1 - 0.6 / size[1]}
+    margins["bottom"] = (0.6 + legend) / size[1]
+    places = figure.add_gridspec(down, across, wspace=0.45 / width, hspace=(0.75 + legend * 1.3) / height, **margins)
     figure.suptitle(_plain(plot.title), y=1 - 0.08 / size[1], fontweight="bold")
     styles = list(dict.fromkeys(series.label for chart in plot.charts for series in chart.series))
     for index, chart in enumerate(plot.charts):
@@ -86,23 +99,22 @@ def _grid(plot: Plot) -> Figure:
 
 
 def _chart(axes: Axes, chart: Chart, styles: list[str]) -> None:
-    def rank(series: Series) -> float:
-        return math.inf if series.value is None or math.isnan(series.value) else -series.value
-
-    lines, labels, title = [], [], chart.title
-    for series in sorted(chart.series, key=rank):
+    lines, labels = [], []
+    for series in chart.ranked_series:
         style = styles.index(series.label)  # a result keeps its colour from chart to chart
         dashes = _DASHES[style // 10 % 4]
         look: dict[str, Any] = {"marker": "osD^v"[style % 5], "ls": ""} if chart.points else {"ls": dashes}
         lines += axes.plot(series.x, series.y, color=f"C{style % 10}", linewidth=1.4, **look)
-        labels.append(_plain(series.label + ("" if series.value is None else f" [{series.value:.3f}]")).strip())
+        labels.append(_plain(series.legend))
     for mark in chart.marks:
         axes.axvline(mark, color="0.5", linewidth=0.6, linestyle=":")
-    if len(labels) == 1 and not chart.series[0].label:  # a legend would only cover the curve
-        title = f"{title} {labels[0]}".strip()
-    elif any(labels):
-        axes.legend(lines, labels, fontsize=8, loc="best", handlelength=1.2, framealpha=0.8)
-    axes.set_title(_plain(title), fontsize=9, y=1)
+    if chart.diagonal:
+        axes.axline((0, 0), slope=1, color="0.5", linewidth=0.6, linestyle=":")
+    if chart.has_legend:
+        below = offset_copy(axes.transAxes, cast(Figure, axes.figure), y=-0.4)
+        place: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (0, 0), "bbox_transform": below}
+        axes.legend(lines, labels, fontsize=8, handlelength=1.2, frameon=False, **place)
+    axes.set_title(_plain(chart.heading), fontsize=9, y=1)
     axes.locator_params(nbins=5)
     axes.tick_params(labelsize=8)
     axes.grid(alpha=0.25)

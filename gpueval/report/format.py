@@ -1,11 +1,11 @@
 """The saved format: `result.json` and `evidence.npz`. Every key is spelled out here, apart from the classes in memory.
 
-Neither file is ever unpickled. `structures.evidence.SAVED_COLUMNS` names the archive's columns.
+Neither file is ever unpickled. `structures.evidence.SAVED_COLUMNS` names the archive's columns. Version 1 has the
+curves in the JSON file, as `--json` still does. Version 2 has them in the archive, end to end in one array.
 """
 
 import hashlib
-import io
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, cast
 
@@ -15,10 +15,11 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from gpueval.errors import DataError, printable
-from gpueval.files import read_bytes, read_lines
+from gpueval.files import naming_failures, read_lines
 from gpueval.structures.evidence import Columns, Evidence
+from gpueval.structures.scores import Curve
 
-VERSION = 1
+VERSION, STANDS_ALONE = 2, 1
 
 
 class _Version(msgspec.Struct):
@@ -52,7 +53,7 @@ class SavedResult(_Version):
     layouts: list[SavedLayout]
     steps: dict[str, dict[str, float]]
     evidence: str | None  # the archive's SHA-256
-    curves: dict[str, dict[str, list[float | None]]]  # last, as the bulk of the file
+    curves: dict[str, dict[str, list[float | None]]]  # empty in version 2
 
 
 def to_json(content: object) -> bytes:
@@ -66,8 +67,8 @@ def to_json(content: object) -> bytes:
 def read_result(path: Path) -> SavedResult:
     text = "\n".join(read_lines(path))
     try:
-        if (version := msgspec.json.decode(text, type=_Version).format_version) != VERSION:
-            raise DataError(f"{path} has format version {version}, not {VERSION}. Upgrade gpueval to read it.")
+        if (version := msgspec.json.decode(text, type=_Version).format_version) not in (STANDS_ALONE, VERSION):
+            raise DataError(f"{path} has format version {version}, not 1 or {VERSION}. Upgrade gpueval to read it.")
         saved = msgspec.json.decode(text, type=SavedResult)
     except msgspec.DecodeError as error:
         raise DataError(f"{path} is not a whole gpueval result: {error}.") from None
@@ -79,27 +80,45 @@ def read_result(path: Path) -> SavedResult:
     return saved
 
 
-def pack(evidence: Evidence) -> bytes:
+def write_archive(path: Path, evidence: Evidence | None, curves: Mapping[str, Curve]) -> str:
+    """Gives its digest."""
+    sides = (("truth", evidence.truth), ("predicted", evidence.predicted)) if evidence else ()
     arrays = {
         f"{side}.{table}.{name}": column.numpy()
-        for side, tables in (("truth", evidence.truth), ("predicted", evidence.predicted))
+        for side, tables in sides
         for table, columns in tables.items()
         for name, column in columns.items()
     }
-    about = to_json({"family": evidence.family, "settings": evidence.settings, "facts": evidence.facts})
-    buffer = io.BytesIO()
-    np.savez(buffer, about=np.frombuffer(about, np.uint8), **cast(Any, arrays))
-    return buffer.getvalue()
+    about = {"family": evidence.family, "settings": evidence.settings, "facts": evidence.facts} if evidence else {}
+    lengths = {name: {axis: len(values) for axis, values in own.items()} for name, own in curves.items()}
+    arrays["curves"] = np.concatenate([np.zeros(0), *(values for own in curves.values() for values in own.values())])
+    with naming_failures("write", path):
+        np.savez(path, about=np.frombuffer(to_json(about | {"curves": lengths}), np.uint8), **cast(Any, arrays))
+    return _digest(path)
 
 
-def read_evidence(path: Path, digest: str | None) -> Evidence | None:
-    """None unless the archive is the one that was saved with the result. The numbers stand without it."""
-    if digest is None or not path.is_file() or hashlib.sha256(archive := read_bytes(path)).hexdigest() != digest:
-        return None
-    arrays = dict(np.load(io.BytesIO(archive), allow_pickle=False))
-    about = msgspec.json.decode(arrays.pop("about").tobytes())
+def read_archive(path: Path, digest: str | None) -> tuple[Evidence | None, dict[str, Curve]]:
+    """Nothing, unless the archive is the one that was saved with the result. The numbers stand without it."""
+    if digest is None or not path.is_file() or _digest(path) != digest:
+        return None, {}
+    with naming_failures("read", path), np.load(path, allow_pickle=False) as archive:
+        arrays = dict(archive)
+    about, points = msgspec.json.decode(arrays.pop("about").tobytes()), arrays.pop("curves", np.zeros(0))
+    lengths = about.get("curves", {})
+    parts = iter(np.split(points, np.cumsum([count for own in lengths.values() for count in own.values()], dtype=int)))
+    curves = {name: {axis: next(parts) for axis in own} for name, own in lengths.items()}
+    if "family" not in about:
+        return None, curves
     sides: dict[str, dict[str, Columns]] = {"truth": {}, "predicted": {}}
     for key, array in arrays.items():
         side, table, name = key.split(".", 2)
         sides[side].setdefault(table, {})[name] = torch.from_numpy(array)
-    return Evidence(about["family"], sides["truth"], sides["predicted"], about["settings"], about["facts"])
+    return Evidence(about["family"], sides["truth"], sides["predicted"], about["settings"], about["facts"]), curves
+
+
+def _digest(path: Path) -> str:
+    digest = hashlib.sha256()
+    with naming_failures("read", path), path.open("rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()

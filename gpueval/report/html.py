@@ -1,10 +1,10 @@
 """HTML for notebooks and reports. The templates escape every value."""
 
-from functools import cache, partial
-from importlib import import_module
+from functools import cache
 
 import jinja2
 
+from gpueval.report import charts
 from gpueval.report.pictures import LOOKS, View
 from gpueval.report.sheets import LONG_TABLE, spelled
 
@@ -17,8 +17,5 @@ def render(macro: str, **values: object) -> str:
 @cache
 def _macros() -> object:
     environment = jinja2.Environment(loader=jinja2.PackageLoader("gpueval.report"), autoescape=True, trim_blocks=True)
-    figures = partial(import_module, "gpueval.report.figures")  # matplotlib is slow to import, and tables need none
-    environment.globals.update(
-        looks=LOOKS, long_table=LONG_TABLE, spelled=spelled, view_of=View.of, figures_module=figures
-    )
+    environment.globals.update(looks=LOOKS, long_table=LONG_TABLE, spelled=spelled, view_of=View.of, charts=charts)
     return environment.get_template("parts.html").module

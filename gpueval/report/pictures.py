@@ -1,4 +1,4 @@
-"""Frames with outlines on them, laid out for inline SVG."""
+"""Frames with outlines on them: what to show, and its layout for inline SVG."""
 
 import base64
 import contextlib
@@ -30,15 +30,6 @@ LOOKS = {
 }
 
 
-def _data_address(bgr: Image) -> str:
-    import cv2
-
-    scale = min(1, _WIDTH / bgr.shape[1])
-    small = cv2.resize(bgr, None, fx=scale, fy=scale, interpolation=cv2.INTER_AREA)
-    data = base64.b64encode(cv2.imencode(".jpg", small, [cv2.IMWRITE_JPEG_QUALITY, 80])[1].tobytes())
-    return f"data:image/jpeg;base64,{data.decode()}"
-
-
 class View(NamedTuple):
     caption: str
     outlines: list[Outline]
@@ -46,7 +37,7 @@ class View(NamedTuple):
     top: float
     width: float
     height: float
-    image: str | None = None  # a data address
+    pixels: Image | None = None  # BGR
 
     @classmethod
     def of(cls, picture: Picture) -> "View":
@@ -56,13 +47,28 @@ class View(NamedTuple):
             with contextlib.suppress(DataError):
                 if (pixels := read_large_bgr(Path(picture.image), picture.exif)[top:bottom, left:right]).size:
                     height, width = pixels.shape[:2]
-                    return cls(picture.caption, picture.outlines, left, top, width, height, _data_address(pixels))
+                    return cls(picture.caption, picture.outlines, left, top, width, height, pixels)
         if picture.size is not None:
             return cls(picture.caption, picture.outlines, 0, 0, *picture.size)
         points = np.array([point for own in picture.outlines for stroke in own.strokes for point in stroke] or [(0, 0)])
         low, high = points.min(0), points.max(0)
         size = np.maximum(high - low, (high - low).max() * np.array([1.0, 0.5])) * 1.1 + 1
         return cls(picture.caption, picture.outlines, *(low + high - size) / 2, *size)
+
+    def resized(self, width: int, height: int) -> Image:
+        import cv2
+
+        assert self.pixels is not None
+        way = cv2.INTER_AREA if width < self.width else cv2.INTER_CUBIC
+        return np.asarray(cv2.resize(self.pixels, (max(width, 1), max(height, 1)), interpolation=way), np.uint8)
+
+    def data_address(self) -> str:
+        import cv2
+
+        scale = min(1, _WIDTH / self.width)
+        small = self.resized(round(self.width * scale), round(self.height * scale))
+        data = base64.b64encode(cv2.imencode(".jpg", small, [cv2.IMWRITE_JPEG_QUALITY, 80])[1].tobytes())
+        return f"data:image/jpeg;base64,{data.decode()}"
 
     @property
     def font_size(self) -> float:
@@ -71,9 +77,12 @@ class View(NamedTuple):
     def path(self, outline: Outline) -> str:
         return "".join("M" + "L".join(f"{x:.2f} {y:.2f}" for x, y in stroke) for stroke in outline.strokes if stroke)
 
-    def anchor(self, outline: Outline) -> dict[str, str]:
-        """A miss is named at its foot, since the false detection that is often beside it is named at its head."""
+    def anchor(self, outline: Outline) -> tuple[float, float, bool]:
+        """Where its label goes, and whether that stands above the point.
+
+        A miss is named at its foot, since the false detection that is often beside it is named at its head.
+        """
         xs, ys = zip(*outline.strokes[0], strict=True)
         missed = outline.kind == "missed"
         y = min(max(ys), self.top + self.height) if missed else max(min(ys), self.top)
-        return {"x": f"{max(min(xs), self.left):.1f}", "y": f"{y:.1f}", "dy": "-.3em" if missed else "1em"}
+        return max(min(xs), self.left), y, missed

@@ -1,9 +1,10 @@
 """What `evaluate` and `score` return, and its files."""
 
-import hashlib
+import numbers
 import pkgutil
+import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,8 +16,6 @@ from gpueval.default_device import shielded
 from gpueval.engine.saving import (
     EVIDENCE,
     PATIENCE_SECONDS,
-    REPORT,
-    REPORT_FACTS,
     RESULT,
     forget_saved,
     locked,
@@ -30,13 +29,26 @@ from gpueval.report import ANALYSES, sheets
 from gpueval.report.analysis import Analysis, time_section
 from gpueval.report.content import Section
 from gpueval.report.diagnosis import Diagnosis
-from gpueval.report.format import VERSION, SavedLayout, SavedResult, pack, read_evidence, read_result, to_json
+from gpueval.report.format import (
+    STANDS_ALONE,
+    VERSION,
+    SavedLayout,
+    SavedResult,
+    read_archive,
+    read_result,
+    to_json,
+    write_archive,
+)
 from gpueval.report.html import render
+from gpueval.report.paper import PaperTable
 from gpueval.report.tables import Page
+from gpueval.report.writing import write_report
 from gpueval.structures.evidence import Evidence
 from gpueval.structures.scores import Curve, Layout
 
 if TYPE_CHECKING:
+    from PIL.Image import Image
+
     from gpueval.report.figures import Figures
 
 # The fields that have the same name and value in memory and in the file.
@@ -71,19 +83,102 @@ class Result:
         """The benchmark's usual plots as matplotlib figures by title, with any other results on the same axes."""
         from gpueval.report.figures import draw_all, overlay
 
-        named = by_name([self, *others], names)
-        if foreign := [result.benchmark for result in others if result.benchmark != self.benchmark]:
-            raise DataError(f"Results on {self.benchmark} and on {foreign[0]} cannot share a plot.")
+        named = self._with(others, names, "plot")
         plots = {name: result._analysis().plots() for name, result in named.items()}
         return draw_all(overlay(plots) if others or names else plots[self.name])
 
     @shielded()
-    def to_pandas(self, by: str | None = None) -> Any:
-        """The metrics by "class", "sequence" or whatever else the benchmark has; by default the first of those."""
-        tables = {sheet.title: sheet for sheet in self._analysis().breakdowns()}
+    def to_pandas(self, by: str | None = None, *, score: float | None = None) -> Any:
+        """A DataFrame of metrics, or of what became of each prediction.
+
+        Args:
+            by: "class", "sequence" or whatever else the benchmark has metrics by; by default the first of those.
+                "detection", "object" and "frame" give a row for each, with its outcome or its counts.
+            score: for those rows, count only the predictions from this score up.
+        """
+        import pandas
+
+        analysis, score = self._analysis(), _threshold(score)
+        listings = analysis.listings()
+        if isinstance(by, str) and by in listings:
+            return pandas.DataFrame(listings[by](-np.inf if score is None else score)).infer_objects()
+        tables = {sheet.title: sheet for sheet in analysis.breakdowns()}
         by = next(iter(tables)) if by is None else by
-        require_choice("table", by, tables)
+        require_choice("table", by, [*tables, *listings])
+        if score is not None:
+            raise OptionError(f"The metrics by {by} cover every score. For one threshold, call at(score={score}).")
         return sheets.as_pandas(tables[by])
+
+    @shielded()
+    def at(self, score: float | None = None) -> Any:
+        """A DataFrame of precision, recall, f1, tp, fp and fn by class and for "all", at one score threshold.
+
+        Args:
+            score: predictions count from this score up. By default it is the one with the best F1 over all classes.
+                The column "score" has it.
+        """
+        return sheets.as_pandas(self._analysis().at(_threshold(score)))
+
+    @shielded()
+    def subset(self, ids: Iterable[object]) -> "Result":
+        """The result of some frames alone, or for video of some sequences. It needs neither files nor the model."""
+        start, analysis = time.perf_counter(), self._analysis()
+        given = ids.tolist() if hasattr(ids, "tolist") else ids
+        given = [given] if isinstance(given, str) or not isinstance(given, Iterable) else list(given)
+        if not (units := sorted(set(analysis.locate(given)))):
+            raise OptionError(f"A subset needs at least one of the {analysis.unit}.")
+        if len(units) == analysis.unit_count:
+            return self
+        scores, frames = analysis.subset(torch.tensor(units))
+        seconds = time.perf_counter() - start
+        note = f"This is a subset: {len(units):,} of {counted(analysis.unit_count, analysis.unit)}."
+        return replace(
+            self,
+            metrics=scores.metrics,
+            curves=scores.curves,
+            warnings=[note, *filter(None, map(str, scores.warnings))],
+            timings={"scoring": seconds, "total": seconds},
+            frames=frames,
+            comparable=False,
+            details={**self.details, **scores.details, "subset": len(units)},
+            device="cpu",
+            backend="torch",
+            _layouts=scores.layouts,
+            _steps={},
+            _evidence=scores.evidence,
+            _source=None,
+        )
+
+    @shielded()
+    def show(self, frame: object, save: PathLike | None = None, *, score: float | None = None) -> "Image | Path":
+        """Draw a frame with its predictions and its ground truth, or write a video of a sequence.
+
+        Args:
+            frame: a frame's id, a sequence's name, or for a tracker `(sequence, number)`, with numbers from 1.
+            save: the image or video file to write. A video goes by default to a new file named after its sequence.
+            score: predictions are drawn from this score up; by default from the threshold that `at()` finds.
+
+        Returns:
+            A PIL image, which a notebook displays, or the video's path.
+        """
+        from gpueval.report import drawing
+
+        analysis, score = self._analysis(), _threshold(score)
+        path = None if save is None else Path(save).expanduser()
+        if (film := analysis.film(frame, score)) is not None:
+            return drawing.write_video(film, path or drawing.new_video_path(str(frame)))
+        image = drawing.draw(analysis.show(frame, score))
+        if path:
+            drawing.write_image(image, path)
+        return image
+
+    def to_markdown(self, *others: "Result", names: Sequence[str] | None = None) -> str:
+        """The table that papers give, with a row for this result and for each other one. The best is in bold."""
+        return self._paper(others, names).markdown()
+
+    def to_latex(self, *others: "Result", names: Sequence[str] | None = None) -> str:
+        """As `to_markdown`, for LaTeX. It needs no package."""
+        return self._paper(others, names).latex()
 
     @shielded()
     def diagnose(self) -> Diagnosis:
@@ -104,39 +199,36 @@ class Result:
         require_no_less(folder, self.frames, self.details)
         has_its_files = self._source and self._source.is_relative_to(folder.resolve())
         notes = [] if has_its_files else set_aside(folder, self.metrics)
-        archive = None if self._evidence is None else pack(self._evidence)
         with staged(folder) as scratch:
-            write_file(scratch / RESULT, self._encode(hashlib.sha256(archive).hexdigest() if archive else None))
-            if archive:
-                write_file(scratch / EVIDENCE, archive)
+            has_bulk = self._evidence or self.curves
+            digest = write_archive(scratch / EVIDENCE, self._evidence, self.curves) if has_bulk else None
+            write_file(scratch / RESULT, self._encode(digest))
             forget_saved(folder)
-        if archive:  # last, so that the numbers are safe before anything is drawn
-            self._write_report(folder)
+        if self._evidence:  # last, so that the numbers are safe before anything is drawn
+            analysis = self._analysis()
+            write_report(folder, self.name, self._page(), analysis, self._diagnosis(analysis))
         return notes
 
-    def _encode(self, evidence_digest: str | None = None) -> bytes:
+    def _encode(self, digest: str | None = None) -> bytes:
+        """With the `digest` of an archive, the curves are in that."""
         layouts = [SavedLayout(own.corner, own.columns, own.rows, own.decimals, own.percent) for own in self._layouts]
         content = {name: getattr(self, name) for name in (*_PLAIN_FIELDS.split(), "metrics", "curves")}
-        return to_json(SavedResult(VERSION, **content, layouts=layouts, steps=self._steps, evidence=evidence_digest))
+        version, content = (VERSION, content | {"curves": {}}) if digest else (STANDS_ALONE, content)
+        return to_json(SavedResult(version, **content, layouts=layouts, steps=self._steps, evidence=digest))
 
-    def _write_report(self, folder: Path) -> None:
-        """One HTML file that needs nothing else, and the same facts as JSON."""
-        analysis, page = self._analysis(), self._page()
-        first, *others = analysis.plots()
-        overview = Section("Plots", plots=[first, *(plot for plot in others if len(plot.charts) == 1)])
-        detail = Section("In detail", [], analysis.breakdowns(), [plot for plot in others if len(plot.charts) > 1])
-        sections, (metric, value) = [overview, *self._diagnosis(analysis), detail], next(iter(self.metrics.items()))
-        title = f"{self.name}: {metric} {value:.4f}"
-        write_file(folder / REPORT, render("report", title=title, page=page, sections=sections))
-        facts = [vars(own) | {"sheets": {one.title: sheets.records(one) for one in own.sheets}} for own in sections]
-        summary = {"name": self.name, "title": page.title, "metrics": page.metrics, "notes": page.footer}
-        write_file(folder / REPORT_FACTS, to_json(summary | {"sections": facts}))
+    def _with(self, others: Sequence["Result"], names: Sequence[str] | None, what: str) -> dict[str, "Result"]:
+        named = by_name([self, *others], names)
+        if foreign := [result.benchmark for result in others if result.benchmark != self.benchmark]:
+            raise DataError(f"Results on {self.benchmark} and on {foreign[0]} cannot share a {what}.")
+        return named
+
+    @shielded()
+    def _paper(self, others: Sequence["Result"], names: Sequence[str] | None) -> PaperTable:
+        metrics = {name: result.metrics for name, result in self._with(others, names, "table").items()}
+        return PaperTable.of(metrics, self._layouts, self._analysis().paper_columns() if self._evidence else {})
 
     def _diagnosis(self, analysis: Analysis) -> list[Section]:
-        sections = analysis.diagnose()
-        if analysis.evidence.facts.get("exif"):
-            sections = [replace(own, pictures=[replace(one, exif=True) for one in own.pictures]) for own in sections]
-        return sections + ([time_section(self.timings, self._steps)] if self._steps else [])
+        return analysis.diagnose() + ([time_section(self.timings, self._steps)] if self._steps else [])
 
     def _analysis(self, device: torch.device | str = "cpu") -> Analysis:
         kind: type[Analysis] = pkgutil.resolve_name(ANALYSES[(evidence := self._require_evidence()).family])
@@ -145,8 +237,8 @@ class Result:
     def _require_evidence(self) -> Evidence:
         if self._evidence is None:
             raise DataError(
-                f"The result {self.name!r} has only its numbers. Plots, diagnosis and comparison need a split with "
-                f"labels, and for a loaded result the {EVIDENCE} that save= (--save) wrote beside its {RESULT}."
+                f"The result {self.name!r} has only its numbers. Plots, rows, diagnosis and comparison need a split "
+                f"with labels, and for a loaded result the {EVIDENCE} that save= (--save) wrote beside its {RESULT}."
             )
         return self._evidence
 
@@ -162,9 +254,19 @@ class Result:
         footer = [f"{self.device}, {self.backend} backend, {self.timings['total']:.2f} s ({stages})"]
         if options := self.details.get("options"):
             footer.append(f"Options: {options}")
-        if not self.comparable:
-            footer.append("Not comparable with published numbers.")
-        return Page(title, self._layouts, self.metrics, footer + [f"Warning: {text}" for text in self.warnings])
+        return Page(title, self._layouts, self.metrics, footer, self.comparable, self.warnings)
+
+
+class _NoCurves(dict[str, Curve]):
+    def __missing__(self, name: str) -> Curve:
+        raise KeyError(f"{name}: the curves are in the {EVIDENCE} that was saved with this {RESULT}. Keep both.")
+
+
+def _threshold(score: object) -> float | None:
+    value = score.item() if isinstance(score, torch.Tensor) and score.numel() == 1 else score
+    if value is not None and (isinstance(value, bool) or not isinstance(value, numbers.Real) or value != value):
+        raise OptionError(f"score must be a number, such as 0.5, not {score!r}.")
+    return None if value is None else float(value)
 
 
 def by_name(results: Sequence[Result], names: Sequence[str] | None) -> dict[str, Result]:
@@ -186,11 +288,13 @@ def load_result(path: PathLike) -> Result:
     """Read a saved result, from its file or from the folder that holds `result.json`."""
     path = Path(path).expanduser()
     saved = read_result(path := path / RESULT if path.is_dir() else path)
+    evidence, curves = read_archive(path.with_name(EVIDENCE), saved.evidence)
+    curves |= {name: {axis: np.array(own[axis], np.float64) for axis in own} for name, own in saved.curves.items()}
     return Result(
         **{name: getattr(saved, name) for name in _PLAIN_FIELDS.split()},
         metrics={name: np.nan if value is None else value for name, value in saved.metrics.items()},
-        curves={name: {axis: np.array(own[axis], np.float64) for axis in own} for name, own in saved.curves.items()},
+        curves=curves or (_NoCurves() if saved.evidence else {}),
         _layouts=[Layout(own.corner, own.columns, own.rows, own.decimals, own.percent) for own in saved.layouts],
         _steps=saved.steps,
-        _evidence=read_evidence(path.with_name(EVIDENCE), saved.evidence),
+        _evidence=evidence,
     )

@@ -11,6 +11,7 @@ from gpueval.report.content import Cell, Sheet
 Rows = Sequence[Sequence[str]]  # the heading comes first
 LONG_TABLE = 25  # rows past which a table is cut in a terminal and folded in a page
 
+_IDS = ("frame", "track_id")  # numbers that take no commas
 _LATEX = {char: f"\\{char}" for char in "#$%&_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -24,13 +25,13 @@ _LATEX = {char: f"\\{char}" for char in "#$%&_{}"} | {
 }
 
 
-def spelled(sheet: Sheet, name: Callable[[str], str] = str) -> list[list[str]]:
-    def spell(cell: Cell) -> str:
-        if isinstance(cell, str):
-            return name(cell)
+def spelled(sheet: Sheet, name: Callable[[str], str] = str, most: int | None = None) -> list[list[str]]:
+    def spell(cell: Cell, column: str) -> str:
+        if isinstance(cell, str) or column in _IDS:
+            return name(str(cell))
         return f"{cell:,}" if isinstance(cell, int) else f"{cell:,.{4 if abs(cell) < 10 else 1}f}".replace("nan", "NaN")
 
-    return [[spell(cell) for cell in row] for row in (sheet.columns, *sheet.rows)]
+    return [list(map(spell, row, sheet.columns)) for row in (sheet.columns, *sheet.rows[:most])]
 
 
 def as_text(rows: Rows) -> str:
@@ -39,21 +40,40 @@ def as_text(rows: Rows) -> str:
     return "\n".join([lines[0], "-" * (first + sum(others) + 2 * len(others)), *lines[1:]])
 
 
+def as_short_text(sheet: Sheet, most: int = LONG_TABLE) -> str:
+    more = f"\n... and {len(sheet.rows) - most:,} more in .tables[{sheet.title!r}]" * (len(sheet.rows) > most)
+    return as_text(spelled(sheet, most=most)) + more
+
+
 def records(sheet: Sheet) -> list[dict[str, Cell]]:
     return [dict(zip(sheet.columns, row, strict=True)) for row in sheet.rows]
 
 
+def markdown_text(name: str) -> str:
+    return re.sub(r"([\\`*_\[\]<>|$&~])", r"\\\1", name.replace("\n", " "))
+
+
+def markdown_table(rows: Rows) -> str:
+    rule = ["---", *["---:"] * (len(rows[0]) - 1)]
+    return "".join(f"| {' | '.join(row)} |\n" for row in [rows[0], rule, *rows[1:]])
+
+
 def as_markdown(sheet: Sheet) -> str:
-    heading, *rows = spelled(sheet, lambda name: re.sub(r"([\\`*_\[\]<>|$&~])", r"\\\1", name.replace("\n", " ")))
-    rule = ["---", *["---:"] * (len(heading) - 1)]
-    return "".join(f"| {' | '.join(row)} |\n" for row in [heading, rule, *rows])
+    return markdown_table(spelled(sheet, markdown_text))
+
+
+def latex_text(name: str) -> str:
+    return "".join(_LATEX.get(char, char) for char in name)
+
+
+def latex_table(rows: Rows) -> str:
+    heading, *lines = (" & ".join(row) + r" \\" for row in rows)
+    begin = rf"\begin{{tabular}}{{l{'r' * (len(rows[0]) - 1)}}}"
+    return "\n".join([begin, r"\hline", heading, r"\hline", *lines, r"\hline", r"\end{tabular}", ""])
 
 
 def as_latex(sheet: Sheet) -> str:
-    table = str.maketrans(_LATEX)
-    heading, *rows = (" & ".join(row) + r" \\" for row in spelled(sheet, lambda name: name.translate(table)))
-    begin = rf"\begin{{tabular}}{{l{'r' * (len(sheet.columns) - 1)}}}"
-    return "\n".join([begin, r"\hline", heading, r"\hline", *rows, r"\hline", r"\end{tabular}", ""])
+    return latex_table(spelled(sheet, latex_text))
 
 
 def as_csv(sheet: Sheet) -> str:

@@ -12,7 +12,14 @@ class Page:
     title: str
     layouts: Sequence[Layout]
     metrics: Mapping[str, float]
-    footer: Sequence[str]
+    about: Sequence[str]  # how it was made
+    comparable: bool
+    warnings: Sequence[str]
+
+    @property
+    def footer(self) -> list[str]:
+        doubt = ["Not comparable with published numbers."] * (not self.comparable)
+        return [*self.about, *doubt, *(f"Warning: {text}" for text in self.warnings)]
 
     def tables(self) -> Iterator[list[list[str]]]:
         """Each layout's heading and rows, as text."""

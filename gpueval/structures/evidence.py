@@ -2,9 +2,10 @@
 
 import hashlib
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from gpueval.structures.tables import Table
@@ -55,9 +56,31 @@ class Evidence:
         labels, found = ({name: on_host(name, own) for name, own in side.items()} for side in (truth, predicted))
         return cls(family, labels, found, dict(settings), facts)
 
+    def of_frames(self, frames: Tensor) -> "Evidence":
+        """A detector's, for some rising frames. A table that has no frames, such as the masks, stays whole."""
+        places = renumbering(frames, len(self.facts["ids"]))
+        truth, predicted = (
+            {name: only_frames(own, places) if "frame" in own else own for name, own in side.items()}
+            for side in (self.truth, self.predicted)
+        )
+        listed = {key: [self.facts[key][n] for n in frames.tolist()] for key in ("ids", "files") if self.facts.get(key)}
+        return replace(self, truth=truth, predicted=predicted, facts=self.facts | listed)
+
     def truth_digest(self) -> str:
         digest = hashlib.sha256()
         for _, columns in sorted(self.truth.items()):
             for _, column in sorted(columns.items()):
                 digest.update(f"{tuple(column.shape)}".encode() + column.numpy().tobytes())
         return digest.hexdigest()
+
+
+def renumbering(chosen: Tensor, count: int) -> Tensor:
+    """For each of `count` numbers, its place among the `chosen`, or -1."""
+    return chosen.new_full((count,), -1).index_copy_(0, chosen, torch.arange(len(chosen), device=chosen.device))
+
+
+def only_frames(columns: Columns, places: Tensor) -> Columns:
+    """The rows of the frames that have a place, under those numbers."""
+    frame = places[columns["frame"]]
+    rows = (frame >= 0).nonzero().squeeze(1)
+    return {name: column[rows] for name, column in (columns | {"frame": frame}).items()}

@@ -13,6 +13,7 @@ Value = TypeVar("Value")
 Other = TypeVar("Other")
 
 TRUE_POSITIVE, FALSE_POSITIVE, IGNORED = 1, 0, -1
+OUTCOMES = ("fp", "tp", "ignored")  # indexed by those
 
 Array = NDArray[Any]
 Floats = NDArray[np.float64]

@@ -34,7 +34,7 @@ def bias_section(title: str, errors: NDArray[np.float64]) -> Section:
     heading = f"Centre error, mean ({means[0]:+.3f}, {means[1]:+.3f})"
     return Section(
         title,
-        findings or [f"Place and size are unbiased to within {_NOTABLE:.0%} of the object's size, at the median."],
-        [Sheet("bias", ["error / object size", "mean", "median", "standard deviation"], rows)],
+        findings,
+        [Sheet("bias", ["error / object size", "mean", "median", "standard deviation"], rows, "in object sizes")],
         [HeatMap(heading, "right / object width", "down / object height", counts, x_range=reach, y_range=reach)],
     )

@@ -21,6 +21,7 @@ def test_a_replicate_equals_rescoring_the_resampled_set(tmp_path, device, benchm
     copies = torch.randint(0, 4, (12, 6), generator=torch.Generator().manual_seed(0))
     for seed in range(4):
         objects, detections = data.random_scene(seed)
+        detections.sort(key=lambda row: row[0])  # as the drawn set is, with many equal scores
         results = data.write_results(tmp_path / "results", detections)
         root = data.write_data_set(tmp_path, objects, 6)
         result = gpueval.score(results, benchmark, root=root, categories=data.NAMES, convention=convention)
@@ -31,9 +32,10 @@ def test_a_replicate_equals_rescoring_the_resampled_set(tmp_path, device, benchm
                 drawn = (
                     [
                         ((frame, copy), *rest)
-                        for frame, of, *rest in rows
-                        if of == label
-                        for copy in range(counts[frame])
+                        for frame, count in enumerate(counts)
+                        for copy in range(count)
+                        for home, of, *rest in rows
+                        if (home, of) == (frame, label)
                     ]
                     for rows in (detections, objects)
                 )
@@ -110,8 +112,10 @@ def test_the_command(tmp_path, capsys):
     )
     assert "new is better than old" in capsys.readouterr().out
     assert {path.name for path in (tmp_path / "tables").iterdir()} == {
-        f"{table}.{suffix}" for table in ("ranking", "class") for suffix in ("md", "csv", "tex")
-    }
+        f"{table}.{suffix}"
+        for table in ("ranking", "class", "regressions", "objects")
+        for suffix in ("md", "csv", "tex")
+    } | {"comparison.html"}
 
 
 def test_the_interval_is_as_wide_as_the_binomial_says(tmp_path):
@@ -123,3 +127,35 @@ def test_the_interval_is_as_wide_as_the_binomial_says(tmp_path):
     row = gpueval.compare(*results, replicates=4000).tables["ranking"][1]
     reach = 1.96 * (0.25 / 200) ** 0.5  # 0.069; a 90 % interval would reach 0.058
     assert (row["95 % low"], row["95 % high"]) == pytest.approx((-0.5 - reach, -0.5 + reach), abs=0.005)
+
+
+def test_the_interval_holds_the_gap_when_all_scores_tie(tmp_path):
+    """Each frame has a hit and then a false positive. With a copy's hits side by side, precision would start at 1."""
+    objects = [(frame, 0, False, [1, 1, 9, 9]) for frame in range(40)]
+    root = data.write_data_set(tmp_path, objects, 40)
+    hits = [(frame, 0, 0.5, box) for frame, _, _, box in objects]
+    tied = [row for hit in hits for row in (hit, (*hit[:3], [20, 20, 29, 29]))]
+    results = [gpueval.score(data.as_dicts(own, 40), "voc12", root=root, categories=["cat"]) for own in (hits, tied)]
+    row = gpueval.compare(*results, replicates=200).tables["ranking"][1]
+    assert row["95 % low"] == pytest.approx(row["difference"]) == row["95 % high"]  # every draw is the same data set
+
+
+def test_regressions_list_what_the_first_result_found(tmp_path):
+    rows = perfect_detections()
+    old = score(tmp_path, rows[1:], name="old")
+    new = score(tmp_path, [row for row in rows if row[0] != 7] + [(4, 0, 0.95, [300, 400, 350, 450])], name="new")
+    comparison = gpueval.compare(old, new, replicates=2)
+    assert [list(row.values()) for row in comparison.tables["regressions"]] == [
+        ["000007", "new", 3, 0, 0],
+        ["000004", "new", 0, 0, 1],
+        ["000000", "new", 0, 1, 0],
+    ]
+    changed = [(row["frame"], row["class"], row["change"]) for row in comparison.tables["objects"]]
+    assert changed == [*(("000007", name, "lost") for name in data.NAMES), ("000000", "cat", "gained")]
+    assert "new loses 3 objects and gains 1, with 1 false positive against 0" in comparison.findings[1]
+    page = comparison._repr_html_()
+    assert (
+        page.index("old: 000007: 0 false, 0 not")
+        < page.index("new: 000007: 0 false, 3 not")
+        < page.index("new: 000004")
+    )

@@ -19,9 +19,8 @@ def errors(diagnosis):
 
 def test_a_perfect_detector_has_no_errors(tmp_path):
     diagnosis = score(tmp_path, perfect_detections()).diagnose()
-    assert (
-        errors(diagnosis) == {} and "No kind of error" in diagnosis.findings[0] and "unbiased" in diagnosis.findings[1]
-    )
+    assert errors(diagnosis) == {} and len(diagnosis.findings) == 2  # the threshold and the time
+    assert "F1 is 1.00" in diagnosis.findings[0]
 
 
 def test_boxes_shifted_down_and_right(tmp_path):
@@ -80,7 +79,7 @@ def test_the_best_threshold_is_that_of_a_search_over_all(tmp_path, seed):
 
 def test_the_worst_frame_comes_first(tmp_path):
     html = score(tmp_path, [row for row in perfect_detections() if row[0] != 7]).diagnose()._repr_html_()
-    assert "000007: 0 false, 3 not found" in html and html.count("<figure") == 1 and "image/jpeg" in html
+    assert "000007: 0 false, 3 not found" in html and html.count("image/jpeg") == 1
 
 
 def test_a_slow_model_is_the_bottleneck(tmp_path, monkeypatch):

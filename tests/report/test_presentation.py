@@ -12,6 +12,7 @@ import gpueval
 from tests.processes import CHECKOUT
 from tests.report.scenes import perfect_detections, score
 from tests.report.test_comparison import HOSTILE
+from tests.tasks.detection.voc import data
 
 
 def texts(figure):
@@ -21,7 +22,6 @@ def texts(figure):
     return [element.text for element in ElementTree.fromstring(svg.getvalue()).iterfind(".//{*}text")]
 
 
-@pytest.mark.figures
 @pytest.mark.filterwarnings("ignore:Glyph")
 def test_several_results_share_a_plot_with_a_ranked_legend_and_plain_names(tmp_path):
     weak, strong = (score(tmp_path, rows, names=HOSTILE) for rows in (perfect_detections()[:18], perfect_detections()))
@@ -30,6 +30,21 @@ def test_several_results_share_a_plot_with_a_ranked_legend_and_plain_names(tmp_p
     shown = texts(figure)
     assert set(HOSTILE) <= set(shown) and shown.index("$strong$ [1.000]") < shown.index("_weak [0.545]")
     assert set(HOSTILE) <= set(texts(weak.diagnose().plot()["Confusion matrix"]))
+
+
+def test_legends_lie_off_the_curves_and_within_the_figure(tmp_path):
+    result = score(tmp_path, perfect_detections())
+    figure = result.plot(*[result] * 5)["PR curves"]
+    figure.draw_without_rendering()
+    for legend in (axes.get_legend().get_window_extent() for axes in figure.axes):
+        assert legend.y0 >= 0 and not any(legend.overlaps(axes.get_window_extent()) for axes in figure.axes)
+
+
+def test_the_report_sorts_classes_by_ap(tmp_path):
+    score(tmp_path, [row for row in perfect_detections() if row[0] < 4 * (row[1] + 1)], save=tmp_path / "out")
+    first, *_, last = json.loads((tmp_path / "out/report.json").read_text())["sections"]
+    assert [row["class"] for row in last["sheets"]["class"]] == data.NAMES[::-1]
+    assert [chart["title"] for chart in first["plots"][0]["charts"]] == data.NAMES[::-1]
 
 
 def test_to_pandas(tmp_path):
@@ -51,7 +66,6 @@ def test_the_json_report_holds_the_same_facts_and_needs_no_data_set(tmp_path):
     )
 
 
-@pytest.mark.figures
 def test_the_report_in_a_browser(tmp_path):
     browser = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
     if browser is None:
@@ -59,9 +73,13 @@ def test_the_report_in_a_browser(tmp_path):
     score(tmp_path, perfect_detections()[:18], names=HOSTILE, name=HOSTILE[0], save=tmp_path / "out")
     probe = """const page = frames[0].document; document.body.textContent = JSON.stringify({
         title: page.title, text: page.body.innerText, scripts: page.scripts.length,
-        widths: [...page.images].map(image => image.naturalWidth), frames: page.querySelectorAll('figure image').length,
+        charts: page.querySelectorAll('.charts svg').length, width: page.documentElement.scrollWidth,
+        lead: page.querySelector('.lead').innerText, bottom: page.querySelector('.lead').getBoundingClientRect().bottom,
+        frames: page.querySelectorAll('figure image').length,
         fetched: frames[0].performance.getEntriesByType('resource').length})"""
-    (tmp_path / "probe.html").write_text(f'<body onload="{probe}"><iframe src="out/report.html"></iframe>')
+    (tmp_path / "probe.html").write_text(
+        f'<body onload="{probe}"><iframe src="out/report.html" width=360 height=640></iframe>'
+    )
     flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
     flags += ["--disable-component-update", "--disable-sync", "--allow-file-access-from-files"]
     flags += [
@@ -72,9 +90,9 @@ def test_the_report_in_a_browser(tmp_path):
     dumped = subprocess.run(command, capture_output=True, encoding="utf-8", timeout=300, check=True).stdout
     seen = json.loads(ElementTree.fromstring(dumped).findtext("body"))
     assert seen["title"].startswith(HOSTILE[0]) and all(name in seen["text"] for name in HOSTILE)
-    assert (seen["scripts"], seen["fetched"], seen["frames"], len(seen["widths"])) == (0, 0, 6, 3) and all(
-        seen["widths"]
-    )
+    assert (seen["scripts"], seen["fetched"], seen["frames"], seen["charts"]) == (0, 0, 6, 5)
+    assert seen["width"] <= 360 and seen["bottom"] <= 640  # on a phone's first screen
+    assert "Not comparable" in seen["lead"] and "costliest" in seen["lead"] and "bottleneck" not in seen["lead"]
 
 
 def test_the_example_notebook_runs_and_shows_its_results():

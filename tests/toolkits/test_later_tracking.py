@@ -18,9 +18,8 @@ CLIPS = {"bike1": slice(0, 7), "boat1": slice(40, 70, 6)}  # names that got10k's
 
 
 @pytest.fixture(params=["opencv", "siamrpn"])
-def run(request, cases, tmp_path, monkeypatch):
+def run(request, cases, tmp_path):
     """`run(benchmark)` lays the clips out in tmp_path/data, and saves the tracker's results in tmp_path/ours."""
-    monkeypatch.setattr("gpueval.report.figures.draw_all", lambda plots: {})
     source, tracker = cases("tracking") / "otb-frames/OTB100/Crossing", cv2.TrackerMIL_create
     boxes, images = np.loadtxt(source / "groundtruth_rect.txt").astype(int), sorted((source / "img").iterdir())
     if request.param == "siamrpn":

@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from gpueval.ops.groups import expand_ranges, group_offsets
-from gpueval.structures.evidence import Columns, Evidence
+from gpueval.structures.evidence import Columns, Evidence, only_frames, renumbering
 from gpueval.structures.scores import Scores
-from gpueval.structures.tracks import BOX, MASK, POLYGON, STAGES, Regions, TimedTracks, Tracks, VideoTruth
+from gpueval.structures.tracks import BOX, MASK, POLYGON, STAGES, Regions, Targets, TimedTracks, Tracks, VideoTruth
 
 
 def with_short_evidence(
@@ -63,3 +63,30 @@ def whole_tables(evidence: Evidence) -> tuple[Columns, Columns]:
     run, place = expand_ranges(torch.zeros_like(reach), reach.abs() + 1)
     rows = {"frame": runs["first"][run] + place * reach.sign()[run], "run": run, "seconds": place.double() * torch.nan}
     return regions(targets) | {"frame": frame, "sequence": sequence}, regions(tracks) | rows
+
+
+def of_sequences(evidence: Evidence, chosen: Tensor) -> tuple[VideoTruth, Tracks, Tensor]:
+    """What was scored of some rising sequences, and a mask of those tracks' rows."""
+    (targets, tracks), facts = whole_tables(evidence), dict(evidence.facts)
+    names, attributes = facts.pop("sequences"), facts.pop("attributes", {})
+    numbers = renumbering(chosen, len(names))
+    frames = (numbers[targets["sequence"]] >= 0).nonzero().squeeze(1)
+    places, renumbered = renumbering(frames, len(targets["frame"])), numbers.tolist()
+    rows = places[tracks["frame"]] >= 0
+    targets, tracks = (
+        only_frames(targets | {"sequence": numbers[targets["sequence"]]}, places),
+        only_frames(tracks, places),
+    )
+    tracks["run"] = tracks["run"].unique_consecutive(return_inverse=True)[1]
+
+    columns = {
+        name: own[name][chosen] if name == "sizes" else own[name][..., frames]
+        for name, own in evidence.truth.items()
+        if name != "targets"
+    }
+    members = {name: [renumbered[n] for n in own if renumbered[n] >= 0] for name, own in attributes.items()}
+    ids, present = [names[n] for n in chosen.tolist()], {name: own for name, own in members.items() if own}
+    truth = VideoTruth(Targets(**targets), ids, facts=facts, attributes=present, columns=columns)
+    if not (stages := evidence.predicted.get("stages")):
+        return truth, Tracks(**tracks), rows
+    return truth, TimedTracks(**tracks, stages=torch.stack(list(stages.values()), 1)[rows].float(), facts={}), rows

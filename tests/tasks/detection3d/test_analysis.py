@@ -67,7 +67,6 @@ def test_a_planted_error_is_named_counted_and_has_its_gain(kind, count, fault):
 @pytest.mark.parametrize(
     ("steps", "finding"),
     [
-        ({}, "No class with 10 matches or more shows a bias"),
         ({"x": 0.2, "y": 0.15}, "Car boxes are 0.20 m too far right and 0.15 m too low"),
         ({"z": -0.3}, "Car boxes are 0.30 m too near"),
         ({"length": 0.4, "width": -0.2}, "Car boxes are 0.40 m too long and 0.20 m too narrow"),
@@ -78,6 +77,10 @@ def test_a_planted_error_is_named_counted_and_has_its_gain(kind, count, fault):
 def test_a_planted_bias_is_measured(steps, finding):
     diagnosis = planted(lambda one: [moved(one, **steps)]).diagnose()
     assert said(diagnosis, finding) and said(diagnosis, "backwards") == ("backwards" in finding)
+
+
+def test_no_bias_is_no_finding():
+    assert not said(planted(lambda one: [one]).diagnose(), "boxes")
 
 
 def test_2d_results_get_the_bias_of_their_boxes():
@@ -138,6 +141,13 @@ def test_a_replicate_equals_rescoring_the_resampled_frames(frames, change, devic
     assert got.tolist() == pytest.approx(expected, abs=1e-12) and len(set(expected)) > 1
 
 
+def test_a_subset_equals_scoring_those_frames():
+    scene = data.crowded_scene(2, 15)
+    whole = score(scene)
+    part = whole.subset(whole.to_pandas("frame").frame[1::3])
+    assert part.metrics == pytest.approx(score(scene[1::3]).metrics, abs=0, nan_ok=True)
+
+
 def test_comparison():
     good, bad = planted(lambda one: [one]), planted(lambda one: [one] * (one["score"] < 0.6))
     assert list(gpueval.compare(bad, bad, replicates=20).tables["ranking"][1].values())[2:] == [0, 0, 0]
@@ -165,7 +175,6 @@ def test_strokes_are_the_boxs_edges_and_its_ground_rectangle(street):
     assert [*heading[0], *heading[1]] == pytest.approx([3, -20, 3, -22])
 
 
-@pytest.mark.figures
 def test_plots_and_the_worst_frame_with_and_without_the_data_set(street, tmp_path):
     result = street.score(categories=["Cyclist"], save=tmp_path / "out")
     report = (tmp_path / "out/report.html").read_text()

@@ -8,7 +8,6 @@ import time
 from pathlib import Path
 
 import gpueval
-import gpueval.report.figures
 from tests.tasks.pose import data
 
 
@@ -21,7 +20,6 @@ class Mortal(data.Replay):
 
 
 if __name__ == "__main__":
-    gpueval.report.figures.draw_all = lambda plots: {}  # drawing is most of what saving costs
     root, out = map(Path, sys.argv[1:])
     model, settings = Mortal(data.walkers()), {"root": root, "joints": "posetrack18", "progress": False}
     result = gpueval.evaluate(model, "posetrack18", batch_size=1, save=out / "saved", resume=True, **settings)

@@ -85,8 +85,7 @@ def test_switched_ids_are_found_in_their_sequence_and_frame(make):
         return [pose | {"track": pose["track"] + 5 * (time >= 3) + 10 * (time == 5)} for pose in poses]
 
     diagnosis = make(planted(switch, only=1)).score().diagnose()
-    assert diagnosis.findings[0] == "No kind of error costs any AP."
-    assert "MOTA loses most to switches" in diagnosis.findings[2]
+    assert "MOTA loses most to switches" in diagnosis.findings[0]
     assert "by MOTA are 000001_test (0.800), 000000_test (1.000)" in repr(diagnosis)
     assert column(diagnosis, "tracking by joint", "switches") == dict.fromkeys(JOINTS, 2)
     assert [list(row.values()) for row in diagnosis.tables["switches"]] == [  # MOTA leaves out the last frame
@@ -156,7 +155,7 @@ def test_comparing(make):
     worse = files.score(files.rows()[::2], name="worse", joint_threshold=0.1)
     comparison = gpueval.compare(worse, good, replicates=50)
     assert comparison.findings[0].startswith("good is better than worse") and "6 sequences" in comparison.findings[-1]
-    assert list(comparison.tables) == ["ranking", "joint", "sequence"]
+    assert list(comparison.tables) == ["ranking", "regressions", "objects", "joint", "sequence"]
     assert gpueval.compare(*[files.score(limit=6)] * 2, replicates=1).findings[-1].endswith("2 sequences.")
     files.sequences[1][0]["truth"][0] = figure(0, 31, 50)
     with pytest.raises(GpuevalError, match="different ground truth"):
@@ -173,7 +172,6 @@ def test_a_loaded_result_explains_itself_alike_without_the_data_set(make, tmp_pa
     assert repr(gpueval.compare(loaded, other, replicates=20)) == repr(gpueval.compare(result, other, replicates=20))
 
 
-@pytest.mark.figures
 def test_each_joint_has_its_own_curve(make):
     files = make(planted(with_points(lambda j, x, y, s: (j, x, y, s) if j or x > 50 else None)))
     axes = files.score().plot()["PR curves"].axes

@@ -4,7 +4,6 @@ import sys
 from pathlib import Path
 
 import gpueval
-import gpueval.report.figures
 from tests.tasks.tracking import data
 
 
@@ -16,5 +15,4 @@ def run_both(root, out):
 
 
 if __name__ == "__main__":
-    gpueval.report.figures.draw_all = lambda plots: {}  # drawing is most of what saving costs
     run_both(*map(Path, sys.argv[1:]))

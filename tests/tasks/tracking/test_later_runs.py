@@ -27,11 +27,6 @@ def lay_out(films, benchmark, root, **more):
     return {"root": root, "progress": False}
 
 
-@pytest.fixture(autouse=True)
-def _without_figures(monkeypatch):
-    monkeypatch.setattr("gpueval.report.figures.draw_all", lambda plots: {})
-
-
 class Bright:
     """Batched, and segments the square."""
 

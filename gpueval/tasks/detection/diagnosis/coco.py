@@ -14,25 +14,26 @@ from torch import Tensor
 from gpueval.datasets.coco.masks import contours
 from gpueval.ops.groups import chunked_pairs, find_groups
 from gpueval.ops.masks import measure, paired_iou, take
-from gpueval.ops.resampling import resampled_ap, resampled_counts
-from gpueval.report.analysis import Analysis
-from gpueval.report.content import Chart, Picture, Plot, Section, Series, Sheet, Strokes, diamond, rectangle
+from gpueval.ops.resampling import RankedLists, resampled_counts
+from gpueval.report.content import Chart, Picture, Plot, Section, Series, Sheet, Strokes, diamond, named, rectangle
 from gpueval.structures.coco import KEYPOINTS, MASKS, CocoDetections, CocoObjects, to_corners
 from gpueval.structures.masks import Masks, from_saved
-from gpueval.structures.scores import TRUE_POSITIVE, Array
-from gpueval.tasks.detection.diagnosis.errors import Matches
+from gpueval.structures.scores import Array, Scores
+from gpueval.tasks.detection.diagnosis.base import DetectorAnalysis, Shown, Uncounted
+from gpueval.tasks.detection.diagnosis.errors import Matches, finders
 from gpueval.tasks.detection.diagnosis.sections import DetectorDiagnosis
 from gpueval.tasks.detection.protocols.coco.matching import ListedOverlaps
 from gpueval.tasks.detection.protocols.coco.scoring import CocoScorer
-from gpueval.tasks.detection.protocols.coco.summary import RECALL_LEVELS, CocoSettings
+from gpueval.tasks.detection.protocols.coco.summary import RECALL_LEVELS, CocoSettings, summary_text
 
 _USUAL_THRESHOLD = 0.5
 _MOST_CHARTS = 80
+_NOTABLE_LOSS = 0.02
 # Chains of COCO's 17 keypoints: the head, the arms by way of the shoulders, the legs by way of the hips, the flanks.
 _SKELETON = ((3, 1, 0, 2, 4), (9, 7, 5, 6, 8, 10), (15, 13, 11, 12, 14, 16), (5, 11), (6, 12))
 
 
-class CocoAnalysis(Analysis):
+class CocoAnalysis(DetectorAnalysis):
     @cached_property
     def settings(self) -> CocoSettings:
         lists = (tuple(self.evidence.settings.get(key, ())) for key in ("iou_thresholds", "max_detections", "sigmas"))
@@ -41,7 +42,8 @@ class CocoAnalysis(Analysis):
     @cached_property
     def detections(self) -> CocoDetections:
         """In frame order, in which their rows break ties between scores as the rules do."""
-        return self.table("detections", CocoDetections).by_frame()
+        rows = self.table("detections", CocoDetections)
+        return rows if (rows.frame.diff() >= 0).all() else rows.by_frame()
 
     @cached_property
     def objects(self) -> CocoObjects:
@@ -62,7 +64,8 @@ class CocoAnalysis(Analysis):
             shown = set(sorted(present, key=lambda name: -counts[name])[:_MOST_CHARTS])
             title = f"of the {_MOST_CHARTS} commonest classes" if len(shown) < len(present) else "by class"
             figures[f"PR curves {title}"] = [chart(name, f"PR/{name}") for name in present if name in shown]
-        return [Plot(title, "recall", "precision", charts, (0, 1), (0, 1)) for title, charts in figures.items()]
+        axes = (0, 1), (0, 1)
+        return [Plot(name, "recall", "precision", own, *axes, name != "PR curves") for name, own in figures.items()]
 
     def breakdowns(self) -> list[Sheet]:
         objects, found = self._counts(self.objects.where(~self.objects.ignored)), self._counts(self.detections)
@@ -72,62 +75,81 @@ class CocoAnalysis(Analysis):
         return [by_class, Sheet.of("size", {"size": sizes, **by_size})]
 
     def diagnose(self) -> list[Section]:
-        rows, objects = self.detections, self.objects
-        thresholds = self.settings.iou_thresholds
-        threshold = _USUAL_THRESHOLD if _USUAL_THRESHOLD in thresholds else thresholds[0]
-        protocol = replace(self._protocol, settings=replace(self.settings, iou_thresholds=(threshold,)))
-        (own,) = protocol.match(rows, objects, "torch")
-        outcomes, partners = own.outcomes(size=0, threshold=0)
-        found = torch.zeros_like(objects.crowd).index_fill_(0, partners[outcomes == TRUE_POSITIVE], True)
-        counted = own.candidates.counted[:, 0]
-        truth = objects.where(counted)
-        outcomes = torch.empty_like(outcomes).scatter_(0, own.candidates.ranking, outcomes)
+        own = [] if self.settings.kind == KEYPOINTS else [self.diagnosis.box_bias(*self.shapes()[:2])]
+        if (gap := self.diagnosis.errors.baseline - self.metrics["AP"]) >= _NOTABLE_LOSS:
+            loss = f"Stricter {self._overlap_name} thresholds take {gap:.3f} off AP: the hits fit too loosely."
+            own.append(Section("Closeness of the hits", [loss]))
+        return self.shared_sections(*own)
+
+    def rescore(self) -> Scores:
+        scores = self._protocol.score(self.detections, self.objects, "torch")
+        return replace(scores, details=scores.details or {"summary": summary_text(self.settings, scores.metrics)})
+
+    def paper_columns(self) -> dict[str, str]:
+        return {name: name for name in ("AP", "AP50", "AP75", "APm", "APl", "AR") if self.settings.kind == KEYPOINTS}
+
+    @property
+    def matched_at(self) -> str:
+        return f"at {self._overlap_name} {self._threshold:g}"
+
+    @cached_property
+    def diagnosis(self) -> DetectorDiagnosis:
+        rows, (outcomes, partners, counted) = self.detections, self._matching
+        truth, finder = self.objects.where(counted), finders(outcomes, partners, len(counted))[counted]
         matches = Matches(
-            *(rows.frame, rows.label, rows.score, outcomes, truth.frame, truth.label, found[counted]),
-            overlap=protocol.overlaps(rows, truth, "torch"),
-            threshold=rows.score.new_full((len(self.categories),), threshold),
+            *(rows.frame, rows.label, rows.score, outcomes, truth.frame, truth.label, finder),
+            overlap=self._protocol.overlaps(rows, truth, "torch"),
+            threshold=rows.score.new_full((len(self.categories),), self._threshold),
             levels=rows.score.new_tensor(RECALL_LEVELS),
             ap_of=self._ap,
         )
-        diagnosis = DetectorDiagnosis(matches, self.categories, f"AP at {self._overlap_name} {threshold:g}")
+        return DetectorDiagnosis(matches, self.categories, f"AP {self.matched_at}")
 
-        def draw(frame: int, summary: str, shown: Tensor, targets: Tensor) -> list[Picture]:
-            strokes = self._strokes(rows.take(shown)), self._strokes(truth.take(targets))
-            caption = f"Image {self.evidence.facts['ids'][frame]}: {summary}"
-            return [Picture(caption, self._image(frame), diagnosis.outlines(shown, targets, *strokes))]
+    def shapes(self) -> tuple[Tensor, Tensor, Uncounted]:
+        others = self.objects.where(~(counted := self._matching[2]))
+        rest = Uncounted(others.frame, named(self.categories, others.label.cpu().numpy()), to_corners(others.box))
+        return to_corners(self.detections.box), to_corners(self.objects.box[counted]), rest
 
-        sections = [diagnosis.error_kinds()]
-        if (gap := diagnosis.errors.baseline - self.metrics["AP"]) >= 0.0005:
-            loss = f"Stricter {self._overlap_name} thresholds take {gap:.3f} off AP: the hits fit too loosely."
-            sections.append(Section("Closeness of the hits", [loss]))
-        if self.settings.kind != KEYPOINTS:
-            sections.append(diagnosis.box_bias(to_corners(rows.box), to_corners(truth.box)))
-        if len(self.categories) > 1:
-            sections.append(diagnosis.confusion())
-        return [*sections, diagnosis.thresholds(), diagnosis.worst_frames(draw)]
+    def draw(self, shown: Shown) -> list[Picture]:
+        rows = self.detections.take(shown.detections), self.objects.where(self._matching[2]).take(shown.objects)
+        outlines = self.outlines(shown, self._strokes(rows[0]), self._strokes(rows[1]))
+        return [Picture(f"Image {self.ids[shown.frame]}: {shown.summary}", self._image(shown.frame), outlines)]
 
     def resample(self, copies: Tensor) -> Tensor:
-        truth, ranked, each_threshold = self._ranked
+        truth, each_threshold = self._ranked
         positives = resampled_counts(truth.label, truth.frame, len(self.categories), copies)
-        levels = ranked.score.new_tensor(RECALL_LEVELS)
-        ap = [self._ap(own, ranked.label, ranked.frame, positives, levels, copies) for own in each_threshold]
+        levels = positives.new_tensor(RECALL_LEVELS)
+        ap = [self._ap(own, positives, levels, copies) for own in each_threshold]
         return torch.stack(ap).mean(0).sum(1) / (positives > 0).sum(1)
 
     @property
+    def _threshold(self) -> float:
+        return _USUAL_THRESHOLD if _USUAL_THRESHOLD in self.settings.iou_thresholds else self.settings.iou_thresholds[0]
+
+    @cached_property
+    def _matching(self) -> tuple[Tensor, Tensor, Tensor]:
+        """At `_threshold`: each detection's outcome and object, and a mask of the objects to find."""
+        protocol = replace(self._protocol, settings=replace(self.settings, iou_thresholds=(self._threshold,)))
+        (own,) = protocol.match(self.detections, self.objects, "torch")
+        outcomes, partners = (torch.empty_like(of).scatter_(0, own.candidates.ranking, of) for of in own.outcomes(0, 0))
+        return outcomes, partners, own.candidates.counted[:, 0]
+
+    @property
     def _ap(self) -> Callable[..., Tensor]:
-        return resampled_ap
+        return RankedLists.ap
 
     def _area(self, precision: Array) -> float:
         """The AP of a saved curve."""
         return float(precision.mean())
 
     @cached_property
-    def _ranked(self) -> tuple[CocoObjects, CocoDetections, list[Tensor]]:
-        """The objects to find, the detections by rank, and their outcomes at each threshold."""
+    def _ranked(self) -> tuple[CocoObjects, list[RankedLists]]:
+        """The objects to find, and the detections at each threshold."""
         parts = list(self._protocol.match(self.detections, self.objects, "torch"))
-        outcomes = [matches.outcomes(0, step)[0] for matches in parts for step in range(len(matches.thresholds))]
-        pairs = parts[0].candidates
-        return self.objects.where(pairs.counted[:, 0]), self.detections.take(pairs.ranking), outcomes
+        outcomes = (matches.outcomes(0, step)[0] for matches in parts for step in range(len(matches.thresholds)))
+        pairs, rows = parts[0].candidates, self.detections
+        columns = [column[pairs.ranking] for column in (rows.label, rows.frame, rows.score)]
+        return self.objects.where(pairs.counted[:, 0]), [RankedLists(own, *columns) for own in outcomes]
 
     @cached_property
     def _protocol(self) -> CocoScorer:

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from gpueval.ops.groups import by_falling_score, chunked_pairs, find_groups, rank_within
-from gpueval.ops.resampling import resampled_ap
+from gpueval.ops.groups import by_falling_score, chunked_pairs, find_groups, narrowed
+from gpueval.ops.resampling import RankedLists
 from gpueval.structures.scores import FALSE_POSITIVE, IGNORED, TRUE_POSITIVE
 
 LOCALISATION, WRONG_CLASS, DUPLICATE, BACKGROUND, BOTH, MISSED = KINDS = (
@@ -24,6 +24,7 @@ LOCALISATION, WRONG_CLASS, DUPLICATE, BACKGROUND, BOTH, MISSED = KINDS = (
     "missed",
 )
 NEAR = 0.1  # at or below this overlap a detection lies on the background
+_CPU_PAIRS = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -36,18 +37,42 @@ class Matches:
     outcome: Tensor
     truth_frame: Tensor  # of each object that counts: leave out the difficult, crowd and ignored ones
     truth_label: Tensor
-    found: Tensor  # bool: a detection matched it
+    finder: Tensor  # the detection that made it a true positive, or their count
     overlap: Callable[[Tensor, Tensor], Tensor]  # of detection rows with object rows, pair by pair
     threshold: Tensor  # float64, for each class
     levels: Tensor | None  # the recalls at which AP is read, or None for the area
-    ap_of: Callable[..., Tensor] = field(default=resampled_ap, kw_only=True)  # or another reading of the curve
+    ap_of: Callable[..., Tensor] = field(default=RankedLists.ap, kw_only=True)  # or another reading of the curve
     # In chunks, the rows of all detections and objects that may overlap. By default all those of one frame.
     pairs: Callable[[], Iterable[tuple[Tensor, Tensor]]] | None = field(default=None, kw_only=True)
 
+    @cached_property
+    def found(self) -> Tensor:
+        return self.finder < len(self.frame)
+
+    @cached_property
+    def ranking(self) -> Tensor:
+        """The detections' rows, best first."""
+        return by_falling_score(self.score)
+
+    @cached_property
+    def by_class(self) -> Tensor:
+        return self.ranking[narrowed(self.label[self.ranking], len(self.threshold)).argsort(stable=True)]
+
+    def iou(self, rows: Tensor, objects: Tensor) -> Tensor:
+        """As the benchmark measures it, where `overlap` is adjusted to tell the kinds of error apart."""
+        return self.overlap(rows, objects)
+
     def average_precision(self, label: Tensor, outcome: Tensor, positives: Tensor) -> Tensor:
         """Each class's AP, if the detections had these labels and outcomes."""
-        order, once = rank_within(label, self.score), positives.new_ones(1, 1)
-        return self.ap_of(outcome[order], label[order], label * 0, positives[None], self.levels, once)[0]
+        same = torch.equal(label, self.label)
+        order = self.by_class if same else self.ranking[label[self.ranking].argsort(stable=True)]
+        return self.ap_of(RankedLists(outcome[order], label[order]), positives[None], self.levels)[0]
+
+
+def finders(outcome: Tensor, partner: Tensor, objects: int) -> Tensor:
+    """`Matches.finder`, from the object that each detection matched."""
+    hits = (outcome == TRUE_POSITIVE).nonzero().squeeze(1)
+    return hits.new_full((objects,), len(outcome)).index_copy_(0, partner[hits], hits)
 
 
 @dataclass(frozen=True)
@@ -97,7 +122,9 @@ class DetectionErrors:
     def _rescuers(self) -> Tensor:
         """For each object that nothing found, the best-scoring detection aimed at it."""
         m = self.matches
-        ranks = by_falling_score(m.score).argsort()
+        ranks = torch.empty_like(m.ranking).scatter_(
+            0, m.ranking, torch.arange(len(m.ranking), device=m.ranking.device)
+        )
         slots = self.aimed_at + 1
         best = ranks.new_full((len(m.found) + 1,), len(ranks)).scatter_reduce_(0, slots, ranks, "amin")
         return (best[slots] == ranks) & pad(~m.found, (1, 0))[slots]
@@ -111,9 +138,11 @@ class DetectionErrors:
         frames, order = m.truth_frame.sort(stable=True)
         best = m.score.new_zeros(2 * len(m.frame), dtype=torch.float64)
         choice = torch.full_like(best, len(order), dtype=torch.int64)
-        of_frames = ((rows, order[places]) for rows, places in chunked_pairs(*find_groups(frames, m.frame)))
-        for rows, objects in m.pairs() if m.pairs else of_frames:
-            overlap, slots = m.overlap(rows, objects).double(), 2 * rows + (m.label[rows] != m.truth_label[objects])
+        of_frames = chunked_pairs(*find_groups(frames, m.frame), _CPU_PAIRS)
+        for rows, objects in m.pairs() if m.pairs else ((rows, order[places]) for rows, places in of_frames):
+            near = (overlap := m.overlap(rows, objects)).nonzero().squeeze(1)
+            rows, objects, overlap = rows[near], objects[near], overlap[near].double()
+            slots = 2 * rows + (m.label[rows] != m.truth_label[objects])
             best.scatter_reduce_(0, slots, overlap, "amax")
             choice.scatter_reduce_(0, slots, torch.where(overlap == best[slots], objects, len(order)), "amin")
         choice = torch.where(best > 0, choice, -1)

@@ -2,10 +2,14 @@
 
 import math
 from collections import Counter
+from dataclasses import replace
 
 from gpueval.report.content import Section, Sheet
 from gpueval.structures.lvis import FREQUENCIES
+from gpueval.structures.scores import Scores
 from gpueval.tasks.detection.diagnosis.coco import CocoAnalysis
+from gpueval.tasks.detection.protocols.lvis import LvisProtocol
+from gpueval.tasks.detection.rules import LvisRules
 
 _NOTABLE_GAP = 0.05
 
@@ -18,7 +22,18 @@ class LvisAnalysis(CocoAnalysis):
 
     def diagnose(self) -> list[Section]:
         errors, *others = super().diagnose()
-        return [errors, self._tail(), self._federated(), *others]
+        return [errors, self._tail(), *others, self._federated()]
+
+    def rescore(self) -> Scores:
+        facts, rules = self.evidence.facts, LvisRules(kind=self.settings.kind).given(self.evidence.settings)
+        scores = LvisProtocol(rules).in_own_terms(super().rescore(), self.categories, facts["frequencies"])
+        cut = (
+            "Fixed AP kept the best detections of each class over the whole split. The subset is scored with those, "
+            "although on its own it would have room for more."
+        )
+        was_cut = rules.convention == "fixed" and facts["within_cap"] < facts["detections"]
+        evidence = replace(self.evidence, facts=facts | {"scored": None})  # the counts are of the whole
+        return replace(scores, warnings=scores.warnings + [cut] * was_cut, evidence=evidence)
 
     def _by_frequency(self) -> Sheet:
         """Over the classes that have objects, as the means are."""
@@ -42,9 +57,11 @@ class LvisAnalysis(CocoAnalysis):
 
     def _federated(self) -> Section:
         given, capped, scored = (self.evidence.facts[key] for key in ("detections", "within_cap", "scored"))
-        finding = (
+        if scored is None:
+            return Section("What the federated labels cover")
+        note = (
             f"Of {given:,} detections, {scored:,} are scored. {given - capped:,} lie beyond the cap, and "
             f"{capped - scored:,} have no area or a class that nobody looked for in their image. Those are no errors, "
             "so a confusion shows only where the wrong class was looked for."
         )
-        return Section("What the federated labels cover", [finding])
+        return Section("What the federated labels cover", note=note)

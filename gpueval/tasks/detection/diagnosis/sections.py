@@ -10,13 +10,14 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from gpueval.ops.groups import group_offsets, rank_within
-from gpueval.report.content import Cell, HeatMap, Outline, Picture, Section, Sheet, Strokes
+from gpueval.report.content import Cell, HeatMap, Picture, Section, Sheet
 from gpueval.structures.scores import FALSE_POSITIVE, IGNORED, TRUE_POSITIVE
 from gpueval.tasks.bias import bias_section
 from gpueval.tasks.detection.diagnosis import errors as kinds
 from gpueval.tasks.detection.diagnosis.errors import DetectionErrors, Matches
+from gpueval.tasks.thresholds import OperatingPoints
 
-_WORST_FRAMES, _MOST_DRAWN, _MOST_CONFUSED = 6, 30, 25
+_WORST_FRAMES, _MOST_CONFUSED = 6, 25
 _NOTABLE_CONFUSION = 0.15
 _ADVICE = {
     kinds.LOCALISATION: "detections are near their objects but not close enough",
@@ -32,17 +33,35 @@ class DetectorDiagnosis:
     def __init__(self, matches: Matches, categories: Sequence[str], metric: str) -> None:
         """`metric` says in words what `matches` gives, such as "AP at IoU 0.5"."""
         self.matches, self.categories, self.metric = matches, categories, metric
-        self.errors = DetectionErrors(matches)
+
+    @cached_property
+    def errors(self) -> DetectionErrors:
+        return DetectionErrors(self.matches)
+
+    @cached_property
+    def points(self) -> OperatingPoints:
+        m = self.matches
+        judged = (m.outcome != IGNORED).nonzero().squeeze(1)
+        positives = m.truth_label.bincount(minlength=len(self.categories))
+        columns = m.label[judged], m.score[judged].double(), m.outcome[judged] == TRUE_POSITIVE, positives
+        label, score, hit, wanted = (column.cpu().numpy() for column in columns)
+        return OperatingPoints(label, score, hit, wanted, self.categories)
+
+    def at(self, score: float) -> tuple[Tensor, Tensor]:
+        """Masks of the detections that a threshold keeps, and of the objects that those find."""
+        kept = self.matches.score >= score
+        return kept, pad(kept, (0, 1))[self.matches.finder]
 
     def error_kinds(self) -> Section:
         gains = {kind: self.errors.gain(kind) for kind in kinds.KINDS}
         ranked, before = sorted(gains, key=lambda kind: -gains[kind]), self.errors.baseline
-        finding = f"No kind of error costs any {self.metric}."
+        findings = []
         if gains[worst := ranked[0]] > 0:
             rise = f"{self.metric} from {before:.3f} to {before + gains[worst]:.3f}"
-            finding = f"The costliest error is '{worst}': {_ADVICE[worst]}. Fixing it alone would raise {rise}."
+            findings = [f"The costliest error is '{worst}': {_ADVICE[worst]}. Fixing it alone would raise {rise}."]
         rows = [(kind, self.errors.count(kind), gains[kind]) for kind in ranked]
-        return Section("Errors by kind", [finding], [Sheet("errors", ["kind", "count", "AP regained"], rows)])
+        note = f"at every score; the gain in {self.metric} as a fraction"
+        return Section("Errors by kind", findings, [Sheet("errors", ["kind", "count", "AP regained"], rows, note)])
 
     def box_bias(self, boxes: Tensor, truth_boxes: Tensor) -> Section:
         """How the best-scoring detection near each object departs from it. Boxes are continuous x1, y1, x2, y2."""
@@ -55,26 +74,17 @@ class DetectorDiagnosis:
         errors = torch.cat([shift, (found[:, 2:] - found[:, :2]) / size - 1], 1).cpu().numpy()
         return bias_section("Box bias", errors)
 
-    def thresholds(self) -> Section:
-        rows: list[list[Cell]] = [[n, *v] for n, v in zip(self.categories, self._best_f1.tolist(), strict=True)]
-        sheet = Sheet("thresholds", ["class", "score threshold", "F1", "precision", "recall"], rows)
-        best = self._best_f1[~self._best_f1[:, 0].isnan()]
-        if not len(best):
-            return Section("Best score thresholds", sheets=[sheet])
-        threshold, f1 = best[:, :2].median(0).values.tolist()
-        scope = ", at the median over the classes with a hit" if len(best) > 1 else ""
-        findings = [
-            f"The best score threshold is {threshold:.3g} and the best F1 {f1:.2f}{scope}.",
-            "Confusions and the worst frames count the detections from their class's threshold up.",
-        ]
-        return Section("Best score thresholds", findings, [sheet])
+    def thresholds(self, matched_at: str) -> Section:
+        rows: list[list[Cell]] = [[n, *v] for n, v in zip(self.categories, self._best_f1().tolist(), strict=True)]
+        columns = ["class", "score threshold", "F1", "precision", "recall"]
+        return self.points.section(matched_at, Sheet("thresholds", columns, rows, "each class at its own best"))
 
     def confusion(self) -> Section:
         counts, names = self._confusion_counts(), list(self.categories)
         classes = len(names)
         between = counts[:classes, :classes] * (1 - np.eye(classes, dtype=np.int64))
         share = between / np.maximum(counts[:classes].sum(1, keepdims=True), 1)
-        pairs = sorted(zip(*np.nonzero(between), strict=True), key=lambda pair: -between[pair])[:10]
+        pairs = np.argwhere(between)[np.argsort(-between[between > 0], kind="stable")[:10]].tolist()
         swapped = np.minimum(share, share.T) > 0.5
         notable = (share >= _NOTABLE_CONFUSION) & (between > 2) & ~np.tril(swapped)
         findings = [
@@ -93,47 +103,24 @@ class DetectorDiagnosis:
         matrix = HeatMap(title, "detected as", "ground truth", cells, [*labels, "(missed)"], [*labels, "(background)"])
         rows: list[list[Cell]] = [[names[a], names[b], int(between[a, b]), float(share[a, b])] for a, b in pairs]
         sheet = Sheet("confusions", ["ground truth", "detected as", "count", "share of its objects"], rows)
-        return Section("Confusion between classes", findings, [sheet], [matrix])
+        return Section("Confusion between classes", findings, [sheet], [matrix], note=self._at_best)
 
-    def worst_frames(
-        self, draw: Callable[[int, str, Tensor, Tensor], list[Picture]], most: int = _MOST_DRAWN
-    ) -> Section:
-        """`draw(frame, summary, detection rows, object rows)` shows the frames with the most mistakes."""
-        m = self.matches
-        wrong, lost = m.frame[self._kept & (m.outcome == FALSE_POSITIVE)], m.truth_frame[~m.found]
-        mistakes = torch.cat([wrong, lost]).bincount()
-        pictures = []
-        for frame in mistakes.argsort(descending=True, stable=True)[:_WORST_FRAMES].tolist():
-            if mistakes[frame]:
-                shown = (m.frame == frame) & (self._kept | (m.outcome == TRUE_POSITIVE)) & (m.outcome != IGNORED)
-                rows = shown.nonzero().flatten()
-                rows = rows[m.score[rows].argsort(descending=True, stable=True)[:most]]
-                summary = f"{int((wrong == frame).sum())} false, {int((lost == frame).sum())} not found"
-                pictures += draw(frame, summary, rows, (m.truth_frame == frame).nonzero().flatten())
-        return Section("The worst frames", pictures=pictures)
+    def worst_frames(self, draw: Callable[[int], list[Picture]]) -> Section:
+        """`draw` shows the frames with the most mistakes."""
+        m, (kept, found) = self.matches, self.at(self.points.best)
+        mistakes = torch.cat([m.frame[kept & (m.outcome == FALSE_POSITIVE)], m.truth_frame[~found]]).bincount()
+        worst = (frame for frame in mistakes.argsort(descending=True, stable=True)[:_WORST_FRAMES] if mistakes[frame])
+        pictures = [one for own in worst for one in draw(int(own))]
+        return Section("The worst frames", pictures=pictures, note=self._at_best * bool(pictures))
 
-    def outlines(
-        self, rows: Tensor, objects: Tensor, strokes: Sequence[Strokes], truth_strokes: Sequence[Strokes]
-    ) -> list[Outline]:
-        """Colours and labels the strokes of these detections and objects."""
-        m = self.matches
-        truth = zip(m.found[objects].tolist(), m.truth_label[objects].tolist(), truth_strokes, strict=True)
-        own = zip(m.outcome[rows].tolist(), m.label[rows].tolist(), m.score[rows].tolist(), strokes, strict=True)
-        return [
-            Outline("truth", lines) if found else Outline("missed", lines, self.categories[label])
-            for found, label, lines in truth
-        ] + [
-            Outline("right", lines)
-            if outcome == TRUE_POSITIVE
-            else Outline("wrong", lines, f"{self.categories[label]} {score:.2f}")
-            for outcome, label, score, lines in own
-        ]
+    @property
+    def _at_best(self) -> str:
+        return f"Only scores from {self.points.best:.3g} up count here, the threshold with the best F1."
 
-    @cached_property
     def _best_f1(self) -> Tensor:
         """[classes, 4]: the threshold, and F1, precision and recall there. NaN for a class that has no hit."""
         m, positives = self.matches, self.errors.positives
-        order = rank_within(m.label, m.score)
+        order = m.by_class
         label, score, outcome = m.label[order], m.score[order].double(), m.outcome[order]
         totals = pad(torch.stack([outcome == TRUE_POSITIVE, outcome != IGNORED]).cumsum(1), (1, 0)).double()
         hits, judged = totals[:, 1:] - totals[:, group_offsets(label, len(positives))[label]]
@@ -145,13 +132,6 @@ class DetectorDiagnosis:
         chosen = torch.full_like(positives, len(label)).scatter_reduce_(0, label, ranks, "amin")
         return pad(torch.stack([score, f1, hits / judged, hits / positives[label]]), (0, 1), value=torch.nan).T[chosen]
 
-    @cached_property
-    def _kept(self) -> Tensor:
-        """The detections that a user would keep. A class with no best threshold takes the median class's."""
-        thresholds = self._best_f1[:, 0]
-        thresholds = torch.where(thresholds.isnan(), thresholds.nanmedian(), thresholds)
-        return ~(self.matches.score < thresholds[self.matches.label])
-
     def _best_for_each(self, objects: Tensor, among: Tensor) -> tuple[Tensor, Tensor]:
         """Of the detections `among`, the best-scoring one for each object that they point to, and those objects."""
         rows = among.nonzero().flatten()
@@ -162,12 +142,12 @@ class DetectorDiagnosis:
     def _confusion_counts(self) -> NDArray[np.int64]:
         """Each object counts once, under the best kept detection on it. The last row holds detections on no object."""
         m, errors, classes = self.matches, self.errors, len(self.categories)
-        own, other = errors.own_class, errors.other_class
+        own, other, kept = errors.own_class, errors.other_class, self.at(self.points.best)[0]
         nearest = torch.where(own.overlap >= other.overlap, own.row, other.row)
         on_object = torch.maximum(own.overlap, other.overlap) >= m.threshold[m.label]
         nearest = torch.where(m.outcome == TRUE_POSITIVE, own.row, nearest)
-        rows, objects = self._best_for_each(nearest, self._kept & (m.outcome != IGNORED) & on_object & (nearest >= 0))
+        rows, objects = self._best_for_each(nearest, kept & (m.outcome != IGNORED) & on_object & (nearest >= 0))
         called = torch.full_like(m.truth_label, classes).index_copy_(0, objects, m.label[rows])
-        stray = m.label[self._kept & (m.outcome == FALSE_POSITIVE) & ~on_object]
+        stray = m.label[kept & (m.outcome == FALSE_POSITIVE) & ~on_object]
         cells = torch.cat([m.truth_label * (classes + 1) + called, classes * (classes + 1) + stray])
         return cells.bincount(minlength=(classes + 1) ** 2).view(classes + 1, -1).cpu().numpy()

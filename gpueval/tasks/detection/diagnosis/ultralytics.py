@@ -5,7 +5,7 @@ from functools import cached_property, partial
 
 from torch import Tensor
 
-from gpueval.ops.resampling import resampled_trapezoid_ap
+from gpueval.ops.resampling import RankedLists
 from gpueval.report.content import Chart, Plot, Series, Sheet
 from gpueval.structures.scores import Array
 from gpueval.tasks.detection.diagnosis.coco import CocoAnalysis
@@ -23,7 +23,7 @@ class UltralyticsAnalysis(CocoAnalysis):
 
     @property
     def _ap(self) -> Callable[..., Tensor]:
-        return partial(resampled_trapezoid_ap, sloped=CONVENTIONS[self._protocol.convention].sloped)
+        return partial(RankedLists.trapezoid_ap, sloped=CONVENTIONS[self._protocol.convention].sloped)
 
     def _area(self, precision: Array) -> float:
         return float(trapezoid_area(precision))

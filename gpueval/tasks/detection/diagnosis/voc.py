@@ -1,6 +1,6 @@
 """Pascal VOC."""
 
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -8,17 +8,17 @@ from torch import Tensor
 
 from gpueval.datasets.voc.annotations import image_path
 from gpueval.ops.iou import box_iou
-from gpueval.ops.resampling import resampled_ap, resampled_counts
-from gpueval.report.analysis import Analysis
-from gpueval.report.content import Picture, Plot, Section, Sheet, rectangle
-from gpueval.structures.scores import IGNORED, TRUE_POSITIVE
+from gpueval.ops.resampling import RankedLists, resampled_counts
+from gpueval.report.content import Picture, Plot, Section, Sheet, named, rectangle
+from gpueval.structures.scores import IGNORED, Scores
 from gpueval.structures.tables import Detections, Objects
-from gpueval.tasks.detection.diagnosis.errors import Matches
+from gpueval.tasks.detection.diagnosis.base import DetectorAnalysis, Shown, Uncounted
+from gpueval.tasks.detection.diagnosis.errors import Matches, finders
 from gpueval.tasks.detection.diagnosis.sections import DetectorDiagnosis
 from gpueval.tasks.detection.protocols.voc import VocScorer
 
 
-class VocAnalysis(Analysis):
+class VocAnalysis(DetectorAnalysis):
     @cached_property
     def protocol(self) -> VocScorer:
         return VocScorer(**self.evidence.settings)
@@ -33,37 +33,51 @@ class VocAnalysis(Analysis):
         return [self.metric_sheet("class", names, ["AP"], objects=counts, detections=found)]
 
     def diagnose(self) -> list[Section]:
-        matches, boxes, truth_boxes = self.matches()
-        quirks = self.protocol.quirks
-        to_continuous = boxes.new_tensor([1, 1, 0, 0]) * quirks.inclusive_sides
-        boxes, truth_boxes = boxes - to_continuous, truth_boxes + quirks.truth_shift - to_continuous
-        own = self.diagnosis(matches(lambda rows, others: box_iou(boxes[rows], truth_boxes[others], aligned=True)))
+        return self.shared_sections(self.diagnosis.box_bias(*self.shapes()[:2]))
 
-        def draw(frame: int, summary: str, rows: Tensor, targets: Tensor) -> list[Picture]:
-            strokes = ([rectangle(*box) for box in some.tolist()] for some in (boxes[rows], truth_boxes[targets]))
-            caption = f"{self.evidence.facts['ids'][frame]}: {summary}"
-            return [Picture(caption, self.image(frame), own.outlines(rows, targets, *strokes))]
+    def rescore(self) -> Scores:
+        return self.protocol.score(self.table("detections", Detections), self.table("objects", Objects), "torch")
 
-        bias = own.box_bias(boxes, truth_boxes)
-        return [own.error_kinds(), bias, own.confusion(), own.thresholds(), own.worst_frames(draw)]
+    @property
+    def matched_at(self) -> str:
+        return f"at IoU {self.protocol.iou_threshold:g}"
 
-    def matches(self) -> tuple[partial[Matches], Tensor, Tensor]:
-        """The matching, which lacks only its `overlap`, and the shapes of its detections and objects."""
-        ranked, outcomes, picks = self._ranked
+    def shapes(self) -> tuple[Tensor, Tensor, Uncounted]:
         objects = self.table("objects", Objects)
-        found = torch.zeros_like(objects.difficult).index_fill_(0, picks[outcomes == TRUE_POSITIVE], True)
-        found, objects = found[~objects.difficult], objects.where(~objects.difficult)
-        matches = partial(
-            Matches,
-            *(ranked.frame, ranked.label, ranked.score, outcomes, objects.frame, objects.label, found),
+        boxes, truth = self.continuous(self._ranked[0].box, objects.box)
+        others = objects.where(objects.difficult)
+        names = named(self.categories, others.label.cpu().numpy())
+        return boxes, truth[~objects.difficult], Uncounted(others.frame, names, truth[objects.difficult])
+
+    def continuous(self, boxes: Tensor, truth: Tensor) -> tuple[Tensor, Tensor]:
+        """In a model's coordinates, in which the plain IoU is the convention's."""
+        quirks = self.protocol.quirks
+        shift = boxes.new_tensor([1, 1, 0, 0] if quirks.inclusive_sides else [1, 1, 1, 1])
+        return boxes - shift, truth + quirks.truth_shift - shift
+
+    def draw(self, shown: Shown) -> list[Picture]:
+        boxes, truth, _ = self.shapes()
+        strokes = ([rectangle(*box) for box in own.tolist()] for own in (boxes[shown.detections], truth[shown.objects]))
+        caption = f"{self.ids[shown.frame]}: {shown.summary}"
+        return [Picture(caption, self.image(shown.frame), self.outlines(shown, *strokes))]
+
+    @cached_property
+    def diagnosis(self) -> DetectorDiagnosis:
+        (ranked, outcomes, picks), objects = self._ranked, self.table("objects", Objects)
+        finder = finders(outcomes, picks, len(objects))[~objects.difficult]
+        objects, (boxes, truth, _) = objects.where(~objects.difficult), self.shapes()
+        matches = Matches(
+            *(ranked.frame, ranked.label, ranked.score, outcomes, objects.frame, objects.label, finder),
+            overlap=lambda rows, others: box_iou(boxes[rows], truth[others], aligned=True),
             threshold=ranked.box.new_full((len(self.categories),), self.protocol.iou_threshold),
             levels=self.protocol.levels(self.device),
         )
-        return matches, ranked.box, objects.box
+        metric = "mAP" if len(objects.label.unique()) == len(self.categories) else "mAP over the classes with objects"
+        return DetectorDiagnosis(self.with_overlap(matches), self.categories, metric)
 
-    def diagnosis(self, matches: Matches) -> DetectorDiagnosis:
-        is_whole = len(matches.truth_label.unique()) == len(self.categories)
-        return DetectorDiagnosis(matches, self.categories, "mAP" if is_whole else "mAP over the classes with objects")
+    def with_overlap(self, matches: Matches) -> Matches:
+        """For other shapes than upright boxes."""
+        return matches
 
     def image(self, frame: int) -> str | None:
         facts = self.evidence.facts
@@ -78,12 +92,17 @@ class VocAnalysis(Analysis):
             return resampled_counts(rows.label, rows.frame, len(self.categories), copies)
 
         positives = count(objects.where(~objects.difficult))
-        ap = resampled_ap(outcomes, ranked.label, ranked.frame, positives, self.protocol.levels(self.device), copies)
+        ap = self._lists.ap(positives, self.protocol.levels(self.device), copies)
         if self.protocol.eleven_point:
             ap[(count(ranked.where(outcomes != IGNORED)) == 0) & (positives > 0)] = quirks.undefined_precision
         else:
             ap[positives == 0] = torch.nan
         return ap.masked_fill_(count(ranked) == 0, quirks.empty_class_ap).mean(1)
+
+    @cached_property
+    def _lists(self) -> RankedLists:
+        ranked, outcomes, _ = self._ranked
+        return RankedLists(outcomes, ranked.label, ranked.frame, ranked.score)
 
     @cached_property
     def _ranked(self) -> tuple[Detections, Tensor, Tensor]:

@@ -71,7 +71,17 @@ class LvisProtocol(CocoProtocol):
         rows = replace(rows, area=rows.area.masked_fill(excused, -1))
         scores = super().score(replace(truth, rows=objects), replace(predictions, rows=rows), backend)
         counts = {"detections": len(predictions), "within_cap": len(capped), "scored": len(rows)}
-        return self._in_own_terms(scores, truth, counts)
+        evidence, frequencies = scores.evidence, [truth.frequencies[label] for label in self._chosen(truth)]
+        assert evidence is not None
+        evidence = replace(
+            evidence,
+            family="lvis",
+            truth=evidence.truth | {"labels": {"negative": truth.negative, "not_exhaustive": truth.not_exhaustive}},
+            settings=evidence.settings | {"convention": self.convention},
+            facts=evidence.facts | counts | {"frequencies": frequencies},
+        )
+        scores = replace(scores, details={**scores.details, "detections": len(predictions)}, evidence=evidence)
+        return self.in_own_terms(scores, evidence.settings["categories"], frequencies)
 
     def check(self, truth: CocoTruth, predictions: CocoResults) -> list[str]:
         def ap(results: CocoResults) -> float:
@@ -109,12 +119,10 @@ class LvisProtocol(CocoProtocol):
         kept = _best(groups, rows.score, count, self.cap)
         return rows if kept.all() else rows.where(kept)
 
-    def _in_own_terms(self, scores: Scores, truth: LvisTruth, counts: dict[str, int]) -> Scores:
+    def in_own_terms(self, scores: Scores, categories: Sequence[str], frequencies: Sequence[str]) -> Scores:
         """With LVIS's metrics, and its cap beside them."""
-        evidence, coco = scores.evidence, dict(scores.metrics)
-        assert evidence is not None
-        frequencies = [truth.frequencies[label] for label in self._chosen(truth)]
-        ap = np.array([coco[f"AP/{name}"] for name in evidence.settings["categories"]])
+        coco = dict(scores.metrics)
+        ap = np.array([coco[f"AP/{name}"] for name in categories])
         coco |= {f"AP{own}": mean_of_defined(ap[np.array(frequencies) == own]) for own in FREQUENCIES}
         coco["AR"] = coco.pop(f"AR{self.cap}")
         metrics = {own.name: coco[own.name] for own in self._metrics()} | coco
@@ -123,16 +131,8 @@ class LvisProtocol(CocoProtocol):
         for stem in ("AP", "AR"):
             heads = [own.name for own in self._metrics() if own.name.startswith(stem)]
             layouts.append(Layout(cap, heads, [(self.settings.kind, [*heads])], 1))
-        labels = {"negative": truth.negative, "not_exhaustive": truth.not_exhaustive}
-        evidence = replace(
-            evidence,
-            family="lvis",
-            truth=evidence.truth | {"labels": labels},
-            settings=evidence.settings | {"convention": self.convention},
-            facts=evidence.facts | counts | {"frequencies": frequencies},
-        )
-        details = {**scores.details, "detections": counts["detections"], "summary": self._summary(metrics)}
-        return replace(scores, metrics=metrics, layouts=layouts, details=details, evidence=evidence)
+        details = {**scores.details, "summary": self._summary(metrics)}
+        return replace(scores, metrics=metrics, layouts=layouts, details=details)
 
     def _metrics(self) -> Sequence[Metric]:
         """In lvis-api's order."""

@@ -11,10 +11,12 @@ from torch import Tensor
 
 from gpueval.datasets.kitti.sensors import USUAL_SHAPE, read_calibration
 from gpueval.errors import DataError
-from gpueval.report.analysis import Analysis
-from gpueval.report.content import Chart, Outline, Picture, Plot, Section, Series, Sheet, Strokes, rectangle
+from gpueval.report.content import Chart, Outline, Picture, Plot, Section, Series, Sheet, Strokes, named, rectangle
 from gpueval.structures import cameras as geometry
 from gpueval.structures.kitti import KittiDetections, KittiLabels, has_axes, has_ground
+from gpueval.structures.scores import Scores
+from gpueval.structures.tables import GroundTruth
+from gpueval.tasks.detection.diagnosis.base import CORNERS, DetectorAnalysis, Shown, Uncounted
 from gpueval.tasks.detection3d.diagnosis.outcomes import KittiMatches, find_outcomes
 from gpueval.tasks.detection3d.diagnosis.sections import KittiDiagnosis
 from gpueval.tasks.detection3d.options import KittiRules
@@ -28,7 +30,9 @@ _HALF_VIEW = math.radians(41)
 _MOST_OTHERS = 50  # labels that do not count, in one picture
 
 
-class KittiAnalysis(Analysis):
+class KittiAnalysis(DetectorAnalysis):
+    shape_columns = (*CORNERS, "x", "y", "z", "l", "h", "w", "ry")
+
     @property
     def overlap(self) -> str:
         return str(self.evidence.settings["overlap"])
@@ -56,18 +60,39 @@ class KittiAnalysis(Analysis):
         return [
             Sheet.of("class", {"class": names, **strict, "moderate labels": labels, "detections": detections}),
             Sheet.of("overlap", {"class and overlap": [row.replace("/", " ") for row in rows], **by_level(rows)}),
-            *([self._diagnosis.distance_sheet()] if self.overlap != "bbox" else []),
+            *([self.diagnosis.distance_sheet()] if self.overlap != "bbox" else []),
         ]
 
     def diagnose(self) -> list[Section]:
-        own, m = self._diagnosis, self._matches
+        own, m = self.diagnosis, self._matches
         if not len(m.labels):
             return [Section("Errors by kind", ["No label counts at the moderate difficulty, so there is no AP."])]
         if self.overlap == "bbox":
             geometry = [own.box_bias(m.detections.box, m.labels.box)]
         else:
             geometry = [own.ap_by_distance(), own.spatial_errors()]
-        return [own.error_kinds(), *geometry, own.confusion(), own.thresholds(), own.worst_frames(self._draw)]
+        return self.shared_sections(*geometry)
+
+    def rescore(self) -> Scores:
+        truth = GroundTruth(self.table("labels", KittiLabels), self.ids, facts=self.evidence.facts)
+        return self._protocol.score(truth, self.table("detections", KittiDetections), "torch")
+
+    def paper_columns(self) -> dict[str, str]:
+        rows = {name: self._protocol.strict_row(name, self.overlap) for name in self.categories}
+        return {f"{n} {self.overlap} {level}": f"{rows[n]}/{level}/R40" for n in rows for level in DIFFICULTIES}
+
+    @property
+    def matched_at(self) -> str:
+        return f"at the strict {self.overlap} overlap and the moderate difficulty"
+
+    def shapes(self) -> tuple[Tensor, Tensor, Uncounted]:
+        m = self._matches
+        found, truth, others = (torch.cat([own.box, own.box_3d], 1) for own in (m.detections, m.labels, m.others))
+        return (
+            found,
+            truth,
+            Uncounted(m.others.frame, named(self._protocol.types, m.others.label.cpu().numpy()), others),
+        )
 
     def resample(self, copies: Tensor) -> Tensor:
         return self._matches.resample(copies)
@@ -88,14 +113,15 @@ class KittiAnalysis(Analysis):
         return find_outcomes(*tables, self._protocol.thresholds, self.evidence.facts["ids"], self.overlap)
 
     @cached_property
-    def _diagnosis(self) -> KittiDiagnosis:
+    def diagnosis(self) -> KittiDiagnosis:
         names, present = self.categories, self._matches.truth_label.unique().tolist()
         scope = f"{names[present[0]]}'s" if len(present) == 1 else "the classes' mean"
         return KittiDiagnosis(self._matches, names, f"{scope} moderate {self.overlap} AP")
 
-    def _draw(self, frame: int, summary: str, rows: Tensor, objects: Tensor) -> list[Picture]:
-        m, name, root = self._matches, self.evidence.facts["ids"][frame], self.evidence.facts["root"]
-        others = m.others.take((m.others.frame == frame).nonzero().flatten()[:_MOST_OTHERS])
+    def draw(self, shown: Shown) -> list[Picture]:
+        m, name, root = self._matches, self.ids[shown.frame], self.evidence.facts["root"]
+        rows, objects, summary = shown.detections, shown.objects, shown.summary
+        others = m.others.take((m.others.frame == shown.frame).nonzero().flatten()[:_MOST_OTHERS])
         tables: list[KittiDetections | KittiLabels] = [others, m.detections.take(rows), m.labels.take(objects)]
         image, projection = None if root is None else str(Path(root, "image_2", f"{name}.png")), None
         if root is not None and self.overlap == "3d":
@@ -106,7 +132,7 @@ class KittiAnalysis(Analysis):
         if self.overlap != "bbox":
             views.append([from_above(table) for table in tables])
         front, *above = (
-            [Outline("context", strokes) for strokes in context] + self._diagnosis.outlines(rows, objects, *scored)
+            [Outline("context", strokes) for strokes in context] + self.outlines(shown, *scored)
             for context, *scored in views
         )
         unlabelled = ([replace(outline, label="") for outline in own] for own in above)  # words would hide the boxes

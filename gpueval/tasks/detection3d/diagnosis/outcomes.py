@@ -4,7 +4,7 @@ KITTI matches afresh at every score threshold, so no detection is right or wrong
 detection adds a true positive, a false positive or neither, and these steps sum to KITTI's counts at any threshold.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -34,7 +34,10 @@ class KittiMatches(Matches):
     labels: KittiLabels  # the valid ones
     others: KittiLabels  # the rest
     recorded: Tensor  # the detection's score may become a threshold
-    finder: Tensor  # for each valid label, the detection that first made it a true positive, or their count
+    unadjusted: Callable[[Tensor, Tensor], Tensor]  # `overlap`, as KITTI measures it
+
+    def iou(self, rows: Tensor, objects: Tensor) -> Tensor:
+        return self.unadjusted(rows, objects)
 
     def average_precision(self, label: Tensor, outcome: Tensor, positives: Tensor) -> Tensor:
         recorded = torch.where(outcome == self.outcome, self.recorded, outcome == TRUE_POSITIVE)
@@ -77,28 +80,31 @@ def find_outcomes(
     finder = pad(scored.cumsum(0), (1, 0))[finder[counting]]
     cuboids = [as_cuboids(upright(table.box_3d), backend="torch") for table in (truth, ranked)]
 
-    def overlaps(rows: Tensor, objects: Tensor) -> Tensor:
-        image = image_overlaps(truth.box, ranked.box, objects, rows, truth.label < 0, backend="torch")
-        if overlap == "bbox":
-            return image
-        in_space = paired_rotated_iou(*cuboids, objects, rows, backend="torch")[int(overlap == "3d")]
-        # At the wrong depth a box may not touch its object at all. It is then misplaced, and not on the background.
-        return torch.maximum(in_space, image * (image > _SAME_IN_THE_IMAGE) / 4)
+    def in_image(rows: Tensor, objects: Tensor) -> Tensor:
+        return image_overlaps(truth.box, ranked.box, objects, rows, truth.label < 0, backend="torch")
+
+    def in_space(rows: Tensor, objects: Tensor) -> Tensor:
+        return paired_rotated_iou(*cuboids, objects, rows, backend="torch")[int(overlap == "3d")]
+
+    def adjusted(rows: Tensor, objects: Tensor) -> Tensor:
+        """At the wrong depth a box may not touch its object at all. It is then misplaced, and not on the background."""
+        image = in_image(rows, objects)
+        return torch.maximum(in_space(rows, objects), image * (image > _SAME_IN_THE_IMAGE) / 4)
 
     def classes(types: Tensor) -> Tensor:
         return (types[:, None] == pairs.limits.kinds).to(torch.uint8).argmax(1)
 
     return KittiMatches(
         *(ranked.frame, classes(ranked.label), ranked.score, outcome[scored]),
-        *(truth.frame, classes(truth.label), finder < len(ranked)),
-        overlap=overlaps,
+        *(truth.frame, classes(truth.label), finder),
+        overlap=in_image if overlap == "bbox" else adjusted,
         threshold=pairs.limits.by_test[:, TESTS.index((overlap, STRICT))],
         levels=torch.arange(1, 41, dtype=torch.float64, device=ranked.device) / 40,
         detections=ranked,
         labels=truth,
         others=labels.where(~counting),
         recorded=recorded[scored],
-        finder=finder,
+        unadjusted=in_image if overlap == "bbox" else in_space,
     )
 
 

@@ -13,7 +13,7 @@ from torch.nn.functional import pad
 
 from gpueval.ops.groups import chunked_pairs, find_groups, rank_within
 from gpueval.ops.iou import image_overlaps
-from gpueval.ops.resampling import resampled_ap
+from gpueval.ops.resampling import RankedLists
 from gpueval.report.content import Cell, Chart, HeatMap, Plot, Section, Series, Sheet
 from gpueval.structures.kitti import DONT_CARE, has_ground
 from gpueval.tasks.detection.diagnosis import errors as kinds
@@ -107,7 +107,7 @@ class KittiDiagnosis(DetectorDiagnosis):
         heat = HeatMap("Position error from above", "right (m)", "ahead (m)", counts, None, None, reach, reach[::-1])
         return Section(
             title,
-            findings or [f"No class with {_ENOUGH} matches or more shows a bias in position, size or heading."],
+            findings,
             [Sheet("3D errors", columns, table)],
             [heat, self._over_distance("Position error by distance", "median error on the ground (m)", typical)],
         )
@@ -123,7 +123,7 @@ class KittiDiagnosis(DetectorDiagnosis):
         lists = pad(m.label * len(_BANDS) + _band(m.detections.box_3d), (0, 1)).index_copy_(0, m.finder, truth)[:-1]
         labels, found = (own.bincount(minlength=len(m.threshold) * len(_BANDS)) for own in (truth, truth[m.found]))
         order = rank_within(lists, m.score)
-        ap = resampled_ap(m.outcome[order], lists[order], lists * 0, labels[None], m.levels, labels.new_ones(1, 1))
+        ap = RankedLists(m.outcome[order], lists[order]).ap(labels[None], m.levels)
         return [own.view(-1, len(_BANDS)).cpu().numpy() for own in (ap, found.double() / labels, labels)]
 
     def _over_distance(self, title: str, y_label: str, values: NDArray[np.float64]) -> Plot:

@@ -5,17 +5,17 @@ from functools import cached_property
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from gpueval.errors import listing
-from gpueval.ops.groups import by_falling_score, expand_ranges
+from gpueval.ops.groups import by_falling_score
 from gpueval.ops.pose_matching import lengths
-from gpueval.ops.resampling import resampled_ap, resampled_counts
+from gpueval.ops.resampling import RankedLists, resampled_counts
 from gpueval.report.content import Cell, HeatMap, Section, Sheet
 from gpueval.structures.joints import COUNT, JOINTS, Skeleton
 from gpueval.structures.scores import FALSE_POSITIVE, IGNORED, TRUE_POSITIVE
 from gpueval.tasks.pose.protocols.posetrack.precision import match_poses, rank_joints
 from gpueval.tasks.pose.protocols.posetrack.scene import CLOSE, Scene, View
+from gpueval.tasks.thresholds import OperatingPoints
 
 _NOTABLE_SHIFT, _LEAST_SAMPLES, _MAP_REACH = 0.15, 10, 1.0  # the first and the last in head sizes
 _ADVICE = {
@@ -38,23 +38,13 @@ class JointMatches:
         self.assigned = winners >= 0
         self.person = self.assigned.nonzero()[:, 0]
         self.pose = winners[self.person]
-        self.found = self._of_people(self.outcomes == TRUE_POSITIVE)
+        self.found = self.of_people(self.outcomes == TRUE_POSITIVE)
 
     def resampled_map(self, copies: Tensor) -> Tensor:
         """[R]: the mAP of data sets that hold each sequence `copies[r, s]` times, one whole copy after another."""
         outcomes, joint, sequence, score = self._ranked(self.outcomes)
-        # Equal scores rank by their place in the data set, so a sequence's run of them is repeated as a whole.
-        # It is laid out once for each copy, under a unit that is present if the sequence has so many copies.
-        changes = (joint.diff() != 0) | (sequence.diff() != 0) | (score.diff() != 0)
-        starts = pad(changes, (1, 0), value=True)[: len(joint)].nonzero()[:, 0]
-        sizes, most = starts.diff(append=starts.new_full((1,), len(joint))), int(copies.max())
-        run, copy = expand_ranges((sizes > 1).long(), torch.where(sizes > 1, most, 1))
-        owner, rows = expand_ranges(starts[run], sizes[run])
-        units = sequence[rows] + copy[owner] * copies.shape[1]
-        present = torch.cat([copies, *((copies > earlier).to(copies.dtype) for earlier in range(most))], 1)
-
         positives = resampled_counts(*self._labelled(self.view.truth.joints), COUNT, copies)
-        ap = resampled_ap(outcomes[rows], joint[rows], units, positives, None, present)
+        ap = RankedLists(outcomes, joint, sequence, score).ap(positives, None, copies)
         return self._by_the_rules(ap, positives, resampled_counts(joint, sequence, COUNT, copies)).nanmean(1)
 
     def map_by_sequence(self, count: int) -> tuple[Tensor, Tensor]:
@@ -64,7 +54,7 @@ class JointMatches:
         return official.nanmean(1), ap.masked_fill(positives == 0, np.nan).nanmean(1)
 
     def error_section(self) -> Section:
-        false, missed = self._kinds
+        false, missed = self.kinds
         labelled = self.view.truth.joints
         # A joint that lies in the wrong place is put right where the person has it. Other false ones are dropped.
         has_place = self._of_poses(labelled)
@@ -84,7 +74,7 @@ class JointMatches:
         counts = {kind: mask.sum(0).tolist() for kind, mask in (false | missed).items()}
         ranked = sorted(gains, key=lambda kind: (-np.nan_to_num(gains[kind]), -sum(counts[kind])))
 
-        findings = ["No kind of error costs any AP."]
+        findings = []
         if gains[worst := ranked[0]] > 0:
             findings = [
                 f"The costliest error is '{worst}': {_ADVICE[worst]}. It is commonest at "
@@ -93,12 +83,13 @@ class JointMatches:
             ]
         elif sum(counts[worst]):
             findings = [f"No kind of error alone costs any AP. The commonest is '{worst}': {_ADVICE[worst]}."]
-        sheet = Sheet("errors", ["kind", "joints", "mAP regained"], [(k, sum(counts[k]), gains[k]) for k in ranked])
+        rows = [(kind, sum(counts[kind]), gains[kind]) for kind in ranked]
+        sheet = Sheet("errors", ["kind", "joints", "mAP regained"], rows, "the gain in mAP as a fraction")
         return Section("Errors by kind", findings, [sheet, Sheet.of("errors by joint", {"joint": JOINTS, **counts})])
 
     def shift_section(self) -> Section:
         """How far each joint of an assigned pose lies from its place. Swapped joints are left out."""
-        usable = (self.view.poses.joints & ~self._kinds[0]["swapped"])[self.pose] & self.view.truth.joints[self.person]
+        usable = (self.view.poses.joints & ~self.kinds[0]["swapped"])[self.pose] & self.view.truth.joints[self.person]
         offsets, shown = self._offsets(list(range(COUNT))).cpu().numpy(), usable.cpu().numpy()
         rows: list[list[Cell]] = []
         shifts = []
@@ -112,15 +103,29 @@ class JointMatches:
         if not rows:
             return Section("Place of the joints", ["No pose fits a labelled person."])
         named = listing((text for _, text in sorted(shifts, reverse=True)), 4)
-        finding = f"No joint shows a steady shift of {_NOTABLE_SHIFT} head sizes or more."
-        if shifts:
-            finding = f"Joints are shifted, at the median and in head sizes: {named}."
+        findings = [f"Joints are shifted, at the median and in head sizes: {named}."] * bool(shifts)
         reach = (-_MAP_REACH, _MAP_REACH)
         right, down = offsets[shown].T
         counts = np.histogram2d(down, right, bins=41, range=[reach, reach])[0]
         plot = HeatMap("Joint error", "right / head size", "down / head size", counts, x_range=reach, y_range=reach)
-        sheet = Sheet("shifts", ["joint", "median right", "median down", "median distance"], rows)
-        return Section("Place of the joints", [finding], [sheet], [plot])
+        sheet = Sheet("shifts", ["joint", "median right", "median down", "median distance"], rows, "in head sizes")
+        return Section("Place of the joints", findings, [sheet], [plot])
+
+    @cached_property
+    def points(self) -> OperatingPoints:
+        outcomes, joint, _, score = (column.cpu().numpy() for column in self._ranked(self.outcomes))
+        labelled = self.view.truth.joints.sum(0).cpu().numpy()
+        return OperatingPoints(joint, score, outcomes == TRUE_POSITIVE, labelled, JOINTS, "joint")
+
+    def at(self, score: float) -> tuple[Tensor, Tensor]:
+        """Masks of the predicted joints that a threshold keeps, and of the labelled ones that those find."""
+        kept = self.scene.poses.points[..., 2] >= score
+        return kept, self.found & self.of_people(kept)
+
+    def distances(self) -> Tensor:
+        """Of each predicted joint from that of its pose's person, in head sizes, or NaN."""
+        own = lengths(self._offsets(list(range(COUNT))))
+        return torch.full_like(self.scene.poses.points[..., 0], torch.nan).index_copy_(0, self.pose, own)
 
     @cached_property
     def best_threshold(self) -> float:
@@ -132,7 +137,7 @@ class JointMatches:
         return float(score[lead.argmax()]) if len(lead) and lead.max() > lead[-1].clamp(min=0) else -np.inf
 
     @cached_property
-    def _kinds(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    def kinds(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """The false positives by kind, and the labelled joints that nothing aims at."""
         scene, labelled, predicted = self.scene, self.view.truth.joints, self.view.poses.joints
         false, mirrored = self.outcomes == FALSE_POSITIVE, Skeleton(JOINTS).mirrored
@@ -149,7 +154,7 @@ class JointMatches:
             "duplicate": false & ~assigned & repeats,
             "stray": false & ~assigned & ~repeats,
         }, {
-            "joint missed": labelled & self._of_people(~predicted),
+            "joint missed": labelled & self.of_people(~predicted),
             "person missed": labelled & ~self.assigned[:, None],
         }
 
@@ -158,8 +163,8 @@ class JointMatches:
         true = self.scene.people.points[self.person][:, joints, :2]
         return (self.scene.poses.points[self.pose, :, :2] - true) / self.scene.head_sizes[self.person, None, None]
 
-    def _of_people(self, of_poses: Tensor) -> Tensor:
-        return torch.zeros_like(self.view.truth.joints).index_copy_(0, self.person, of_poses[self.pose])
+    def of_people(self, of_poses: Tensor, blank: float = 0) -> Tensor:
+        return of_poses.new_full(self.view.truth.joints.shape, blank).index_copy_(0, self.person, of_poses[self.pose])
 
     def _of_poses(self, of_people: Tensor) -> Tensor:
         return torch.zeros_like(self.view.poses.joints).index_copy_(0, self.pose, of_people[self.person])
@@ -186,7 +191,7 @@ class JointMatches:
         stride, size = (0, COUNT) if sequences is None else (COUNT, sequences * COUNT)
         lists, order = (sequence * stride + joint).sort(stable=True)
         positives = (true_sequence * stride + true_joint).bincount(minlength=size)
-        ap = resampled_ap(ranked[order], lists, torch.zeros_like(lists), positives[None], None, lists.new_ones(1, 1))
+        ap = RankedLists(ranked[order], lists).ap(positives[None], None)
         return [values.view(-1, COUNT) for values in (ap, positives, lists.bincount(minlength=size))]
 
     def _by_the_rules(self, ap: Tensor, positives: Tensor, predicted: Tensor) -> Tensor:

@@ -1,21 +1,40 @@
 """PoseTrack."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, cast
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from gpueval.datasets.posetrack.annotations import image_paths
-from gpueval.report.analysis import Analysis
-from gpueval.report.content import Cell, Chart, Outline, Picture, Plot, Section, Series, Sheet, Strokes, diamond
-from gpueval.structures.joints import JOINTS
+from gpueval.report.analysis import Analysis, Finds, locate
+from gpueval.report.content import (
+    Cell,
+    Chart,
+    Meaning,
+    Outline,
+    Picture,
+    Plot,
+    Rows,
+    Section,
+    Series,
+    Sheet,
+    Strokes,
+    diamond,
+    named,
+)
+from gpueval.structures.evidence import only_frames, renumbering
+from gpueval.structures.joints import GROUPS, JOINTS
 from gpueval.structures.poses import Frames, People, Poses, Truth
-from gpueval.structures.scores import FALSE_POSITIVE, TRUE_POSITIVE, Array, ratio
+from gpueval.structures.scores import FALSE_POSITIVE, TRUE_POSITIVE, Array, Scores, ratio
+from gpueval.structures.tables import GroundTruth
 from gpueval.tasks.pose.diagnosis.joints import JointMatches
+from gpueval.tasks.pose.diagnosis.rows import JointRows
 from gpueval.tasks.pose.diagnosis.tracks import TrackMatches
 from gpueval.tasks.pose.options import PoseTrackRules
 from gpueval.tasks.pose.protocols.posetrack.protocol import PoseTrackProtocol
@@ -25,8 +44,6 @@ _WORST, _MOST_DRAWN = 6, 30
 _FAIR_AP = "AP of labelled joints"
 # Across the legs, across the arms, the sides of the trunk, and the head. The nose is often not labelled.
 _LIMBS = (*pairwise(range(6)), *pairwise(range(6, 12)), (2, 8), (3, 9), (8, 12), (9, 12), (12, 13), (12, 14))
-
-_Kind = Literal["truth", "missed", "right", "wrong"]
 
 
 class PoseTrackAnalysis(Analysis):
@@ -49,8 +66,56 @@ class PoseTrackAnalysis(Analysis):
     def diagnose(self) -> list[Section]:
         joints, tracks = self._joints, self._tracks
         tracking = [tracks.section(self._place, joints.best_threshold)] if tracks else []
-        worst = self._worst_sequences(), self._worst_frames()
-        return [joints.error_section(), joints.shift_section(), *tracking, *worst]
+        by_score = joints.points.section("within half a head size"), joints.points.calibration()
+        first = joints.error_section(), joints.shift_section(), *tracking
+        return [*first, self._worst_sequences(), *by_score, self._worst_frames()]
+
+    def listings(self) -> Mapping[str, Callable[[float], Rows]]:
+        return {"detection": self._rows.detections, "object": self._rows.objects, "frame": self._rows.by_frame}
+
+    def at(self, score: float | None) -> Sheet:
+        return self._joints.points.at(score)
+
+    def paper_columns(self) -> dict[str, str]:
+        totals = {name: name for name in ("mAP", "MOTA", "HOTA") if name in self.metrics}
+        return {group: f"AP/{group}" for group in GROUPS} | totals
+
+    def subset(self, units: Tensor) -> tuple[Scores, int]:
+        tables, facts, whole = self.evidence.truth | self.evidence.predicted, self.evidence.facts, self._truth
+        sequence = renumbering(units, int(whole.frames.sequence[-1]) + 1)[whole.frames.sequence]
+        kept = (sequence >= 0).nonzero().squeeze(1)
+        places = renumbering(kept, len(sequence))
+        frames = Frames(**only_frames(tables["frames"] | {"sequence": sequence}, places))
+        people, poses = (only_frames(tables[name], places) for name in ("people", "poses"))
+        names, chosen = [whole.names[frame] for frame in kept.tolist()], [self.sequences[n] for n in units.tolist()]
+        truth = replace(whole, names=names, frames=frames, people=People(**people))
+        scores = self._protocol.score(
+            GroundTruth(truth, names, facts=facts | {"sequences": chosen}), Poses(**poses), "torch"
+        )
+        return scores, int((frames.labelled if self._protocol.kit else frames.peopled).sum())
+
+    def show(self, frame: object, score: float | None) -> list[Picture]:
+        return self._pictures(locate([frame], self._truth.names, "frames and sequences"), score)
+
+    def film(self, name: object, score: float | None) -> list[Picture] | None:
+        if name not in self.sequences:
+            return None
+        return self._pictures(np.flatnonzero(self._sequence_of == self.sequences.index(name)).tolist(), score)
+
+    def finds(self) -> Finds:
+        own, people = self._joints, self._joints.scene.people
+        person, joint = own.view.truth.joints.nonzero(as_tuple=True)
+        found, false = own.at(best := own.points.best)[1][person, joint], self._rows.counts(best)["fp"]
+
+        def describe(chosen: Array) -> Rows:
+            places = torch.from_numpy(chosen).to(self.device)
+            return self._rows.describe(people, person[places], joint[places])
+
+        frame, names = people.frame[person].cpu().numpy(), {"frame": self._rows.frames["frame"]}
+        return Finds(found.cpu().numpy(), "joints", frame, names, false, describe, f"scores from {best:.3g}")
+
+    def side_by_side(self, other: Analysis, group: int) -> tuple[Picture, Picture]:
+        return self._pictures([group])[0], cast(PoseTrackAnalysis, other)._pictures([group])[0]
 
     def resample(self, copies: Tensor) -> Tensor:
         return self._joints.resampled_map(copies)
@@ -61,11 +126,19 @@ class PoseTrackAnalysis(Analysis):
         return PoseTrackProtocol(PoseTrackRules(**self.evidence.settings, joint_threshold=threshold))
 
     @cached_property
-    def _joints(self) -> JointMatches:
+    def _truth(self) -> Truth:
         polygons = (self.evidence.truth["polygons"][name].to(self.device) for name in ("offsets", "corners"))
         tables = self.table("frames", Frames), self.table("people", People)
-        truth = Truth(self.evidence.facts["names"], *tables, *polygons)
-        scene = Scene.measure(self.table("poses", Poses), truth, "torch")
+        return Truth(self.evidence.facts["names"], *tables, *polygons)
+
+    @cached_property
+    def _rows(self) -> JointRows:
+        sequences = named([*self.sequences, None], self._sequence_of.clip(max=self.unit_count))  # past a limit
+        return JointRows(self._joints, {"sequence": sequences, "frame": np.array(self._truth.names, object)})
+
+    @cached_property
+    def _joints(self) -> JointMatches:
+        scene = Scene.measure(self.table("poses", Poses), self._truth, "torch")
         return JointMatches(scene, scene.view(self._protocol.kit), self._protocol.ap_without_truth)
 
     @cached_property
@@ -92,12 +165,11 @@ class PoseTrackAnalysis(Analysis):
         image = self.evidence.facts["names"][frame].replace("\\", "/").rpartition("/")[2]
         return [self.sequences[self._sequence_of[frame]], image]
 
-    def _per_frame(self, side: Poses, mask: Tensor) -> Array:
-        return np.bincount(side.frame.cpu().numpy(), mask.sum(1).cpu().numpy(), len(self._sequence_of)).astype(int)
-
     def _worst_sequences(self) -> Section:
         joints, columns = self._joints, self._by_sequence
-        labelled, found = (self._per_frame(joints.scene.people, m) for m in (joints.view.truth.joints, joints.found))
+        labelled, found = (
+            self._rows.per_frame(joints.scene.people, m) for m in (joints.view.truth.joints, joints.found)
+        )
         switching = self._tracks.counts.switches.sum(1) if self._tracks else np.zeros_like(found)
 
         def worst(metric: str) -> list[int]:
@@ -126,29 +198,32 @@ class PoseTrackAnalysis(Analysis):
 
     def _worst_frames(self) -> Section:
         """Neighbouring frames look alike, so every sequence shows its worst before any shows a second."""
-        joints, scene = self._joints, self._joints.scene
-        right = joints.outcomes == TRUE_POSITIVE
-        false = (joints.outcomes == FALSE_POSITIVE) & (scene.poses.points[..., 2] >= joints.best_threshold)
-        missed = joints.view.truth.joints & ~joints.found
-        wrong, lost = self._per_frame(scene.poses, false), self._per_frame(scene.people, missed)
+        _, wrong, lost = self._rows.counts(best := self._joints.points.best).values()
         order = np.lexsort((-(wrong + lost), self._sequence_of))
         order = order[(wrong + lost)[order] > 0]
         turn = np.arange(len(order)) - np.searchsorted(self._sequence_of[order], self._sequence_of[order])
         worst = order[np.lexsort((-(wrong + lost)[order], turn))[:_WORST]].tolist()
+        note = f"Only joints that score from {best:.3g} up count here, the threshold with the best F1."
+        return Section("The worst frames", pictures=self._pictures(worst), note=note * bool(worst))
 
-        images = image_paths(Path(self.evidence.facts["folder"]), [scene.truth.names[frame] for frame in worst])
+    def _pictures(self, frames: Sequence[int], score: float | None = None) -> list[Picture]:
+        joints, scene = self._joints, self._joints.scene
+        kept, found = joints.at(score := joints.points.best if score is None else score)
+        right, false = (kept & (joints.outcomes == own) for own in (TRUE_POSITIVE, FALSE_POSITIVE))
+        missed, (_, wrong, lost) = joints.view.truth.joints & ~found, self._rows.counts(score).values()
+        images = image_paths(Path(self.evidence.facts["folder"]), [scene.truth.names[frame] for frame in frames])
         pictures = []
-        for frame, image in zip(worst, images, strict=True):
+        for frame, image in zip(frames, images, strict=True):
             outlines = [
-                *_skeletons(scene.people, frame, {"truth": joints.found, "missed": missed}),
+                *_skeletons(scene.people, frame, {"truth": found, "missed": missed}),
                 *_skeletons(scene.poses, frame, {"right": right, "wrong": false}),
             ]
-            caption = "{}, {}".format(*self._place(frame)) + f": {wrong[frame]} false, {lost[frame]} missed"
+            caption = f"{scene.truth.names[frame]}: {wrong[frame]} false, {lost[frame]} missed"
             pictures.append(Picture(caption, str(image), outlines))
-        return Section("The worst frames", pictures=pictures)
+        return pictures
 
 
-def _skeletons(side: Poses, frame: int, kinds: dict[_Kind, Tensor]) -> Iterator[Outline]:
+def _skeletons(side: Poses, frame: int, kinds: dict[Meaning, Tensor]) -> Iterator[Outline]:
     """`kinds` has the mask of the good joints and then that of the bad. A limb is bad if either end is."""
     (good_kind, good), (bad_kind, bad) = kinds.items()
     rows = ((side.frame == frame) & (good | bad).any(1)).nonzero()[:, 0]

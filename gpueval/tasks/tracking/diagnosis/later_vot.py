@@ -5,12 +5,23 @@ import torch
 from torch import Tensor
 
 from gpueval.report.content import Cell, Chart, Plot, Section, Series, Sheet
-from gpueval.structures.scores import Array
+from gpueval.structures.scores import Array, Scores
+from gpueval.structures.tracks import Tracks, VideoTruth
 from gpueval.tasks.tracking.diagnosis.one_pass import OnePassAnalysis
+from gpueval.tasks.tracking.options import AnchorRules, LongTermRules
+from gpueval.tasks.tracking.protocols.long_term import LongTermProtocol
+from gpueval.tasks.tracking.protocols.vot2020 import AnchorProtocol
 
 
 class LongTermAnalysis(OnePassAnalysis):
     ranked_by = ("f_score", "F-score")
+
+    def more_columns(self) -> dict[str, Array]:
+        confidence, reported = self.evidence.predicted["exact"]["confidence"], self.evidence.predicted["reported"]
+        return super().more_columns() | {"confidence": confidence.numpy(), "reported": reported["reported"].numpy()}
+
+    def rescore(self, truth: VideoTruth, tracks: Tracks, rows: Tensor) -> Scores:
+        return LongTermProtocol(LongTermRules(**self.evidence.settings)).summarize(truth, tracks, **self.exact(rows))
 
     def plots(self) -> list[Plot]:
         curve, best = self.curves["PR"], self.metrics["f_score"]
@@ -50,6 +61,13 @@ class LongTermAnalysis(OnePassAnalysis):
 class AnchorAnalysis(OnePassAnalysis):
     events_name, ranked_by = "failures", ("robustness", "robustness")
 
+    def more_columns(self) -> dict[str, Array]:
+        run, tracked = self.rows["run"], self.evidence.predicted["tracked"]["tracked"].numpy()
+        return {"failed": np.arange(len(run)) - np.searchsorted(run, run) >= tracked[run]}
+
+    def rescore(self, truth: VideoTruth, tracks: Tracks, rows: Tensor) -> Scores:
+        return AnchorProtocol(AnchorRules().given(self.evidence.settings)).summarize(truth, tracks, **self.exact(rows))
+
     def plots(self) -> list[Plot]:
         length, overlap = self.curves["eao"].values()
         eao, marks = self.metrics["eao"], self.evidence.settings["eao_interval"]
@@ -66,22 +84,22 @@ class AnchorAnalysis(OnePassAnalysis):
         failures = (firsts + tracked)[failed]
         return [
             self._failure_section(failures, firsts[failed]),
-            *self.fit_sections(),
             self.worst(failures),
+            *self.fit_sections(),
             *self.run_sections(),
         ]
 
     def _failure_section(self, failures: Array, anchors: Array) -> Section:
         if not len(failures):
             return Section("Failures", ["The tracker never fails."])
-        conditions, frame = self.conditions(self.labels(), self.limits()), self.rows["local frame"]
+        conditions, frame = self.conditions(self.labels()), self.rows["local frame"]
         cause, counts = self.by_condition(failures, conditions)
         more: dict[str, list[Cell]] = {
             "anchor": frame[anchors].tolist(),
             "direction": np.where(frame[anchors + 1] > frame[anchors], "forward", "backward").tolist(),
             "frames tracked": (failures - anchors).tolist(),
         }
-        finding = f"{len(failures):,} of {self.rows['run'][-1] + 1:,} runs fail. {cause}"
+        finding = f"{len(failures):,} of {self.rows['run'][-1] + 1:,} runs fail.{cause}"
         return Section("Failures", [finding], [counts, self.event_sheet(failures, conditions, more)])
 
     def resample(self, copies: Tensor) -> Tensor:

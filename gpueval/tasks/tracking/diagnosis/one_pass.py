@@ -2,15 +2,23 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from gpueval.datasets.tracking.editions import read_listed
 from gpueval.datasets.tracking.videos import Video
 from gpueval.report.content import Cell, Chart, Plot, Section, Series, Sheet
-from gpueval.structures.scores import Floats
+from gpueval.structures.scores import Array, Floats, Scores
+from gpueval.structures.tracks import Tracks, VideoTruth
 from gpueval.tasks.tracking.diagnosis.base import RECOVERED, SOON, Mask, Rows, TrackingAnalysis
+from gpueval.tasks.tracking.evidence import with_short_evidence
+from gpueval.tasks.tracking.options import Got10kRules
+from gpueval.tasks.tracking.protocols import lasot, trackingnet
+from gpueval.tasks.tracking.protocols.got10k import Got10kProtocol
+from gpueval.tasks.tracking.protocols.success import curve_scores
 
 # Each curve's title, its x axis, and the metrics that may stand in its legend.
 _CURVES = {
@@ -50,8 +58,23 @@ class OnePassAnalysis(TrackingAnalysis):
             )
         return labels
 
-    def limits(self) -> object:
-        return self.evidence.truth["sizes"]["sizes"].numpy()[self.owners] if "sizes" in self.evidence.truth else np.inf
+    def more_columns(self) -> dict[str, Array]:
+        absent = self.evidence.truth.get("absent")
+        return {"absent": absent["absent"].numpy()[self.rows["frame"]]} if absent else {}
+
+    def rescore(self, truth: VideoTruth, tracks: Tracks, rows: Tensor) -> Scores:
+        """From each sequence's curves, since the evidence has rounded boxes."""
+        settings, shares = self.evidence.settings, {}
+        for kind in _CURVES:
+            thresholds, _ = self.curves[kind].values()
+            shares[kind] = thresholds, np.array([self.curves[f"{kind}/{name}"][kind] for name in truth.ids])
+        metrics = trackingnet.METRICS if settings["convention"] == "devkit" else lasot.METRICS
+        scores = curve_scores(truth, shares, metrics, drops_zeros=settings["convention"] == "matlab")
+        return with_short_evidence(scores, "lasot", truth, tracks, torch.from_numpy(self.overlap)[rows], settings)
+
+    def exact(self, rows: Tensor) -> dict[str, Any]:
+        """What the protocol's `summarize` takes of some rows."""
+        return {name: column[rows] for name, column in self.evidence.predicted["exact"].items()}
 
     def plots(self) -> list[Plot]:
         def plot(kind: str, title: str, suffixes: dict[str, str]) -> Plot:
@@ -60,7 +83,9 @@ class OnePassAnalysis(TrackingAnalysis):
             for heading, suffix in suffixes.items():
                 x, y = self.curves[kind + suffix].values()
                 charts.append(Chart(heading, [Series("", x, y, self.metrics[metric + suffix])]))
-            return Plot(f"{name} {title}", axis, f"{name.lower()} rate", charts, (0, float(x[-1])), (0, 1))
+            return Plot(
+                f"{name} {title}", axis, f"{name.lower()} rate", charts, (0, float(x[-1])), (0, 1), len(charts) > 1
+            )
 
         groups = {"plot": {self.evidence.settings.get("protocol", "ope").upper(): ""}}
         if attributes := self.attributes:
@@ -75,8 +100,7 @@ class OnePassAnalysis(TrackingAnalysis):
     def diagnose(self) -> list[Section]:
         lost = self._lost()
         losses = np.flatnonzero(lost & (self.rows["first"] | ~np.roll(lost, 1)))
-        success = np.nan_to_num(self.curves["success"]["success"]) if "success" in self.curves else None
-        return [self._loss_section(lost, losses), *self.fit_sections(success), self.worst(losses), *self.run_sections()]
+        return [self._loss_section(lost, losses), self.worst(losses), *self.fit_sections(), *self.run_sections()]
 
     def by_sequence(self) -> list[float]:
         return [self.metrics[f"{self.ranked_by[0]}/{name}"] for name in self.sequences]
@@ -111,7 +135,7 @@ class OnePassAnalysis(TrackingAnalysis):
         if not len(losses):
             return Section("Losses", ["The tracker never loses its target.", between], [totals])
 
-        conditions = self.conditions(self.labels(), self.limits())
+        conditions = self.conditions(self.labels())
         cause, counts = self.by_condition(losses, conditions)
         back = [int(end) if found else None for end, found in zip(ends, recovered, strict=True)]
         more: dict[str, list[Cell]] = {
@@ -120,7 +144,7 @@ class OnePassAnalysis(TrackingAnalysis):
             "recovery IoU": ["" if row is None else float(self.overlap[row]) for row in back],
         }
         findings = [
-            f"Losses of the target: {len(losses):,}, which take {lost.mean():.1%} of the frames. {cause}",
+            f"Losses of the target: {len(losses):,}, which take {lost.mean():.1%} of the frames.{cause}",
             f"{recovered.mean():.0%} of the losses end with an IoU of {RECOVERED} or more, "
             f"and {soon:.0%} do within {SOON} frames.",
             between,
@@ -139,6 +163,9 @@ class OnePassAnalysis(TrackingAnalysis):
 
 class Got10kAnalysis(OnePassAnalysis):
     ranked_by = ("ao", "AO")
+
+    def rescore(self, truth: VideoTruth, tracks: Tracks, rows: Tensor) -> Scores:
+        return Got10kProtocol(Got10kRules()).summarize(truth, tracks, **self.exact(rows))
 
     def weights(self, values: Tensor) -> Tensor:
         return self.on_device(np.bincount(self.rows["sequence"], ~np.isnan(self.overlap)))

@@ -32,4 +32,8 @@ def frame_time_sections(
     series = [Series(stage, rows["local frame"][longest], own[longest]) for stage, own in stages.items()]
     plot = Plot("Time per frame", "frame", "ms", [Chart(str(places(longest[:1])["sequence"][0]), series)])
     parts = ", ".join(f"{stage} {own[timed].mean():.2f}" for stage, own in stages.items())
-    return [Section("Time per frame", [f"A frame takes {total[timed].mean():.2f} ms: {parts}."], sheets, [plot])]
+    return [
+        Section(
+            "Time per frame", [f"A frame takes {total[timed].mean():.2f} ms: {parts}."], sheets, [plot], leads=False
+        )
+    ]

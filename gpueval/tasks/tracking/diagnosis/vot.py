@@ -10,11 +10,12 @@ from torch import Tensor
 
 from gpueval.datasets.tracking.videos import Video
 from gpueval.datasets.tracking.vot import read_vot
-from gpueval.report.content import Cell, Chart, Plot, Section, Series, Sheet
-from gpueval.structures.scores import Floats, ratio
-from gpueval.structures.tracks import FAILED, STARTED, TAGS
+from gpueval.report.content import Cell, Chart, Plot, Section, Series, Sheet, named
+from gpueval.structures.scores import Array, Floats, Scores, ratio
+from gpueval.structures.tracks import BOX, FAILED, STARTED, TAGS, Tracks, VideoTruth
 from gpueval.tasks.tracking.diagnosis.base import RECOVERED, SOON, Mask, Rows, TrackingAnalysis
-from gpueval.tasks.tracking.protocols.vot import row_overlaps
+from gpueval.tasks.tracking.options import VotRules
+from gpueval.tasks.tracking.protocols.vot import VotProtocol, row_overlaps
 from gpueval.tasks.tracking.protocols.vot_eao import Fragments
 
 _AFTER_RESTART = 30  # frames
@@ -39,6 +40,13 @@ class VotAnalysis(TrackingAnalysis):
 
     def read_videos(self, names: Sequence[str]) -> list[Video]:
         return read_vot(self.evidence.facts["root"], self.evidence.facts["benchmark"], names, None)
+
+    def more_columns(self) -> dict[str, Array]:
+        return {"state": named(["skipped", "start", "failure", "tracked"], self.rows["kind"].clip(max=BOX - 1))}
+
+    def rescore(self, truth: VideoTruth, tracks: Tracks, rows: Tensor) -> Scores:
+        low, high = self.evidence.settings["eao_interval"]
+        return VotProtocol(VotRules(official_interval=(low, high))).score(truth, tracks, "torch")
 
     def plots(self) -> list[Plot]:
         low, high = self.evidence.settings["eao_interval"]
@@ -68,16 +76,16 @@ class VotAnalysis(TrackingAnalysis):
         scores = [(self.metrics[f"failures/{name}"], self.metrics[f"accuracy/{name}"]) for name in self.sequences]
         badness = [(count, -np.nan_to_num(accuracy, nan=1)) for count, accuracy in scores]
         summaries = [f"failures {count:.3g}, accuracy {accuracy:.2f}" for count, accuracy in scores]
-        sections = [self._failure_section(failures), *self._recovery_sections(), *self.fit_sections()]
-        return [*sections, self.worst_section(badness, summaries, failures), *self.run_sections()]
+        sections = [self._failure_section(failures), self.worst_section(badness, summaries, failures)]
+        return [*sections, *self.fit_sections(), *self._recovery_sections(), *self.run_sections()]
 
     def _failure_section(self, failures: Rows) -> Section:
         if not len(failures):
             return Section("Failures", ["The tracker never fails."])
-        conditions = self.conditions(self._tags, self.evidence.truth["sizes"]["sizes"].numpy()[self.owners])
+        conditions = self.conditions(self._tags)
         cause, counts = self.by_condition(failures, conditions)
         runs = int(self.rows["run"][-1]) + 1
-        finding = f"Failures: {len(failures):,}, in {len(set(self.rows['run'][failures])):,} of {runs:,} runs. {cause}"
+        finding = f"Failures: {len(failures):,}, in {len(set(self.rows['run'][failures])):,} of {runs:,} runs.{cause}"
         return Section("Failures", [finding], [counts, self.event_sheet(failures, conditions, {})])
 
     def _recovery_sections(self) -> list[Section]:

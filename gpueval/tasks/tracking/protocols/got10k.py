@@ -30,12 +30,15 @@ class Got10kProtocol(OnePassProtocol[Got10kRules]):
         yield from [(0, start_box(video, 0))] * (self.options.repetitions or usual)
 
     def score(self, truth: VideoTruth, predictions: Tracks, backend: str) -> Scores:
-        frame, count = predictions.frame, len(truth.ids)
+        frame = predictions.frame
         sequence = truth.rows.sequence.index_select(0, frame)
         sizes = truth.columns["sizes"].to(frame.device).index_select(0, sequence).double()
         boxes = (_clipped(own, sizes) for own in (predictions.region, truth.rows.region.index_select(0, frame)))
-        overlap = box_errors(*boxes, False, backend=backend)[0].clamp(max=1)
-        starts = run_starts(predictions.run)
+        return self.summarize(truth, predictions, box_errors(*boxes, False, backend=backend)[0].clamp(max=1))
+
+    def summarize(self, truth: VideoTruth, predictions: Tracks, overlap: Tensor) -> Scores:
+        frame, count, starts = predictions.frame, len(truth.ids), run_starts(predictions.run)
+        sequence = truth.rows.sequence.index_select(0, frame)
         counted = ~(truth.columns["absent"].to(frame.device).index_select(0, frame) | starts)
         success = Tally(sequence, count, counted).above(overlap, OVERLAPS)
 
@@ -54,7 +57,8 @@ class Got10kProtocol(OnePassProtocol[Got10kRules]):
         note = f"There are fewer than {runs.max():.0f} repetitions of {listing(fewer, 5)}, which therefore weigh less."
         layout = Layout("", ["AO", *_METRICS[1:]], [("all", _METRICS)], 3, percent=False)
         scores = Scores(metrics, curves, [layout], [note] * bool(fewer), {"repetitions": int(runs.max())})
-        return with_short_evidence(scores, "got10k", truth, predictions, overlap.masked_fill(~counted, torch.nan), {})
+        judged = overlap.masked_fill(~counted, torch.nan)
+        return with_short_evidence(scores, "got10k", truth, predictions, judged, {}, exact={"overlap": overlap})
 
 
 def _clipped(region: Tensor, sizes: Tensor) -> Tensor:

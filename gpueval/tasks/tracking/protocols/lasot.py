@@ -27,7 +27,7 @@ from gpueval.tasks.tracking.protocols.success import (
     match_boxes,
 )
 
-_METRICS: Metrics = {
+METRICS: Metrics = {
     "success_auc": ("success", area),
     "precision@20": ("precision", 20),
     "norm_precision@0.2": ("norm_precision", 20),
@@ -81,7 +81,7 @@ class LasotProtocol(OnePassProtocol[LasotRules]):
             "precision": (PIXELS, tally.within(errors.distance, PIXELS)),
             "norm_precision": (sizes, tally.within(relative, sizes)),
         }
-        scores = curve_scores(truth, shares, _METRICS, drops_zeros=self.convention == "matlab")
+        scores = curve_scores(truth, shares, METRICS, drops_zeros=self.convention == "matlab")
         overlap = errors.overlap if counted is None else errors.overlap.masked_fill(~counted, torch.nan)
         return with_short_evidence(scores, "lasot", truth, predictions, overlap, {"convention": self.convention})
 

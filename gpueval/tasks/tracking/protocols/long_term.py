@@ -37,6 +37,12 @@ class LongTermProtocol(OnePassProtocol[LongTermRules]):
         overlap = self._overlap(
             predictions, targets, truth.columns["sizes"].to(targets.device)[targets.sequence], backend
         )
+        return self.summarize(truth, predictions, overlap, confidence, backend)
+
+    def summarize(
+        self, truth: VideoTruth, predictions: Tracks, overlap: Tensor, confidence: Tensor, backend: str = "torch"
+    ) -> Scores:
+        exact, notes = {"overlap": overlap, "confidence": confidence}, _confidence_warnings(predictions, confidence)
         if self.convention == "vot-toolkit":
             confidence = confidence.masked_fill(run_starts(predictions.run) & confidence.isnan(), 0)
         thresholds = least = self._thresholds(confidence)
@@ -47,7 +53,7 @@ class LongTermProtocol(OnePassProtocol[LongTermRules]):
         kept = sums_above(confidence, (overlap * _UNIT).round().long(), offsets, least, backend=backend)
 
         counts, sums = torch.stack(kept).cpu().numpy()
-        owner, absent = targets.sequence[offsets[:-1]].cpu().numpy(), truth.columns["absent"]
+        owner, absent = truth.rows.sequence[predictions.frame[offsets[:-1]]].cpu().numpy(), truth.columns["absent"]
         present = np.bincount(truth.rows.sequence.cpu().numpy(), ~absent.numpy()).clip(min=1)
         of_runs = np.where(counts > 0, sums / _UNIT / counts.clip(min=1), 1), sums / _UNIT / present[owner, None]
         firsts, runs = np.searchsorted(owner, np.arange(len(truth.ids))), np.bincount(owner)[:, None]
@@ -68,8 +74,8 @@ class LongTermProtocol(OnePassProtocol[LongTermRules]):
         curve = {"recall": mean[1], "precision": mean[0], "f_score": f_score(*mean), "threshold": finite}
         layout = Layout("", ["F-score", "precision", "recall"], [("all", _METRICS)], 3, percent=False)
         details = {"confidence_threshold": float(levels[best]) if np.isfinite(levels[best]) else None}
-        scores = Scores(metrics, {"PR": curve}, [layout], _confidence_warnings(predictions), details)
-        unjudged = absent.to(targets.device)[predictions.frame] | run_starts(predictions.run)
+        scores = Scores(metrics, {"PR": curve}, [layout], notes, details)
+        unjudged = absent.to(overlap.device)[predictions.frame] | run_starts(predictions.run)
         return with_short_evidence(
             scores,
             "longterm",
@@ -79,6 +85,7 @@ class LongTermProtocol(OnePassProtocol[LongTermRules]):
             {"convention": self.convention},
             curves={"precision": torch.from_numpy(precision), "recall": torch.from_numpy(recall)},
             reported={"reported": confidence >= least[best]},
+            exact=exact,
         )
 
     def _overlap(self, found: Regions, targets: Regions, sizes: Tensor, backend: str) -> Tensor:
@@ -112,9 +119,8 @@ def f_score(precision: Floats, recall: Floats) -> Floats:
     return np.asarray(2 * precision * recall / np.where(precision + recall > 0, precision + recall, 1))
 
 
-def _confidence_warnings(tracks: Tracks) -> list[str]:
-    assert tracks.confidence is not None
-    given = tracks.confidence[~run_starts(tracks.run)]
+def _confidence_warnings(tracks: Tracks, confidence: Tensor) -> list[str]:
+    given = confidence[~run_starts(tracks.run)]
     if blank := int(given.isnan().sum()):
         return [f"{blank:,} of the tracker's {len(given):,} confidences are NaN or missing."]
     if len(given) > 1 and (given == given[0]).all():

@@ -18,7 +18,7 @@ def _trapezoid(curves: Floats) -> Floats:
     return np.asarray((curves.sum(1) - (curves[:, 0] + curves[:, -1]) / 2) / (curves.shape[1] - 1))
 
 
-_METRICS: Metrics = {f"{name}_auc": (name, _trapezoid) for name in ("success", "precision", "norm_precision")}
+METRICS: Metrics = {f"{name}_auc": (name, _trapezoid) for name in ("success", "precision", "norm_precision")}
 
 
 class TrackingNetProtocol(OnePassProtocol[TrackingNetRules]):
@@ -40,5 +40,5 @@ class TrackingNetProtocol(OnePassProtocol[TrackingNetRules]):
             "precision": (_PIXELS, tally.within(squared_distance.sqrt_(), _PIXELS)),
             "norm_precision": (_SIZES, tally.within(relative, _SIZES)),
         }
-        scores = curve_scores(truth, shares, _METRICS, drops_zeros=False)
+        scores = curve_scores(truth, shares, METRICS, drops_zeros=False)
         return with_short_evidence(scores, "lasot", truth, predictions, overlap, {"convention": self.convention})

@@ -4,6 +4,7 @@ from functools import partial
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from gpueval.datasets.tracking.regions import dense_mask
 from gpueval.datasets.tracking.split import VideoSplit
@@ -48,10 +49,12 @@ class AnchorProtocol(TrackingProtocol[AnchorRules]):
         targets = truth.rows.take(predictions.frame)
         sizes = truth.columns["sizes"].to(targets.device).index_select(0, targets.sequence)
         overlap, bounds = region_overlap(predictions, targets, sizes, backend), pixel_bounds(targets)[0]
-        judged = (bounds[:, 2:] > bounds[:, :2]).all(1)
+        return self.summarize(truth, predictions, overlap, (bounds[:, 2:] > bounds[:, :2]).all(1))
+
+    def summarize(self, truth: VideoTruth, predictions: Tracks, overlap: Tensor, judged: Tensor) -> Scores:
         # Sums of floats are left to the host, where their order is the same whatever the device.
-        bad = (overlap <= _LOW_OVERLAP) & judged
-        run, sequence, is_bad = torch.stack([predictions.run, targets.sequence, bad]).cpu().numpy()
+        bad, owners = (overlap <= _LOW_OVERLAP) & judged, truth.rows.sequence.index_select(0, predictions.frame)
+        run, sequence, is_bad = torch.stack([predictions.run, owners, bad]).cpu().numpy()
         lengths = np.bincount(run)
         firsts = lengths.cumsum() - lengths
         place, owner, count = np.arange(len(run)) - firsts[run], sequence[firsts], len(truth.ids)
@@ -89,6 +92,7 @@ class AnchorProtocol(TrackingProtocol[AnchorRules]):
             settings,
             tracked={"tracked": torch.from_numpy(tracked)},
             curves={"sums": torch.from_numpy(sums), "weights": torch.from_numpy(weights)},
+            exact={"overlap": overlap, "judged": judged},
         )
 
 

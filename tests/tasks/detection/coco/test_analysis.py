@@ -2,7 +2,6 @@
 
 import json
 import math
-import random
 import sys
 from unittest import mock
 
@@ -75,12 +74,6 @@ def test_planted_faults_are_named(benchmark):
 @each_benchmark
 def test_a_replicate_equals_pycocotools_on_the_resampled_set(benchmark, device):
     truth, results = data.random_scene(benchmark, 2)
-    rng = random.Random(0)
-    # Scores tie between images only: within one, pycocotools would order the copies of tied detections otherwise.
-    for image in truth["images"]:
-        own = [result for result in results if result["image_id"] == image["id"]]
-        for result, score in zip(own, rng.sample(range(len(own) + 3), len(own)), strict=True):
-            result["score"] = score
     copies = torch.randint(0, 4, (5, 5), generator=torch.Generator().manual_seed(1))
     got = gpueval.score(results, benchmark, root=truth)._analysis(torch.device(device)).resample(copies.to(device))
     for value, counts in zip(got.tolist(), copies.tolist(), strict=True):
@@ -136,7 +129,6 @@ def test_the_worst_frame_is_drawn_on_its_image_and_names_stay_text(benchmark, tm
     assert [path.name for path in (tmp_path / "deep").iterdir()] == ["out"]
 
 
-@pytest.mark.figures
 def test_plots_and_tables():
     truth, results = data.random_scene("coco", 0)
     result = gpueval.score(results, "coco", root=truth)
@@ -179,3 +171,33 @@ def test_error_kinds_agree_with_tidecv(cases, monkeypatch):
     monkeypatch.setattr("gpueval.tasks.detection.diagnosis.coco.RECALL_LEVELS", np.arange(101) / 100)  # tidecv's
     ours = errors(gpueval.score(results, "coco", root=truth).diagnose())
     assert ours == {names[kind]: (count, pytest.approx(gain, abs=1e-12)) for kind, (count, gain) in theirs.items()}
+
+
+@each_benchmark
+def test_the_rows_are_pycocotools_matches(benchmark):
+    truth, results = data.random_scene(benchmark, 3)
+    result, evaluation = gpueval.score(results, benchmark, root=truth), data.reference(benchmark, truth, results)
+    names, found, objects = {own["id"]: own["name"] for own in truth["categories"]}, [], []
+    for image in (own for own in evaluation.evalImgs if own and own["aRng"] == [0, 1e10]):
+        place = image["image_id"], names[image["category_id"]]
+        for score, match, ignored in zip(image["dtScores"], image["dtMatches"][0], image["dtIgnore"][0], strict=True):
+            found.append((*place, score, "ignored" if ignored else "tp" if match else "fp"))
+        for match, ignored in zip(image["gtMatches"][0], image["gtIgnore"], strict=True):
+            objects.append((*place, "ignored" if ignored else "tp" if match else "fn"))
+    rows = result.to_pandas("detection")
+    beyond = rows.groupby(["frame", "class"]).cumcount() >= evaluation.params.maxDets[-1]  # which it does not list
+    assert (rows.outcome[beyond] == "ignored").all()
+    rows = rows[~beyond]
+    assert sorted(map(tuple, rows[["frame", "class", "score", "outcome"]].values)) == sorted(found)
+    assert sorted(map(tuple, result.to_pandas("object")[["frame", "class", "outcome"]].values)) == sorted(objects)
+    assert (rows.iou[rows.outcome == "tp"] >= 0.5).all() and {"tp", "fp", "ignored"} == set(rows.outcome)
+
+
+@each_benchmark
+def test_a_subset_is_pycocotools_on_those_images(benchmark):
+    truth, results = data.random_scene(benchmark, 4, frames=6)
+    ids = [image["id"] for image in truth["images"][::2]]
+    part = gpueval.score(results, benchmark, root=truth).subset(map(str, ids))
+    evaluation = data.reference(benchmark, truth, results, imgIds=ids)
+    data.assert_agrees(part.metrics, evaluation)
+    assert part.details["summary"] in evaluation.text

@@ -177,6 +177,8 @@ def test_the_diagnosis_goes_by_the_oriented_overlap_and_draws_the_worst_part(tmp
 def test_a_pictures_window_is_cut_from_its_image(tmp_path):
     data.write_images(tmp_path, [(200, 250)])
     view = View.of(Picture("", str(tmp_path / "P0000.png"), [], window=(150, 40, 270, 160)))
-    pixels = cv2.imdecode(np.frombuffer(base64.b64decode(view.image.partition(",")[2]), np.uint8), cv2.IMREAD_COLOR)
+    pixels = cv2.imdecode(
+        np.frombuffer(base64.b64decode(view.data_address().partition(",")[2]), np.uint8), cv2.IMREAD_COLOR
+    )
     assert (view.left, view.top, view.width, view.height) == (150, 40, 100, 120)
     np.testing.assert_allclose(pixels[20, 30], [1, 60, 180], atol=4)

@@ -123,7 +123,7 @@ def test_a_few_objects_beyond_the_cap_are_usual(objects, given, words):
 def test_the_diagnosis_starts_from_the_federated_score():
     truth, results = data.random_scene("lvis", 2, frames=12)
     result = gpueval.score(results, "lvis", root=truth, max_detections=6)
-    findings, kept = " ".join(result.diagnose().findings), len(reference.capped(results, "image_id", 6))
+    findings, kept = repr(result.diagnose()), len(reference.capped(results, "image_id", 6))
     assert f"from {result.metrics['AP50']:.3f} to" in findings and f"{len(results) - kept} lie beyond" in findings
     analysis = result._analysis()
     assert analysis.resample(torch.ones(1, 13, dtype=torch.int64)).item() == pytest.approx(result.metrics["AP"])
@@ -173,3 +173,11 @@ def test_coco_names_the_right_benchmark():
 def test_evaluator_refuses():
     with pytest.raises(GpuevalError, match=r"no rules for .*score"):
         gpueval.Evaluator("lvis")
+
+
+def test_a_subset_of_fixed_ap_says_that_the_cap_was_the_wholes():
+    truth, results = data.random_scene("lvis", 2, frames=12)
+    for cap, is_cut in ((3, True), (10_000, False)):
+        result = gpueval.score(results, "lvis", root=truth, convention="fixed", max_detections=cap)
+        part = result.subset(result.to_pandas("frame").frame[:5])
+        assert ("over the whole split" in " ".join(part.warnings)) == is_cut and "beyond" not in repr(part.diagnose())

@@ -126,7 +126,6 @@ def test_a_draw_scores_as_the_data_set_with_those_copies(convention, tmp_path):
     np.testing.assert_allclose(result._analysis().resample(torch.tensor([[1] * 6, copies])), expected, atol=1e-12)
 
 
-@pytest.mark.figures
 @every_convention
 def test_a_saved_result_is_explained_and_compared(convention, tmp_path):
     world = data.random_world(4, frames=9)
