@@ -13,8 +13,8 @@ _STRIDE = 2.0**32  # more than any list's hits
 
 def hit_envelope(lists: Tensor, hits: Tensor, false: Tensor) -> Tensor:
     """The highest precision from each hit on."""
-    precision = hits / (hits + false).clamp_(min=1)
-    return precision.flip(1).gather(1, (precision - 2 * lists).flip(1).cummax(1).indices).flip(1)
+    backwards = (hits / (hits + false).clamp_(min=1)).flip(1)
+    return backwards.gather(1, (backwards - 2.0 * lists.flip(0).double()).cummax(1).indices).flip(1)
 
 
 def first_reaching(lists: Tensor, hits: Tensor, needed: Tensor) -> Tensor:

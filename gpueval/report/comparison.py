@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +16,7 @@ from gpueval.files import PathLike, write_file
 from gpueval.ops.backend import LARGE_SCORING_ROWS
 from gpueval.report import sheets
 from gpueval.report.analysis import Analysis
-from gpueval.report.content import Cell, Section, Sheet
+from gpueval.report.content import Cell, Section, Sheet, falling
 from gpueval.report.html import render
 from gpueval.report.regressions import regressions
 from gpueval.report.result import Result, by_name, load_result
@@ -76,13 +76,20 @@ class Comparison:
     def __repr__(self) -> str:
         ranking, changes, differences = (section.sheets for section in self._sections)
         parts = [
-            *map(sheets.as_short_text, differences),
+            *(sheets.as_short_text(_largest_first(own)) for own in differences),
             *(sheets.as_short_text(own, 5) for own in changes[:1] if own.rows),
         ]
         return "\n\n".join([*parts, sheets.as_text(sheets.spelled(ranking[0])), "\n".join(self.findings)])
 
     def _repr_html_(self) -> str:
         return render("notebook", sections=self._sections, paired=True, most=_MOST_ROWS)
+
+
+def _largest_first(sheet: Sheet) -> Sheet:
+    """So that cutting a long table of differences keeps those that matter."""
+    if len(sheet.rows) <= sheets.LONG_TABLE:
+        return sheet
+    return replace(sheet, rows=sorted(sheet.rows, key=lambda row: falling(abs(float(row[2])))))
 
 
 @shielded()

@@ -84,7 +84,7 @@ def _grid(plot: Plot) -> Figure:
     # Fixed margins: a layout engine would take seconds over 80 classes.
     margins = {"left": 0.7 / size[0], "right": 1 - 0.1 / size[0], "top": 1 - 0.6 / size[1]}
     margins["bottom"] = (0.6 + legend) / size[1]
-    places = figure.add_gridspec(down, across, wspace=0.45 / width, hspace=(0.75 + legend * 1.3) / height, **margins)
+    places = figure.add_gridspec(down, across, wspace=0.45 / width, hspace=(0.75 + legend * 1.7) / height, **margins)
     figure.suptitle(_plain(plot.title), y=1 - 0.08 / size[1], fontweight="bold")
     styles = list(dict.fromkeys(series.label for chart in plot.charts for series in chart.series))
     for index, chart in enumerate(plot.charts):

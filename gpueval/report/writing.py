@@ -1,5 +1,6 @@
 """The report: one HTML file that needs nothing else, and the same facts as JSON."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from gpueval.report.content import Plot, Section, Sheet, falling
 from gpueval.report.format import to_json
 from gpueval.report.html import render
 from gpueval.report.tables import Page
+from gpueval.structures.scores import Layout
 
 _LEADING = 3  # findings
 
@@ -24,11 +26,20 @@ def write_report(folder: Path, name: str, page: Page, analysis: Analysis, diagno
     # Each section's first finding comes before any second one.
     findings = [(place, text) for own in diagnosis if own.leads for place, text in enumerate(own.findings)]
     lead = [text for _, text in sorted(findings, key=lambda pair: pair[0])[:_LEADING]]
+    page = replace(page, layouts=[_classes_ranked(layout, page.metrics) for layout in page.layouts])
     title = f"{name}: {metric} {value:.4f}"
     write_file(folder / REPORT, render("report", title=title, lead=lead, page=page, sections=sections))
     facts = [vars(own) | {"sheets": {one.title: sheets.records(one) for one in own.sheets}} for own in sections]
     summary = {"name": name, "title": page.title, "metrics": page.metrics, "notes": page.footer}
     write_file(folder / REPORT_FACTS, to_json(summary | {"sections": facts}))
+
+
+def _classes_ranked(layout: Layout, metrics: Mapping[str, float]) -> Layout:
+    """The mean, which has no / in its name, stays last."""
+    if layout.corner != "class":
+        return layout
+    rows = sorted(layout.rows, key=lambda row: ("/" not in (first := str(row[1][0])), falling(metrics[first])))
+    return replace(layout, rows=rows)
 
 
 def _rows_ranked(sheet: Sheet) -> Sheet:

@@ -35,6 +35,6 @@ def bias_section(title: str, errors: NDArray[np.float64]) -> Section:
     return Section(
         title,
         findings,
-        [Sheet("bias", ["error / object size", "mean", "median", "standard deviation"], rows, "in object sizes")],
+        [Sheet("bias", ["error / object size", "mean", "median", "standard deviation"], rows)],
         [HeatMap(heading, "right / object width", "down / object height", counts, x_range=reach, y_range=reach)],
     )

@@ -92,3 +92,8 @@ def test_a_slow_model_is_the_bottleneck(tmp_path, monkeypatch):
     row = next(row for row in diagnosis.tables["time"] if row["stage"] == "model")
     assert (row["steps"], row["mean ms"], row["slowest ms"]) == (2, 6000, 8000)
     assert "bottleneck is model" in diagnosis.findings[-1] and "batch_size" in diagnosis.findings[-1]
+
+
+def test_a_weak_class_is_named(tmp_path):
+    findings = score(tmp_path, [row for row in perfect_detections() if row[1] != 1 or row[0] < 6]).diagnose().findings
+    assert "AP is lowest for dog (0.545); the median class has 1.000." in findings

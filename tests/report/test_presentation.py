@@ -45,6 +45,8 @@ def test_the_report_sorts_classes_by_ap(tmp_path):
     first, *_, last = json.loads((tmp_path / "out/report.json").read_text())["sections"]
     assert [row["class"] for row in last["sheets"]["class"]] == data.NAMES[::-1]
     assert [chart["title"] for chart in first["plots"][0]["charts"]] == data.NAMES[::-1]
+    page = (tmp_path / "out/report.html").read_text()
+    assert page.index("traffic light</th>") < page.index("cat</th>") < page.index("mAP</th>")
 
 
 def test_to_pandas(tmp_path):

@@ -18,6 +18,7 @@ from gpueval.tasks.detection.diagnosis.errors import KINDS, MISSED
 from gpueval.tasks.detection.diagnosis.sections import DetectorDiagnosis
 
 CORNERS = ("x1", "y1", "x2", "y2")
+_ENOUGH, _NOTABLE_GAP = 10, 0.1  # a class's objects, and its AP below the median
 _DRAWN_AS: dict[int, Meaning] = {TRUE_POSITIVE: "right", FALSE_POSITIVE: "wrong", IGNORED: "context"}
 
 
@@ -80,7 +81,7 @@ class DetectorAnalysis(Analysis):
         of = self.diagnosis
         confusion = [of.confusion()] if len(self.categories) > 1 else []
         by_score = of.thresholds(self.matched_at), of.points.calibration()
-        return [of.error_kinds(), *confusion, *own, *by_score, of.worst_frames(self._pictures)]
+        return [of.error_kinds(), *confusion, *own, self._weakest_classes(), *by_score, of.worst_frames(self._pictures)]
 
     def listings(self) -> Mapping[str, Callable[[float], Rows]]:
         return {"detection": self._detection_rows, "object": self._object_rows, "frame": self._frame_rows}
@@ -117,6 +118,17 @@ class DetectorAnalysis(Analysis):
             text = f"{names[label]} {score:.2f}" if shown.whole or outcome == FALSE_POSITIVE else ""
             outlines.append(Outline(_DRAWN_AS[outcome], lines, text))
         return outlines
+
+    def _weakest_classes(self) -> Section:
+        """Of those with enough objects for their AP to mean something."""
+        counts = zip(self.categories, self.diagnosis.points.positives, strict=True)
+        ap = {name: self.metrics.get(f"AP/{name}", np.nan) for name, count in counts if count >= _ENOUGH}
+        ranked = sorted((name for name in ap if not np.isnan(ap[name])), key=lambda name: ap[name])
+        median = ap[ranked[len(ranked) // 2]] if ranked else 0
+        weak = ", ".join(f"{name} ({ap[name]:.3f})" for name in ranked[:3] if ap[name] < median - _NOTABLE_GAP)
+        return Section(
+            "The weakest classes", [f"AP is lowest for {weak}; the median class has {median:.3f}."] * bool(weak)
+        )
 
     def _pictures(self, frame: int, score: float | None = None, whole: bool = False) -> list[Picture]:
         m = self.diagnosis.matches

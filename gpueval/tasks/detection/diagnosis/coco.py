@@ -28,7 +28,7 @@ from gpueval.tasks.detection.protocols.coco.summary import RECALL_LEVELS, CocoSe
 
 _USUAL_THRESHOLD = 0.5
 _MOST_CHARTS = 80
-_NOTABLE_LOSS = 0.02
+_NOTABLE_LOSS = 0.45  # of AP50; good detectors lose about a third
 # Chains of COCO's 17 keypoints: the head, the arms by way of the shoulders, the legs by way of the hips, the flanks.
 _SKELETON = ((3, 1, 0, 2, 4), (9, 7, 5, 6, 8, 10), (15, 13, 11, 12, 14, 16), (5, 11), (6, 12))
 
@@ -76,7 +76,9 @@ class CocoAnalysis(DetectorAnalysis):
 
     def diagnose(self) -> list[Section]:
         own = [] if self.settings.kind == KEYPOINTS else [self.diagnosis.box_bias(*self.shapes()[:2])]
-        if (gap := self.diagnosis.errors.baseline - self.metrics["AP"]) >= _NOTABLE_LOSS:
+        if (
+            gap := self.diagnosis.errors.baseline - self.metrics["AP"]
+        ) > _NOTABLE_LOSS * self.diagnosis.errors.baseline:
             loss = f"Stricter {self._overlap_name} thresholds take {gap:.3f} off AP: the hits fit too loosely."
             own.append(Section("Closeness of the hits", [loss]))
         return self.shared_sections(*own)
