@@ -32,6 +32,7 @@ _FAMILIES = {
     "lvis": "tasks.detection.lvis",
     "lasot": "tasks.tracking.lasot",
     "posetrack": "tasks.pose.posetrack",
+    "report": "report",
     "ssd": "tasks.detection.ssd",
     "tracking": "tasks.tracking.tracking",
     "voc": "tasks.detection.voc",
@@ -54,7 +55,7 @@ def main() -> None:
     report: dict[str, Any] = {"machine": _machine(device), "families": {}}
     if len(names) == 1:
         report["families"][names[0]] = family = _measure(names[0], arguments.k, device)
-        print(f"\n{names[0]} on {report['machine']}\n{table(family)}")
+        print(f"\n{names[0]} on {report['machine']}\n{table(family, with_aims=True)}")
     else:
         for name in names:
             report["families"] |= _in_own_process(name, arguments.k, device)

@@ -1,11 +1,16 @@
 """Timing two things in turn, so that both meet the same machine."""
 
+import contextlib
 import ctypes
 import gc
 import importlib
+import io
+import os
 import re
+import sys
+import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median
@@ -130,8 +135,10 @@ class Bench:
         met = None if aim is None else bool(value >= aim if least else value <= aim)
         self.rows.append(Row(work, ours, against, theirs, value, unit, aim, met))
 
-    def peer(self, module: str) -> Any:
-        """An optional peer's module, or None after noting that it is not installed."""
+    def peer(self, module: str, checkout: str = "") -> Any:
+        """An optional peer's module, or None after noting its absence. A `checkout` lies in $GPUEVAL_TOOLKITS."""
+        if checkout and (folder := os.environ.get("GPUEVAL_TOOLKITS")):
+            sys.path.append(str(Path(folder, checkout)))
         try:
             return importlib.import_module(module)
         except ImportError as error:
@@ -165,6 +172,13 @@ class Bench:
     def _settle(self) -> None:
         if self.on_gpu:
             torch.cuda.synchronize(self.device)
+
+
+@contextlib.contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """In which what a peer prints is dropped."""
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+        yield Path(folder)
 
 
 def _resident_peak() -> int:

@@ -39,8 +39,9 @@ thread spends about 100 ms in pycocotools' rasteriser, and then parses the resul
 """
 
 
-def table(family: dict[str, Any]) -> str:
+def table(family: dict[str, Any], with_aims: bool = False) -> str:
     ratios = [["Work", "gpueval", "Against", "Theirs", "Result", "Aim"], *map(_cells, family["rows"])]
+    ratios = [cells if with_aims else cells[:-1] for cells in ratios]
     parts = [
         "\n".join(f"| {' | '.join(cells)} |" for cells in [heading, ["---"] * len(heading), *rows])
         for heading, *rows in [ratios, *family["tables"]]

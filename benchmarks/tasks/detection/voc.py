@@ -94,7 +94,7 @@ def bootstrap(bench: Bench) -> None:
         return gpueval.score(results, "voc07", root=root, device=bench.device)
 
     result = score()
-    works = {"compare": lambda: gpueval.compare(result, result, device=bench.device), "score": score}
+    works = {"compare": lambda: gpueval.compare(result, result, device=bench.device, progress=False), "score": score}
     ours, theirs = bench.time(works).values()
     bench.cost("`compare`, two results, 1,000 replicates", ours, "one scoring from files", theirs, aim=30)
 

@@ -1,5 +1,6 @@
 """PointPillars' 37,192 real detections on the 3,769 frames of KITTI val.
-The peer is the numba evaluator in mmdet3d's wheel, already compiled, and both start from the same annotation lists.
+The peer is the numba evaluator in mmdet3d's wheel, already compiled, which reads no files: it starts from annotation
+lists in both rows. There are 108 metrics.
 Without a GPU its rotated overlaps cannot run, so there it borrows `gpueval.ops.rotated_iou`.
 `rotated_iou` takes seeded float32 boxes of a car's size, strewn over KITTI's range or packed into a ninth of it.
 """
@@ -40,7 +41,14 @@ def _annos() -> tuple[Any, Any]:
 
 def _from_lists(bench: Bench) -> list[float]:
     truth, found = _annos()
-    metrics = gpueval.score(found, "kitti", ground_truth=truth, device=bench.device).metrics
+    return _shared(gpueval.score(found, "kitti", ground_truth=truth, device=bench.device).metrics)
+
+
+def _from_files(bench: Bench) -> list[float]:
+    return _shared(gpueval.score(_case() / "results", "kitti", root=_case() / "data", device=bench.device).metrics)
+
+
+def _shared(metrics: dict[str, float]) -> list[float]:
     return [metrics[f"{name}/{kind}@{MIN_OVERLAPS[name][0]:.2f}/{level}/R40"] for name, (kind, _), level in _SHARED]
 
 
@@ -53,14 +61,16 @@ def scoring(bench: Bench) -> None:
 
     theirs(frames=200)  # compiles it
     agree, aim = (1e-3, 200) if bench.on_gpu else (1e-9, 20)  # its own overlaps are float32
-    ours = partial(_from_lists, bench)
-    bench.race("KITTI val in memory, 108 metrics", ours, {"mmdet3d's evaluator": theirs}, agree, aim)
+    works = {"in memory": partial(_from_lists, bench), "from files": partial(_from_files, bench), "theirs": theirs}
+    *ours, peer = bench.time(works, agree).items()
+    for place, (form, timing) in enumerate(ours):
+        bench.speedup(f"KITTI val {form}", timing, "mmdet3d's evaluator", peer[1], None if place else aim)
 
 
 def bootstrap(bench: Bench) -> None:
     score = partial(gpueval.score, _case() / "results", "kitti", root=_case() / "data", device=bench.device)
     result = score()
-    compare = partial(gpueval.compare, result, result, device=bench.device)
+    compare = partial(gpueval.compare, result, result, device=bench.device, progress=False)
     from_files, comparing = bench.time({"files": score, "compare": compare}).values()
     bench.cost("`compare`, two results, 1,000 replicates", comparing, "one scoring from files", from_files, aim=30)
 

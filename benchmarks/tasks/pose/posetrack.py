@@ -1,6 +1,6 @@
-"""Thirty real sequences in the 2017 format: 1,566 frames, 8,180 people and 8,203 perturbed predictions. poseval is
-not on PyPI, so its row is against a quoted time and not side by side: 21.8 s for AP and tracking, on one core of the
-kind of machine that measured the CPU figures. `json` only parses the same 60 files.
+"""Thirty real sequences in the 2017 format: 1,566 frames, 8,180 people and 8,203 perturbed predictions. poseval runs
+from benchmarks.harness import scratch_folder
+from the checkout in $GPUEVAL_TOOLKITS, for AP and tracking. `json` only parses the same 60 files.
 """
 
 import gc
@@ -13,7 +13,7 @@ import torch
 
 import gpueval
 from benchmarks.cases import case_folder
-from benchmarks.harness import Bench
+from benchmarks.harness import Bench, scratch_folder
 from gpueval.datasets.posetrack.annotations import read_split, sequence_files
 from gpueval.datasets.posetrack.pairing import Pairing
 from gpueval.datasets.posetrack.results import read_results
@@ -21,8 +21,6 @@ from gpueval.structures.poses import Poses, Truth
 from gpueval.structures.tables import AnyTable
 from gpueval.tasks.pose.options import PoseTrackRules
 from gpueval.tasks.pose.protocols.posetrack.protocol import PoseTrackProtocol
-
-_POSEVAL_SECONDS = 21.8
 
 
 def _case() -> tuple[Path, Path, dict[str, float]]:
@@ -38,16 +36,23 @@ def _tables(device: torch.device) -> tuple[Poses, Truth]:
     return poses.to(device), split.truth.to(device)
 
 
-def scoring(bench: Bench) -> None:
-    tables, expected = _tables(bench.device), _case()[2]
+def poseval(bench: Bench) -> None:
+    root, results, _ = _case()
+    if not (helpers := bench.peer("poseval.eval_helpers", "poseval")):
+        return
+    precision, tracking = (bench.peer(f"poseval.evaluate{name}") for name in ("AP", "Tracking"))
 
-    def ours() -> list[float]:
-        metrics = PoseTrackProtocol(PoseTrackRules(kit=False)).measure(*tables, "auto").metrics
-        return [metrics[name] for name in expected]
+    def theirs() -> float:
+        with scratch_folder() as scratch:
+            frames = helpers.load_data_dir(["", f"{root}/", f"{results}/"])
+            ap = precision.evaluateAP(*frames, str(scratch), False, False)[0]
+            tracking.evaluateTracking(*frames, str(scratch), False, False)
+        return float(ap[-1, 0]) / 100
 
-    timing = bench.time({"gpueval": ours, "poseval's numbers": lambda: list(expected.values())}, agree=1e-12)["gpueval"]
-    peer, speedup = ("poseval", f"{_POSEVAL_SECONDS} s (quoted)"), _POSEVAL_SECONDS / timing.seconds
-    bench.add("PoseTrack17 AP and MOTA in memory", str(timing), *peer, speedup, "times as fast", aim=20, least=True)
+    def ours() -> float:
+        return gpueval.score(results, "posetrack17", root=root, device=bench.device).metrics["mAP"]
+
+    bench.race("PoseTrack17 from files", ours, {"poseval": theirs}, agree=1e-12, aim=20)
 
 
 def files(bench: Bench) -> None:
@@ -91,4 +96,4 @@ def scaling(bench: Bench) -> None:
     )
 
 
-MEASUREMENTS = (scoring, files, checks, scaling)
+MEASUREMENTS = (poseval, files, checks, scaling)

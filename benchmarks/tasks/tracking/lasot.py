@@ -5,7 +5,6 @@ runs from the checkout in $GPUEVAL_TOOLKITS, on its JSON file, and computes all 
 
 import importlib
 import json
-import os
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -17,8 +16,7 @@ import numpy as np
 
 import gpueval
 from benchmarks.cases import case_folder
-from benchmarks.harness import Bench
-from benchmarks.tasks.tracking.tracking import scratch_folder
+from benchmarks.harness import Bench, scratch_folder
 from gpueval.datasets.tracking.layouts import lasot
 
 
@@ -33,9 +31,7 @@ def files(bench: Bench) -> None:
         (scratch / "DiMP50").mkdir()
         for path in (case / "results" / "DiMP50").iterdir():  # both read only commas
             (scratch / "DiMP50" / path.name).write_text(path.read_text().replace("\t", ","))
-        if (checkout := Path(os.environ.get("GPUEVAL_TOOLKITS", ""), "pysot")).is_dir():
-            sys.path.append(str(checkout))
-        if bench.peer("toolkit.evaluation"):
+        if bench.peer("toolkit.evaluation", "pysot"):
             _describe(case / "annos", scratch / "LaSOT.json")
             peers["pysot"] = partial(_pysot, scratch)
         if got10k := bench.peer("got10k.experiments"):

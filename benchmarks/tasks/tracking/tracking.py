@@ -1,41 +1,37 @@
 """SiamRPN++'s real results on OTB100 (59,035 frames) and VOT2018 (21,356), from files to number. The 15 repetitions
 are 15 copies of the one run. got10k's report runs without listing images; for VOT it computes no EAO,
-and like vot-toolkit it follows other rules, so their numbers differ from ours. pysot has no release to install: its
-rows are against times quoted from an earlier measurement, not taken side by side. Lockstep runs the AlexNet
+and like vot-toolkit it follows other rules, so their numbers differ from ours. pysot runs from the checkout in
+$GPUEVAL_TOOLKITS, on its JSON file and without opening an image. Lockstep runs the AlexNet
 SiamRPN with seeded weights over real frames, against the same tracker with one slot and OpenCV's crops.
 """
 
-import contextlib
+import importlib
 import io
+import json
 import shutil
-import tempfile
-from collections.abc import Iterator
+import sys
 from functools import partial
+from itertools import product
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
 
 import gpueval
 from benchmarks.cases import case_folder, scoring
-from benchmarks.harness import Bench
-from gpueval.datasets.tracking.videos import split_tracks
+from benchmarks.harness import Bench, scratch_folder
+from gpueval.datasets.tracking.videos import Video, split_tracks
 from gpueval.datasets.tracking.vot import image_size, read_vot
 from gpueval.files import write_file
+from gpueval.structures.tracks import TAGS
 
-_PYSOT_SECONDS = {1: 1.56, 15: 15.2}  # by repetitions
 _CASES = (
     ("otb100", "otb100-siamrpnpp", "../otb100-ccot/OTB100", "results/SiamRPN++"),
     ("vot2018", "vot2018-siamrpnpp", "VOT2018", "results/SiamRPNpp"),
 )
-
-
-@contextlib.contextmanager
-def scratch_folder() -> Iterator[Path]:
-    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
-        yield Path(folder)
 
 
 def otb(bench: Bench) -> None:
@@ -77,9 +73,10 @@ def otb(bench: Bench) -> None:
 def vot(bench: Bench) -> None:
     root = case_folder("tracking") / "vot2018-siamrpnpp" / "VOT2018"
     results = root.parent / "results" / "SiamRPNpp" / "baseline"
+    videos = read_vot(root, "vot2018", None, None)
     files = [
         (root / video.name / "groundtruth.txt", results / video.name / f"{video.name}_001.txt", image_size(video))
-        for video in read_vot(root, "vot2018", None, None)
+        for video in videos
     ]
 
     def ours(folder: Path) -> float:
@@ -92,24 +89,39 @@ def vot(bench: Bench) -> None:
         peers["vot-toolkit"] = partial(run, files)
     if got10k := bench.peer("got10k.utils.metrics"):
         peers["got10k"] = lambda: _got10k_accuracy(got10k, files)
-    timings = bench.time({"gpueval": lambda: ours(results), **peers}, agree=0.02)
-    for name in peers:
-        bench.speedup("VOT2018 from files", timings["gpueval"], name, timings[name])
-
     with scratch_folder() as scratch:
-        for _, path, _ in files:
-            (scratch / path.parent.name).mkdir()
-            for number in range(1, 16):
-                shutil.copy(path, scratch / path.parent.name / f"{path.parent.name}_{number:03}.txt")
-        repeated = bench.time({"gpueval": lambda: ours(scratch)})["gpueval"]
-    for work, timing, quoted in zip(
-        ("VOT2018 from files", "VOT2018, 15 repetitions"),
-        (timings["gpueval"], repeated),
-        _PYSOT_SECONDS.values(),
-        strict=True,
-    ):
-        ratio = quoted / timing.seconds
-        bench.add(work, str(timing), "pysot", f"{quoted} s (quoted)", ratio, "times as fast", aim=3, least=True)
+        for count, (_, path, _) in product((1, 15), files):
+            (folder := scratch / str(count) / "baseline" / path.parent.name).mkdir(parents=True)
+            for number in range(1, count + 1):
+                shutil.copy(path, folder / f"{folder.name}_{number:03}.txt")
+        _describe(videos, scratch / "VOT2018.json")
+        has_pysot = bench.peer("toolkit.evaluation", "pysot")
+        for count, work, others in ((1, "VOT2018 from files", peers), (15, "VOT2018, 15 repetitions", {})):
+            pysot = {"pysot": partial(_pysot, scratch, str(count), videos)} if has_pysot else {}
+            bench.race(work, partial(ours, scratch / str(count)), pysot | others, agree=0.02, aim=3)
+
+
+def _describe(videos: list[Video], path: Path) -> None:
+    content = {}
+    for video in videos:
+        regions = [row[~np.isnan(row)].tolist() for row in video.truth.region]
+        tags = {tag: [*map(int, video.tags.get(tag, [])), *[0] * len(video)][: len(video)] for tag in TAGS}
+        names = {"video_dir": video.name, "img_names": [video.name] * len(video)}
+        content[video.name] = names | {"init_rect": regions[0], "gt_rect": regions} | tags
+    path.write_text(json.dumps(content))
+
+
+def _pysot(folder: Path, tracker: str, videos: list[Video]) -> float:
+    """Its accuracy, after its EAO."""
+    toolkit, blank = importlib.import_module("toolkit.evaluation"), lambda path: np.zeros((1, 1))
+    with mock.patch("cv2.imread", blank), mock.patch("PIL.Image.open", blank), mock.patch("sys.stderr", sys.stdout):
+        dataset = importlib.import_module("toolkit.datasets").VOTDataset("VOT2018", str(folder))
+    for video in videos:
+        dataset[video.name].width, dataset[video.name].height = image_size(video)
+    dataset.set_tracker(str(folder), [tracker])
+    overlaps = toolkit.AccuracyRobustnessBenchmark(dataset).eval()[tracker]["overlaps"]
+    toolkit.EAOBenchmark(dataset).eval()
+    return float(np.nanmean(np.concatenate(list(overlaps.values()))))
 
 
 def _vot_toolkit(toolkit: Any, read: Any, files: list[tuple[Path, Path, tuple[int, int]]]) -> float:
