@@ -1,6 +1,7 @@
-"""Measured rows as Markdown. `python -m benchmarks.page` writes docs/performance.md from benchmarks/results."""
+"""Measured rows as Markdown. `python -m benchmarks.page` writes docs/performance.md and the README's table of speeds."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +38,21 @@ Closing that gap takes a compiled parser that writes columns, and gpueval has no
 gain more from a second core, since here the annotations are read before the results, in one thread. For masks, that
 thread spends about 100 ms in pycocotools' rasteriser, and then parses the results in as long again.
 """
+# The README's name for a work, its family, and its name there.
+_FRONT_PAGE = (
+    ("COCO, 500,000 boxes", "coco", "COCO boxes, from files, two cores"),
+    ("COCO, 100,000 masks", "coco", "COCO masks, from files, two cores"),
+    ("COCO, 100,000 poses", "coco", "COCO keypoints, from files, two cores"),
+    ("LVIS, 1,000 images", "lvis", "LVIS, 1,000 images, from files"),
+    ("YOLO data, 5,000 images", "yolo", "YOLO data, 5,000 images, from files"),
+    ("VOC07, 101,139 boxes", "voc", "VOC07 from files"),
+    ("DOTA, 300,000 boxes", "dota", "DOTA, 300,000 detections, from files"),
+    ("KITTI val", "kitti", "KITTI val from files"),
+    ("PoseTrack17, 30 sequences", "posetrack", "PoseTrack17 from files"),
+    ("OTB100", "tracking", "OTB100 from files"),
+    ("VOT2018", "tracking", "VOT2018 from files"),
+    ("LaSOT", "lasot", "LaSOT from files"),
+)
 
 
 def table(family: dict[str, Any], with_aims: bool = False) -> str:
@@ -70,5 +86,24 @@ def page() -> str:
     return "\n".join(parts)
 
 
+def front_page() -> str:
+    families = json.loads((_HERE / "results" / "cpu.json").read_text(encoding="utf-8"))["families"]
+    lines = ["| Work | gpueval | Fastest peer | Its time | gpueval is |", "| --- | --- | --- | --- | --- |"]
+    for title, family, work in _FRONT_PAGE:
+        row = min((own for own in families[family]["rows"] if own["work"] == work and own["against"]), key=_speedup)
+        ours, theirs = (" ".join(row[side].split()[:2]) for side in ("ours", "theirs"))
+        gain = _speedup(row)
+        verdict = f"{gain:.{int(gain < 10)}f} times as fast" if gain >= 1 else f"**slower**: {1 / gain:.2f} times the time"
+        lines.append(f"| {title} | {ours} | {row['against']} | {theirs} | {verdict} |")
+    return "\n".join(lines)
+
+
+def _speedup(row: dict[str, Any]) -> float:
+    return row["value"] if row["unit"] == "times as fast" else 1 / row["value"]
+
+
 if __name__ == "__main__":
     (_HERE.parent / "docs" / "performance.md").write_text(page(), encoding="utf-8")
+    readme = _HERE.parent / "README.md"
+    text = re.sub("(?s)(?<=<!-- speed -->).*(?=<!-- end)", f"\n{front_page()}\n", readme.read_text(encoding="utf-8"))
+    readme.write_text(text, encoding="utf-8")

@@ -70,7 +70,7 @@ def files(bench: Bench) -> None:
         ours, theirs = bench.time({"gpueval": whole, "json": parse}).values()
     finally:
         gc.unfreeze()
-    bench.cost("PoseTrack17 from files", ours, "parsing them with `json`", theirs, aim=2)
+    bench.cost("PoseTrack17, reading and scoring", ours, "parsing them with `json`", theirs, aim=2)
 
 
 def checks(bench: Bench) -> None:
