@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +12,7 @@ import torch
 from gpueval.datasets.split import find_root
 from gpueval.errors import DataError, OptionError, counted
 from gpueval.files import PathLike, naming_failures, read_lines
-from gpueval.structures.scores import Noted
+from gpueval.structures.scores import Departure, Noted
 from gpueval.structures.tables import Objects
 
 _FIRST_CLASSES = (
@@ -35,6 +35,10 @@ _SPLITS = {name for own in OFFICIAL_FRAMES.values() for name in own}
 _LINE = "x1 y1 x2 y2 x3 y3 x4 y4 class difficult"
 _IMAGES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp")
 _UPRIGHT = re.compile("hbb|task2|reclabel", re.IGNORECASE)
+_VERSION = re.compile(r"(?:labelTxt|DOTA)[-_]?v?(\d\.\d)", re.IGNORECASE)
+_HEADER = re.compile(r"\s*([A-Za-z][\w ]*:|$)")  # as imagesource: and gsd:, or a blank line
+NUMBER = re.compile(r"-?[\d.]+")
+CLASS_FIRST = "Ultralytics' labels, with the class first, are not read."
 
 
 def find_split(root: PathLike | None, split: str | None, version: str) -> tuple[str, Path, Path | None]:
@@ -58,15 +62,24 @@ def find_split(root: PathLike | None, split: str | None, version: str) -> tuple[
     wanted = f"DOTA's {name} split, with its labels in labelTxt or labelTxt-v{version}"
     folder = find_root(root, [name, f"DOTA/{name}"], lambda own: bool(labels_in(own)) or is_test(own), wanted)
     if (labels := labels_in(folder)) is not None:
-        if _UPRIGHT.search(labels.name):
-            raise DataError(
-                f"{labels} holds the upright boxes of DOTA's task 2. Pass the oriented labels, in labelTxt."
-            )
         above = [own for own in (labels, *labels.parents[:2]) if (own / "images").is_dir() or own.name in _SPLITS]
         folder = above[0] if above else labels.parent
+        if upright := next(filter(_UPRIGHT.search, labels.relative_to(folder.parent).parts), None):
+            raise DataError(
+                f"By the name {upright}, {labels} holds the upright boxes of DOTA's task 2. "
+                "Pass the oriented labels, in labelTxt."
+            )
     if folder.name in _SPLITS and split not in (None, folder.name):
         raise OptionError(f"split is {split!r}, but root leads to {folder}. Pass the folder above that as root.")
     return folder.name if folder.name in _SPLITS else name, folder, labels
+
+
+def judge_version(folder: Path, labels: Path, version: str) -> list[str]:
+    """v1.0 and v1.5 label the same images, so only the folders' names tell them apart."""
+    named = _VERSION.findall(str(labels.relative_to(folder.parent)))
+    if not named or named[-1] == version:
+        return []
+    return [Departure.because(f"By its name, {labels} holds the labels of v{named[-1]}, but version is {version!r}")]
 
 
 def _folders_in(folder: Path) -> list[Path]:
@@ -87,6 +100,10 @@ def label_files(folder: Path) -> dict[str, Path]:
     return {name[:-4]: folder / name for name in _label_files(folder)}
 
 
+def are_empty(paths: Iterable[Path]) -> bool:
+    return all(_HEADER.match(line) for path in paths for line in read_lines(path))
+
+
 def image_files(folder: Path) -> dict[str, Path]:
     """Of a split, by id. The archives unpack to images/images."""
     places = (folder / "images" / "images", folder / "images")
@@ -104,16 +121,17 @@ def read_objects(paths: Sequence[Path], categories: Sequence[str]) -> tuple[Note
     rows, short = [], []
     for frame, path in enumerate(paths):
         for number, line in enumerate(read_lines(path), 1):
-            if len(words := line.split()) < 9:
-                if words and not re.match(r"[A-Za-z][\w ]*:", words[0]):  # as imagesource: and gsd:
+            if len(words := line.split()) < 9 and len(line.replace(",", " ").split()) < 9:
+                if not _HEADER.match(line):
                     short.append(f"{path}, line {number}")
                 continue
             try:
                 corners, name, difficult = _parse(words, labels)
             except ValueError:
+                hint = f" {CLASS_FIRST}" * (len(words) == 9 and all(map(NUMBER.fullmatch, words)))
                 raise DataError(
-                    f"{path}, line {number}: expected '{_LINE}', with finite numbers and decimal points, "
-                    f"but found {line.strip()[:120]!r}."
+                    f"{path}, line {number}: expected '{_LINE}', separated by spaces, with finite numbers and decimal "
+                    f"points, but found {line.strip()[:120]!r}.{hint}"
                 ) from None
             if name in labels:
                 rows.append((frame, labels[name], difficult, *corners))
@@ -121,8 +139,8 @@ def read_objects(paths: Sequence[Path], categories: Sequence[str]) -> tuple[Note
                 others[name] += 1
     table = torch.from_numpy(np.array(rows, np.float64).reshape(-1, 11))
     objects = Objects(table[:, 0].long(), table[:, 1].long(), table[:, 3:].contiguous(), table[:, 2] != 0)
-    skipped = [f"Skipped {counted(len(short), 'lines')} too short for '{_LINE}', from {at} on." for at in short[:1]]
-    return Noted(objects, skipped), others
+    skipped = f"Skipped {counted(len(short), 'lines')} too short for '{_LINE}'"
+    return Noted(objects, [Departure.because(f"{skipped}, from {at} on") for at in short[:1]]), others
 
 
 def _parse(words: list[str], labels: dict[str, int]) -> tuple[list[float], str, float]:
@@ -132,4 +150,6 @@ def _parse(words: list[str], labels: dict[str, int]) -> tuple[list[float], str, 
     name = "-".join(rest[:-1] if is_flagged else rest).casefold()
     if not math.isfinite(sum(corners)) or (name not in labels and (rest[0].casefold() in labels or len(rest) > 7)):
         raise ValueError
+    if name not in labels and len(rest) == 1 and NUMBER.fullmatch(name) and not any(map(NUMBER.fullmatch, labels)):
+        raise ValueError  # a flag without its class
     return corners, name, float(rest[-1]) if is_flagged else 0

@@ -32,7 +32,8 @@ def with_corners(one: object, place: str) -> object:
         raise DataError(f"{place}: boxes are {form}, but must be XYXYXYXY. Convert them with ConvertBoundingBoxFormat.")
     boxes = as_tensor(one["boxes"], f"{place}: boxes")
     if boxes.shape[1:] == (5,):
-        return {**one, "boxes": rectangle_corners(boxes.double()), "angles": boxes[:, 4]}
+        padding = (boxes[:, :4] == -1).all(1, keepdim=True)  # stays -1, by which it is known later
+        return {**one, "boxes": rectangle_corners(boxes.double()).masked_fill(padding, -1), "angles": boxes[:, 4]}
     if boxes.numel() and boxes.shape[1:] not in ((8,), (4, 2)):
         raise DataError(
             f"{place}: boxes have the shape {list(boxes.shape)}, but must be oriented: corners as [N, 4, 2] or [N, 8], "

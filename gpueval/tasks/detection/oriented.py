@@ -44,6 +44,14 @@ class OrientedTask(DetectionTask):
         found = self.protocol.from_model(replace(split.truth, ids=names), rows, classes)
         return found.map(lambda own: on_images(own, list(places.values())).before(split.scored, len(split.ids)))
 
+    def run(self, split: Any, model: Any, classes: Classes | None, session: Session) -> Noted[Any]:
+        if not split.merges:
+            return super().run(split, model, classes, session)
+        frames = {name: frame for frame, name in enumerate(split.ids)}
+        places = [place for name in split.inputs if (place := place_of(name, frames))]
+        found = super().run(split.of_inputs(), model, classes, session)
+        return found.then(lambda rows: self.complete(split, on_images(rows, places), session))
+
     def complete(self, split: Split[Any], predictions: Any, session: Session) -> Noted[Any]:
         if not isinstance(predictions, Unmerged):
             return Noted(predictions)

@@ -1,12 +1,15 @@
 """DOTA's folders and files, as they come and when they are broken."""
 
+import math
 import shutil
+import zipfile
 
+import cv2
 import pytest
 
 import gpueval
 from gpueval import GpuevalError
-from gpueval.datasets.dota.labels import CLASSES
+from gpueval.datasets.dota.labels import CLASSES, OFFICIAL_FRAMES
 from tests.fuzzing import fuzz
 from tests.tasks.detection.dota import data
 from tests.tasks.detection.dota.data import NAMES
@@ -55,6 +58,8 @@ def test_root_may_be_any_folder_on_the_way_to_the_labels(tmp_path, score, labels
         f"{SQUARE} plane 0 1",
         "0 0 9 0 9 9 0 plane 0",
         "0,5 0 9 0 9 9 0 9 plane 0",
+        f"{SQUARE} 0",
+        "0,0,9,0,9,9,0,9,plane,0",
         "nan 0 9 0 9 9 0 9 plane",
     ],
 )
@@ -124,7 +129,71 @@ def test_only_the_whole_split_under_the_official_rules_is_comparable(tmp_path, s
         (tmp_path / f"results/Task1_{name}.txt").touch()
     assert not score(categories=None).comparable
     data.write_labels(tmp_path / "val/labelTxt", OBJECTS, 458)
+    append(tmp_path / "val/labelTxt/P0001.txt", "acquisition dates:None")
     assert score(categories=None).comparable and not score(categories=None, iou_threshold=0.6).comparable
+    append(tmp_path / "val/labelTxt/P0001.txt", "0 0 9 9 plane")
+    assert not score(categories=None).comparable
+
+
+@pytest.mark.parametrize("version", ["1.0", "1.5"])
+def test_labels_of_another_version_are_not_comparable(tmp_path, score, version):
+    for name in CLASSES[version]:
+        (tmp_path / f"results/Task1_{name}.txt").touch()
+    for own, inner in (("1.0", "labelTxt"), ("1.5", "DOTA-v1.5_val")):
+        folder = data.write_labels(tmp_path / f"DOTA-v2.0/val/labelTxt-v{own}" / inner, OBJECTS, 458)
+        result = score(root=folder.parent, version=version, categories=None)
+        assert result.comparable == (own == version) == (f"labels of v{own}" not in str(result.warnings))
+
+
+def test_a_folder_inside_one_of_upright_boxes_is_refused(tmp_path, score):
+    for labels in ("val/labelTxt_hbb/labelTxt", "Val_Task2_gt/valset"):
+        with pytest.raises(GpuevalError, match="upright boxes"):
+            score(root=data.write_labels(tmp_path / labels, OBJECTS, 3))
+    assert not score(root=data.write_labels(tmp_path / "hbb_or_obb/val/labelTxt", OBJECTS, 3)).warnings
+
+
+def test_classes_may_be_numbers(tmp_path):
+    (tmp_path / "P0.txt").write_text(f"{SQUARE} 0\n{SQUARE} 1\n")
+    outputs = data.as_dicts([(0, 0, 1, SQUARE.split())], 1)
+    assert gpueval.score(outputs, "dota", root=tmp_path, categories=["0"]).metrics["mAP"] == 1
+
+
+@pytest.mark.parametrize("empty_labels", [False, True])
+def test_a_test_split_that_is_already_cut_is_merged_for_the_server(tmp_path, device, empty_labels):
+    data.write_data_set(tmp_path, OBJECTS, [(160, 160)] * 3)
+    for folder in ("images", "annfiles"):
+        (tmp_path / "test" / folder).mkdir(parents=True)
+    for image in (tmp_path / "val/images").iterdir():
+        for left, top in ((0, 0), (0, 40), (40, 0), (40, 40)):
+            name, pixels = f"{image.stem}__120__{left}___{top}", cv2.imread(str(image))
+            cv2.imwrite(str(tmp_path / f"test/images/{name}.png"), pixels[top : top + 120, left : left + 120])
+            if empty_labels:
+                (tmp_path / f"test/annfiles/{name}.txt").touch()
+    usual, model = {"root": tmp_path, "categories": NAMES, "device": device}, data.Planted(DETECTIONS, 3)
+    result = gpueval.evaluate(model, "dota", split="test", save=tmp_path / "out", **usual)
+    assert math.isnan(result.metrics["mAP"]) and result.details["detections_on_tiles"] > len(DETECTIONS)
+    assert len(model.seen) == 12 and "server needs" not in str(result.warnings)
+    with zipfile.ZipFile(tmp_path / "out/Task1.zip") as archive:
+        archive.extractall(tmp_path / "sent")
+    sent = gpueval.score(tmp_path / "sent", "dota", **usual)
+    assert sent.metrics == gpueval.score(data.as_dicts(DETECTIONS, 3), "dota", **usual).metrics
+    assert "detections_on_tiles" not in sent.details and sent.details["detections"] == len(DETECTIONS)
+    assert gpueval.evaluate(model, "dota", split="test", limit=1, **usual).frames == 1 and len(model.seen) == 16
+
+
+def test_a_test_split_with_labels_is_scored(tmp_path, score):
+    expected = score()
+    (tmp_path / "val").rename(tmp_path / "test")
+    assert score(split="test").metrics == expected.metrics
+
+
+def test_a_zip_that_lacks_images_is_told(tmp_path, monkeypatch):
+    monkeypatch.setitem(OFFICIAL_FRAMES["1.0"], "test", 3)
+    for count in (2, 3):
+        data.write_images(tmp_path / "test/images", [(160, 160)] * count)
+        model = data.Planted(DETECTIONS, 3)
+        result = gpueval.evaluate(model, "dota", root=tmp_path, split="test", save=tmp_path / "out", tile=160)
+        assert ("the server needs all 3" in str(result.warnings)) == (count == 2)
 
 
 @pytest.mark.parametrize("file", ["val/labelTxt/P0001.txt", "results/Task1_ship.txt"])

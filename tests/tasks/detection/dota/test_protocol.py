@@ -128,6 +128,18 @@ def test_an_evaluator_takes_every_form_of_box(tmp_path, device):
         gpueval.Evaluator("dota", merge_threshold=0.3)
 
 
+@pytest.mark.parametrize("fill", [0, -1])
+def test_an_evaluator_drops_padded_rectangles(fill):
+    plain = data.as_dicts(data.planted(0, SIZES)[1], 4)
+    padded = [{key: torch.cat([own, torch.full_like(own, fill)]) for key, own in one.items()} for one in plain]
+    labelled = [one | {"labels": one["labels"].clamp(min=1)} for one in padded]
+    for outputs, targets in ((plain, plain), (padded, plain), (plain, padded), (plain, labelled)):
+        evaluator = gpueval.Evaluator("dota", categories=NAMES)
+        evaluator.update(outputs, targets)
+        result = evaluator.compute()
+        assert result.metrics["mAP"] == 1 and ("as padding" in str(result.warnings)) == (outputs is not targets)
+
+
 @pytest.mark.parametrize(
     ("change", "warning"),
     [
