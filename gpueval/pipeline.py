@@ -59,7 +59,7 @@ class Pipeline:
 
     def score(self, truth: GroundTruth[Movable] | None, predictions: Movable, session: Session) -> Scores:
         if truth is None:
-            note = Departure("This split has no labels, so nothing was scored. save= writes the files to submit.")
+            note = Departure("This split has no labels, so nothing was scored.")
             return Scores({self.protocol.headline: math.nan}, {}, [], [note], {"detections": len(predictions)})
         session.backend = scoring_backend(session.backend, session.device, len(predictions))
         with session.stopwatch.on_device("scoring"):

@@ -58,6 +58,7 @@ def test_an_unlabelled_split_writes_its_submission(tmp_path, name, unlabel):
     assert all(map(math.isnan, result.metrics.values())) and not result.comparable
     assert [text for text in result.warnings if "no labels" in text or "comparable" in text] == result.warnings[-1:]
     assert f"The files to submit are in {tmp_path / 'test'}" in repr(result)
+    assert "save=" not in repr(result)
     assert gpueval.load_result(tmp_path / "test").split == split
 
 
