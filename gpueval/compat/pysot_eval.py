@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from gpueval.catalog import find_benchmark, known_benchmarks
-from gpueval.datasets.split import find_root
+from gpueval.datasets.split import find_root, judge_size
 from gpueval.datasets.tracking.videos import entries
 from gpueval.engine.devices import scoring_device
 from gpueval.engine.session import Session
@@ -20,8 +20,8 @@ from gpueval.tasks.tracking.options import Tracking
 
 _DATASETS = {own.name: own.name for own in known_benchmarks() if isinstance(own.task, Tracking)}
 _DATASETS |= {"otb2015": "otb100", "cvpr13": "otb2013", "nfs30": "nfs", "nfs240": "nfs", "got-10k": "got10k"}
-_ONLY_DESCRIBED = {"uav20l": "uav123", "uav123_10fps": "uav123"}  # other sequences, which pysot's JSON lists
-_DATASETS |= _ONLY_DESCRIBED
+_ONLY_DESCRIBED = {"uav20l": 20, "uav123_10fps": 123}  # so many other sequences, which pysot's JSON lists
+_DATASETS |= dict.fromkeys(_ONLY_DESCRIBED, "uav123")
 _COLUMNS = {  # by the start of a benchmark's name
     "otb": {"Success": "success_auc", "Precision": "precision@20"},
     "vot2018-lt": {"Precision": "precision", "Recall": "recall", "F1": "f_score"},
@@ -58,6 +58,8 @@ def _rank(arguments: argparse.Namespace) -> int:
     session = Session.on(scoring_device(arguments.device, 0)[0], "auto")
     opened = pipeline.open(Settings(root=_root(arguments.root, arguments.dataset)))
     split, results, notes = opened.value, {}, opened.warnings
+    if size := _ONLY_DESCRIBED.get(arguments.dataset.lower()):  # UAV123's own list says nothing of these
+        notes = judge_size(split.scored, split.scored, [size], arguments.dataset, "sequences")
     for folder in trackers:
         try:
             found = split.read(folder)

@@ -70,6 +70,7 @@ class _LaterSplit(ListedSplit):
         self.truth.columns["sizes"] = torch.tensor(list(map(vot.image_size, self.videos)))
         official = [_OFFICIAL_SEQUENCES[self.title]]
         self.warnings = judge_size(self.scored, len(self.names.names), official, self.title, "sequences")
+        self.warnings += self.check_images()
 
     def other_results(self, folder: Path) -> list[str]:
         return [entry.name for entry in entries(folder / self.name) if entry.name not in self.ids]
@@ -107,7 +108,7 @@ class LongTermSplit(_LaterSplit):
                 f"{file} has {len(confidence)} lines, but {video.name} has {len(video)} frames. "
                 "It needs a line for each, of which the first is empty."
             )
-        return replace(rows, confidence=confidence[: len(video)])
+        return _without_restarts(replace(rows, confidence=confidence[: len(video)]), path)
 
     def write(self, folder: Path, predictions: Tracks) -> list[str]:
         vot_results.write_results(folder / self.name, self.videos, split_tracks(self.videos, predictions))
@@ -130,7 +131,16 @@ def _with_confidence(video: Video, values: Any) -> Rows:
         raise DataError(f"{owner}, row {bare[0]}: the confidence is missing. Give x, y, w, h, confidence.")
     vot_results.require_length(video, f"The prediction for {video.name}", len(rows))
     confidence = np.array([row.pop() if len(row) > 1 else np.nan for row in rows])
-    return replace(rows_from(rows, SHAPES_OR_MARKERS, owner), confidence=confidence)
+    return _without_restarts(replace(rows_from(rows, SHAPES_OR_MARKERS, owner), confidence=confidence), owner)
+
+
+def _without_restarts(run: Rows, source: object) -> Rows:
+    if len(marked := np.flatnonzero(np.isin(run.kind[1:], (STARTED, FAILED)))):
+        raise DataError(
+            f"{source}, row {marked[0] + 2}: the marker {run.kind[marked[0] + 1]} is of a run with restarts. "
+            "This benchmark never restarts a tracker: run it again without."
+        )
+    return run
 
 
 class AnchorSplit(_LaterSplit):
@@ -199,5 +209,6 @@ def _check_run(video: Video, anchor: tuple[int, int], source: str, run: Rows) ->
     if len(run) != (wanted := len(video.frames_from(*anchor))):
         way = "forward" if anchor[1] > 0 else "backward"
         raise DataError(f"{source} has {len(run)} rows, but {video.name} has {wanted} frames {way} from that anchor.")
-    if run.kind[0] != STARTED or np.isin(run.kind[1:], (STARTED, FAILED)).any():
-        raise DataError(f"{source} must begin with the marker 1 and have no other 1 or 2. VOT2020 never restarts.")
+    if run.kind[0] != STARTED:
+        raise DataError(f"{source} must begin with the marker 1, for the frame of its anchor.")
+    _without_restarts(run, source)

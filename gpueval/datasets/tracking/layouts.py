@@ -1,6 +1,6 @@
 """The ground truth of LaSOT, TNL2K, UAV123 and NfS: as downloaded, as their kits hold it, or in pysot's JSON."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import compress
@@ -19,13 +19,15 @@ from gpueval.datasets.tracking.videos import (
     entries,
     holds,
     images_in,
+    in_natural_order,
     listed_images,
     numbered_images,
     require_rows,
 )
 from gpueval.datasets.typed_json import read_json
-from gpueval.errors import DataError
+from gpueval.errors import DataError, listing
 from gpueval.files import PathLike
+from gpueval.structures.scores import Noted
 
 _LASOT_FOLDERS = {
     "lasot": ("LaSOT", "LaSOTBenchmark", "LaSOTTest", "LaSOTTesting"),
@@ -78,7 +80,7 @@ def text_files(folder: Path) -> dict[str, Path]:
 def _attributes(title: str, name: str, path: Path) -> list[str]:
     if not (names := attribute_names(title)) or not path.is_file():
         return official_attributes(title, name)
-    return list(compress(names, read_flags(path, len(names), "attributes")))
+    return list(compress(names, read_flags(path, len(names), "attributes", spare=0)))
 
 
 def _in_kit(root: Path, title: str, boxes: str, attribute_file: str) -> Readers:
@@ -109,19 +111,35 @@ def lasot(root: PathLike | None, title: str) -> Readers:
     wanted = "LaSOT's <class>/<sequence> folders with groundtruth.txt and out_of_view.txt, or its kit's annos"
     source = find_layout(root, _LASOT_FOLDERS[title], kit + patterns, wanted)
     if source.is_file():
-        readers = described(source, title)
-    else:
-        readers = _in_kit(source, title, "", "{}.txt") if holds(source, *kit) else _sequence_folders(source, video)
-    # The download holds the training sequences too.
-    tested = {name: read for name, read in readers.items() if name in official_list(title)}
-    return tested if tested and title == "lasot" else readers
+        return described(source, title)
+    return _in_kit(source, title, "", "{}.txt") if holds(source, *kit) else _sequence_folders(source, video)
+
+
+def lasot_test_set(names: Collection[str]) -> Noted[list[str]]:
+    """The names on LaSOT's test list, or all if none is."""
+    listed = official_list("lasot")
+    if not (tested := [name for name in names if name in listed]):
+        return Noted(list(names))
+    # The download comes by class, each with 20 sequences, and LaSOT-ext is often unpacked beside it.
+    partial_classes = {name.rpartition("-")[0] for name in listed if name not in names}
+    classes = {name.rpartition("-")[0] for name in tested} - partial_classes
+    known = {*tested, *official_list("lasot-ext"), *(f"{own}-{number}" for own in classes for number in range(1, 21))}
+    others = listing((name for name in names if name not in known), 5)
+    note = f"Left out what is not on LaSOT's test list: {others}. To score other sequences, name them in sequences=."
+    return Noted(tested, [note] * bool(others))
 
 
 def tnl2k(root: PathLike | None, title: str) -> Readers:
     def video(folder: Path) -> Video:
         refuse_other_benchmarks(folder, title)
         truth, attributes = read_boxes(folder / "groundtruth.txt"), official_attributes(title, folder.name)
-        return Video(source, folder.name, truth, partial(images_in, folder / "imgs"), attributes)
+        return Video(source, folder.name, truth, partial(find_frames, folder), attributes)
+
+    def find_frames(folder: Path) -> Sequence[Path]:
+        # The toolkits sort the download's names as text. Those are padded, but vary: 00054i.jpg, 00000492.png.
+        images = images_in(folder / "imgs")
+        is_download = folder.name in official_list(title) and images and images.names[0].startswith("00")
+        return images if is_download else in_natural_order(images)
 
     def with_absence(read: Callable[[], Video]) -> Video:
         own = read()

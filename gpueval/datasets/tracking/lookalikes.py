@@ -1,6 +1,6 @@
 """Data of one benchmark that is passed as another's, whose rules would give a plausible wrong number."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from gpueval.datasets.split import data_folders
@@ -9,6 +9,7 @@ from gpueval.datasets.tracking.otb_catalogue import TARGETS
 from gpueval.datasets.tracking.videos import Video, holds
 from gpueval.errors import DataError, listing
 from gpueval.files import PathLike
+from gpueval.structures.scores import Departure
 
 # Files in a sequence's folder that only one family of benchmarks has.
 _SIGNS = {
@@ -49,12 +50,16 @@ def otb_warnings(videos: Sequence[Video]) -> list[str]:
                 f"By name and length, {listing(alike, 3)} may be of {title.removesuffix('-val')}, "
                 "whose rules differ from OTB's. If so, use that benchmark."
             )
-    if spare := [video for video in own if len(video.find_frames()) > len(video)]:
-        for video in spare:
-            if len(video) == 1:
-                video.frames()
-        notes.append(
-            f"There are more images than rows of ground truth in {listing((video.name for video in spare), 3)}, and "
-            "only the first count. For ranges of one folder use uav123, and for hidden labels got10k or trackingnet."
-        )
-    return notes
+    advice = "For ranges of one folder use uav123, and for hidden labels got10k or trackingnet."
+    return notes + spare_images(own, advice)
+
+
+def spare_images(videos: Iterable[Video], advice: str) -> list[str]:
+    """Raises for a video that has a start box alone."""
+    spare = [video for video in videos if len(video.find_frames()) > len(video)]
+    for video in spare:
+        if len(video) == 1:
+            video.frames()
+    names = listing((video.name for video in spare), 3)
+    note = f"There are more images than rows of ground truth in {names}, and only the first count. {advice}"
+    return [Departure(note)] * bool(spare)

@@ -10,7 +10,8 @@ import torch
 
 from gpueval.datasets.options import NfsFormat, VideoFormat
 from gpueval.datasets.tracking import layouts, otb_results
-from gpueval.datasets.tracking.official import Names, judge_list, official_list
+from gpueval.datasets.tracking.lookalikes import spare_images
+from gpueval.datasets.tracking.official import Listed, Names, judge_list, official_list
 from gpueval.datasets.tracking.rows import BOXES, Rows, parse_rows
 from gpueval.datasets.tracking.split import STAGES_FILE, VideoSplit, runs_in_memory
 from gpueval.datasets.tracking.videos import Readers, Video, entries, split_tracks
@@ -54,7 +55,9 @@ class ListedSplit(VideoSplit):
         self.names = Names([*readers, *self.listed], _PYTRACKING_PREFIXES.get(options.edition, ""), self.exact_names)
         if unknown := [name for name in options.sequences or () if self.names.find(name) not in readers]:
             raise OptionError(f"Unknown sequences: {listing(unknown)}. Choose from: {listing(readers, 100)}.")
-        wanted = set(map(self.names.find, options.sequences or readers))
+        picks_test_set = title == "lasot" and not options.sequences  # its download holds the training sequences too
+        chosen = layouts.lasot_test_set(readers) if picks_test_set else Noted(list(options.sequences or readers))
+        wanted, self.warnings = set(map(self.names.find, chosen.value)), chosen.warnings
         return [readers[name]() for name in [name for name in readers if name in wanted][: settings.limit]]
 
     def hold(self, videos: list[Video]) -> None:
@@ -67,6 +70,13 @@ class ListedSplit(VideoSplit):
     def judge(self) -> list[str]:
         return judge_list(self.videos, {name: own.frames for name, own in self.listed.items()}, self.title, "sequences")
 
+    def check_images(self) -> list[str]:
+        """Not where the labels are known to be whole, as for UAV123's ranges. LaSOT-ext's flags confirm its rows."""
+        lengths = {name: own.frames for name, own in self.listed.items()}
+        unsure = [video for video in self.videos if lengths.get(video.name) != len(video)]
+        own = (video for video in unsure if self.title != "lasot-ext" or video.name not in lengths)
+        return spare_images(own, "Check that the ground truth is whole, with a row for every frame.")
+
     def key(self, name: Hashable) -> Hashable:
         return self.names.find(str(name)) or name
 
@@ -74,7 +84,7 @@ class ListedSplit(VideoSplit):
 class OnePassSplit(ListedSplit):
     def __init__(self, options: VideoFormat, settings: Settings, as_in_kit: bool = False) -> None:
         self.hold(self.choose(LISTERS[options.edition], options.edition, options, settings))
-        self.warnings = self.judge()
+        self.warnings += self.judge() + self.check_images()
         if as_in_kit and options.edition == "lasot-ext":
             counted = [np.arange(len(video)) < _KIT_FRAMES.get(video.name, len(video)) for video in self.videos]
             self.truth.columns["counted"] = torch.from_numpy(np.concatenate(counted))
@@ -122,35 +132,43 @@ class OnePassSplit(ListedSplit):
 
 
 class NfsSplit(OnePassSplit):
-    """Which rows count depends on the number of frames. Where there are no images, a result tells that."""
+    """Which rows count depends on the number of frames. The images tell that, or the official list, or a result."""
 
     def __init__(self, options: NfsFormat, settings: Settings, as_in_kit: bool = False) -> None:
         self.fps, self.given = options.fps, self.choose(layouts.nfs, f"nfs{options.fps}", options, settings)
         if self.fps == 240:
             self.listed = {name: own._replace(frames=None) for name, own in official_list("nfs").items()}
-        self.image_counts = [len(video.find_frames()) for video in self.given]
-        self._fit_to(self.image_counts)
-        for video, count in zip(self.videos, self.image_counts, strict=True):
+        self.counts = [len(video.find_frames()) or self._listed_count(video) for video in self.given]
+        self._fit_to(self.counts)
+        for video, count in zip(self.videos, self.counts, strict=True):
             if count and abs(count - len(video)) > 1:
                 raise DataError(
                     f"{video.name} has {count} images at {self.fps} frames a second, which do not fit its "
                     f"{len(video)} rows of ground truth. Copy it again, or leave it out with sequences=."
                 )
-        self.warnings = self.judge() if all(self.image_counts) else []
+        self.warnings = self.judge() if all(self.counts) else []
+
+    def _listed_count(self, video: Video) -> int:
+        """0 unless the ground truth fits it."""
+        count = self.listed.get(video.name, Listed()).frames or 0
+        return count if len(layouts.fit_nfs(video, count, self.fps)) == count else 0
 
     def _fit_to(self, counts: Sequence[int]) -> None:
         self.hold([layouts.fit_nfs(video, count, self.fps) for video, count in zip(self.given, counts, strict=True)])
 
     def read_runs(self, given: Path | Sequence[object]) -> Noted[list[list[Rows]]]:
         found = self.find_runs(given)
-        if all(self.image_counts):
-            return self.fit(found)
         rows = [len(runs[0]) if runs else 0 for _, runs in found]
-        self._fit_to([images or own for images, own in zip(self.image_counts, rows, strict=True)])
-        for video, count, (source, _) in zip(self.videos, rows, found, strict=True):
-            if count > 2 * len(video):
-                raise DataError(f"{source} has {count} rows for the {len(video)} frames of {video.name}. Check fps=.")
-        return self.fit(found).adding(*self.judge())
+        if not all(self.counts):
+            self._fit_to([known or own for known, own in zip(self.counts, rows, strict=True)])
+        for video, known, count, (source, _) in zip(self.videos, self.counts, rows, found, strict=True):
+            if not len(video) <= count <= 2 * len(video):
+                unit = "frames" if known else "rows of ground truth"
+                raise DataError(
+                    f"{source} has {count} rows, but at fps={self.fps} {video.name} has {len(video)} {unit}. "
+                    "Check that the run finished, and that fps= (30 or 240) is the rate at which it ran."
+                )
+        return self.fit(found).adding(*[] if all(self.counts) else self.judge())
 
 
 def _read_zip(path: Path, wanted: Sequence[str], names: Names) -> list[tuple[str, list[Rows]]]:

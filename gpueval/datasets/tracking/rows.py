@@ -121,10 +121,10 @@ def read_numbers(path: Path, blank: float | None = None) -> NDArray[np.float64]:
         raise DataError(f"{path} must hold one number for each frame, with decimal points: {error!s:.100}.") from None
 
 
-def read_flags(path: Path, count: int, unit: str = "frames") -> NDArray[np.bool_]:
+def read_flags(path: Path, count: int, unit: str = "frames", spare: int = 1) -> NDArray[np.bool_]:
     """Whether each of `count` numbers is above 0. One of TNL2K's files has a number to spare."""
     numbers = read_numbers(path)
-    if not count <= len(numbers) <= count + (unit == "frames"):
+    if not count <= len(numbers) <= count + spare:
         raise DataError(f"{path} has {len(numbers)} values for {count} {unit}. Copy it again.")
     return numbers[:count] > 0
 

@@ -45,7 +45,8 @@ def got10k(root: PathLike | None, title: str) -> Readers:
         found = Video(source, name, truth, partial(numbered_images, folder))
         if source.name == "test":
             return found
-        return replace(found, size=_resolution(folder, found), absent=~read_flags(folder / "cover.label", len(truth)))
+        visible = read_flags(folder / "cover.label", len(truth), "rows of groundtruth.txt", spare=0)
+        return replace(found, size=_resolution(folder, found), absent=~visible)
 
     titles = "GOT-10k", "GOT10k", "got10k", "got-10k"
     source = _split_folder(root, titles, title.removeprefix("got10k-"), "*/groundtruth.txt")
@@ -76,6 +77,7 @@ class _ServedSplit(ListedSplit):
     def open(self, videos: list[Video]) -> None:
         self.labelled = self.name.lower() != "test"
         self.hold(videos if self.labelled else list(map(self._over_all_images, videos)))
+        self.warnings += self.check_images() if self.labelled else []
 
     def _over_all_images(self, video: Video) -> Video:
         """NaN after the start box. A copy that lacks images is found now, and not by the server."""
@@ -94,7 +96,7 @@ class _ServedSplit(ListedSplit):
                 f"Here, split={next(own for own in self.splits if own != self.name)!r} can be scored."
             )
 
-    def submit(self, folder: Path, files: Iterable[Path]) -> list[str]:
+    def submit(self, folder: Path, files: Iterable[Path], tracks: Tracks) -> list[str]:
         if self.labelled:
             return []
         with zipfile.ZipFile(buffer := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
@@ -104,7 +106,13 @@ class _ServedSplit(ListedSplit):
         notes = [f"Upload {SUBMISSION} to {self.server}."]
         if missing := [name for name in self.listed if name not in self.ids]:
             notes = [f"{SUBMISSION} lacks {listing(missing, 3)}, and the server needs all {len(self.listed)}."]
+        if lost := int(_is_lost(tracks).sum()):
+            notes.append(f"{lost:,} of the {len(tracks):,} boxes to submit were NaN or infinite, and count as misses.")
         return notes
+
+
+def _is_lost(tracks: Tracks) -> torch.Tensor:
+    return ~tracks.region[:, :4].isfinite().all(1, keepdim=True)
 
 
 class Got10kSplit(_ServedSplit):
@@ -112,7 +120,7 @@ class Got10kSplit(_ServedSplit):
 
     def __init__(self, options: VideoFormat, settings: Settings) -> None:
         self.open(self.choose(got10k, f"got10k-{self.choose_split(settings)}", options, settings))
-        self.warnings = self.judge()
+        self.warnings += self.judge()
         if self.labelled:
             self.truth.columns["sizes"] = torch.tensor([video.size for video in self.videos])
 
@@ -131,11 +139,10 @@ class Got10kSplit(_ServedSplit):
 
     def write(self, folder: Path, predictions: Tracks) -> list[str]:
         # One NaN would make the toolkit's AO NaN. A box of zeros misses just as well.
-        lost = ~predictions.region[:, :4].isfinite().all(1, keepdim=True)
-        tracks = replace(predictions, region=predictions.region.masked_fill(lost, 0))
+        tracks = replace(predictions, region=predictions.region.masked_fill(_is_lost(predictions), 0))
         vot_results.write_results(folder, self.videos, split_tracks(self.videos, tracks))
         self.write_stages(folder, predictions)
-        return self.submit(folder, self._files(folder))
+        return self.submit(folder, self._files(folder), predictions)
 
     def _files(self, folder: Path) -> list[Path]:
         return [path for name in self.ids for path in vot_results.files_of(folder / name)]
@@ -157,14 +164,15 @@ class TrackingNetSplit(_ServedSplit, OnePassSplit):
     def __init__(self, options: VideoFormat, settings: Settings) -> None:
         self.open(self.choose(trackingnet, f"trackingnet-{self.choose_split(settings)}", options, settings))
         listed = len(text_files(self.videos[0].source / "anno"))
-        self.warnings = judge_size(self.scored, listed, [], self.name, "sequences")
+        self.warnings += judge_size(self.scored, listed, [], self.name, "sequences")
 
     def read_runs(self, given: Path | Sequence[object]) -> Noted[list[list[Rows]]]:
         self.require_labels()
         return super().read_runs(given)
 
     def write(self, folder: Path, predictions: Tracks) -> list[str]:
-        return super().write(folder, predictions) + self.submit(folder, (folder / f"{name}.txt" for name in self.ids))
+        files = (folder / f"{name}.txt" for name in self.ids)
+        return super().write(folder, predictions) + self.submit(folder, files, predictions)
 
     def result_files(self, folder: Path) -> list[Path]:
         return [*super().result_files(folder), *[folder / SUBMISSION] * (not self.labelled)]

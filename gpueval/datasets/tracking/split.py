@@ -65,7 +65,10 @@ class VideoSplit(Split[Tracks]):
     def locate(self, names: Sequence[Hashable]) -> Noted[list[int]]:
         """Only the chosen videos were read, so another name is no surprise."""
         places = {self.key(name): place for place, name in enumerate(self.ids)}
-        return Noted([places.get(self.key(name), -1) for name in names])
+        keys = list(map(self.key, names))
+        if missing := listing((self.ids[place] for key, place in places.items() if key not in keys), 5):
+            raise DataError(f"No predictions for {missing}. To score only some sequences, pass sequences=.")
+        return Noted([places.get(key, -1) for key in keys])
 
     def orders(self) -> list[Sequence[int]]:
         return []

@@ -6,6 +6,7 @@ import sys
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
@@ -82,10 +83,10 @@ class Video:
                 "TrackingNet have. Only their servers can score those: run got10k with split='test', or trackingnet."
             )
         if len(paths) < len(self):
-            beside = f" in {paths[0].parent}" if paths else ""
+            folder = paths.folder if isinstance(paths, Images) else paths[0].parent if paths else None
             raise DataError(
-                f"{self.name} has {len(self)} rows of ground truth, but {len(paths)} images{beside}. "
-                "Running a tracker needs them all, named by number as in img/0001.jpg or color/00000001.jpg."
+                f"{self.name} has {len(self)} rows of ground truth, but {len(paths)} images "
+                f"in {folder or self.source}. Running a tracker needs an image for each frame, named by its number."
             )
         if len(paths) > len(self):
             for number, path in enumerate(paths[: len(self)], self.first_image):
@@ -112,6 +113,12 @@ def images_in(folder: Path) -> Images:
     with naming_failures("list", folder):
         names = os.listdir(folder) if folder.is_dir() else ()  # noqa: PTH208 (making paths takes ten times as long)
     return Images(folder, sorted(filter(_IMAGE_NAME.fullmatch, names)))
+
+
+def in_natural_order(images: Images) -> Images:
+    """With 2.jpg before 10.jpg, whatever else the names hold."""
+    padded = partial(re.compile(r"\d+").sub, lambda digits: digits[0].zfill(20))
+    return Images(images.folder, sorted(images.names, key=padded))
 
 
 def numbered_images(folder: Path, first: int = 0) -> Images:

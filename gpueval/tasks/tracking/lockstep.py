@@ -29,7 +29,7 @@ from gpueval.errors import GpuevalError
 from gpueval.ops.pixel_iou import box_corners, pixel_overlap
 from gpueval.structures.scores import Array
 from gpueval.structures.tracks import BOX, FAILED, FIRST_POINT, MASK, POLYGON, SKIPPED, STARTED, Tracks
-from gpueval.tasks.tracking.adapters.outputs import Wanted, packed, read_step
+from gpueval.tasks.tracking.adapters.outputs import NO_CONFIDENCE, Wanted, packed, read_step
 from gpueval.tasks.tracking.adapters.siamrpn import SiamRpnTracker
 from gpueval.tasks.tracking.adapters.single import SingleTracker
 from gpueval.tasks.tracking.protocols.vot_eao import RESTART_DELAY
@@ -181,7 +181,7 @@ class Lockstep:
                 self._record_masks(moving, masks)
             self._expect_finite(moving, regions)
             if self.wanted.confidence:
-                scores = torch.ones_like(regions[:, 0]) if scores is None else scores
+                scores = torch.full_like(regions[:, 0], NO_CONFIDENCE) if scores is None else scores
                 torch._foreach_copy_([seat.progress.confidence[seat.row] for seat in moving], scores.unbind())
             if self.restarts:
                 self.unjudged.append((moving, box_corners(regions) if regions.shape[1] == BOX else regions, sizes))

@@ -27,7 +27,7 @@ from gpueval.structures.scores import Noted
 from gpueval.structures.tracks import STAGES, TimedTracks, Tracks
 from gpueval.tasks.base import Task
 from gpueval.tasks.labels import Classes, refuse_classes
-from gpueval.tasks.tracking.adapters.outputs import Wanted, unpacked
+from gpueval.tasks.tracking.adapters.outputs import Wanted, unpacked, with_confidences
 from gpueval.tasks.tracking.adapters.siamrpn import SiamRpnTracker
 from gpueval.tasks.tracking.adapters.single import SingleTracker, factory_of, family_of, has_methods
 from gpueval.tasks.tracking.lockstep import Laps, Lockstep, Run, empty_tracks
@@ -95,7 +95,7 @@ def run_tracker(session: Session, model: Any, options: Tracking, plan: Plan, wan
                         raise
 
         _seed_all(session.device, seed, session.ranks.rank)
-        rows = share_work(session, list(map(len, runs)), empty_tracks(session.device, wanted), work)
+        rows = with_confidences(share_work(session, list(map(len, runs)), empty_tracks(session.device, wanted), work))
     frames = np.concatenate([run.first_frame + run.step * np.arange(len(run)) for run in runs])
     name = tracker.name if isinstance(tracker, SingleTracker | SiamRpnTracker) else "batched"
     rows = replace(unpacked(rows) if wanted.masks else rows, frame=torch.from_numpy(frames).to(session.device))

@@ -2,6 +2,7 @@
 
 import struct
 import zipfile
+from functools import partial
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from PIL import Image
 import gpueval
 from gpueval import GpuevalError
 from gpueval.compat import pysot_eval
+from gpueval.datasets.tracking import layouts
 from gpueval.datasets.tracking.official import official_list
 from tests.tasks.tracking.data import write_json, write_rows
 from tests.tasks.tracking.layouts import LATER, SCORED_SPLIT, write_video
@@ -48,6 +50,7 @@ def test_a_short_damaged_or_missing_result_is_named(benchmark, tmp_path):
     refused(score, file.name, "line 4")
     file.unlink()
     refused(score, "cat-102")
+    refused(lambda: score({"cat-101": BOXES}), "No predictions for cat-102", "sequences=")
     assert score(sequences=["cat-101"]).frames == 12
 
 
@@ -108,6 +111,69 @@ def test_faults_of_the_ground_truth_are_named(tmp_path):
     refused(score, "cat-102 has 5 images")
 
 
+@pytest.mark.parametrize("benchmark", [name for name in LATER if name != "nfs"])
+def test_spare_images_are_told(benchmark, tmp_path):
+    score, _ = scene(benchmark, tmp_path)
+    Image.new("RGB", (60, 60)).save(image := tmp_path / "blank.png")
+    for count in (12, 13):
+        write_video(benchmark, tmp_path / "data", "cat-102", BOXES, [image] * count, anchors={0: 1})
+        assert ("more images than rows of ground truth in cat-102" in str(score().warnings)) == (count == 13)
+
+
+def test_an_official_range_of_a_folder_has_no_spare_images(tmp_path):
+    Image.new("RGB", (60, 60)).save(image := tmp_path / "blank.png")
+    write_video("uav123", tmp_path, "bird1_1", rows := BOXES[:1] * 253, [image] * 260)
+    (tmp_path / "data_seq/UAV123/bird1_1").rename(tmp_path / "data_seq/UAV123/bird1")
+    assert "more images" not in str(gpueval.score({"bird1_1": rows}, "uav123", root=tmp_path).warnings)
+
+
+def test_got10ks_ground_truth_may_not_be_a_row_short(tmp_path):
+    score, _ = scene("got10k", tmp_path)
+    write_rows(tmp_path / "data/val/cat-102/groundtruth.txt", BOXES[:-1])
+    refused(score, "cover.label has 12 values for 11 rows of groundtruth.txt")
+
+
+@pytest.mark.parametrize(
+    ("sequence", "names"),
+    [
+        ("own", ["1.jpg", "2.jpg", "10.jpg"]),
+        ("own", ["cam01_9i.jpg", "cam01_10i.jpg", "cam01_11v.jpg"]),
+        ("Assian_video_Z03_done", ["1.jpg", "2.jpg", "10.jpg"]),
+        ("Assian_video_Z03_done", ["00000492.png", "00054i.jpg", "00055i.jpg"]),
+    ],
+)
+def test_tnl2ks_frames_go_by_number_and_the_downloads_as_in_its_toolkits(sequence, names, tmp_path):
+    write_video("tnl2k", tmp_path, sequence, BOXES[:3], size=(60, 60))
+    for name in names:
+        write_rows(tmp_path / sequence / "imgs" / name, [])
+    assert [path.name for path in layouts.tnl2k(tmp_path, "tnl2k")[sequence]().frames()] == names
+
+
+def test_what_lasots_test_list_leaves_out_is_named_unless_it_was_downloaded(tmp_path):
+    score, _ = scene("lasot", tmp_path, ["car-1", "car-2", "mine-1"])
+    assert score().details["sequences"] == ["car-2"] and "test list: car-1, mine-1." in score().warnings[0]
+    chosen = score(sequences=["car-1", "mine-1"])
+    assert chosen.details["sequences"] == ["car-1", "mine-1"] and "Left out" not in str(chosen.warnings)
+    scene("lasot", tmp_path, [f"car-{number}" for number in range(1, 21)])
+    assert len(score().details["sequences"]) == 4 and "test list: mine-1." in score().warnings[0]
+    download = {f"{name.rpartition('-')[0]}-{number}" for name in official_list("lasot") for number in range(1, 21)}
+    found = layouts.lasot_test_set(download | set(official_list("lasot-ext")))
+    assert (len(download), len(found.value), found.warnings) == (1400, 280, [])
+
+
+@pytest.mark.parametrize("with_images", [False, True])
+def test_nfs_results_of_another_length_or_rate_are_refused(with_images, tmp_path):
+    Image.new("RGB", (60, 60)).save(image := tmp_path / "blank.png")
+    write_video("nfs", tmp_path, "car_jumping", BOXES[:1] * 22, [image] * 22 * with_images, size=(60, 60))
+
+    def score(rows):
+        return gpueval.score({"car_jumping": BOXES[:1] * rows}, "nfs", root=tmp_path)
+
+    assert score(22).frames == 22 and "fps" not in str(score(22).warnings)
+    for rows in (10, 21, 176):
+        refused(partial(score, rows), f"has {rows} rows", "22 frames", "fps=")
+
+
 @pytest.mark.parametrize(("name", "warned"), [("tiger-6", False), ("tiger-106", True)])
 def test_only_the_users_own_labels_are_blamed_for_a_negative_size(name, warned, tmp_path):
     write_video("lasot", tmp_path, name, [*BOXES[:-1], [10, 10, 20, -11]], size=(60, 60))
@@ -137,9 +203,22 @@ def test_confidences_must_be_there_for_every_frame(tmp_path):
     refused(lambda: score({"cat-101": BOXES}, limit=1), "row 1", "confidence")
 
 
+def test_a_long_term_run_may_skip_frames_but_not_restart(tmp_path):
+    score, file = scene("vot2018-lt", tmp_path)
+    write_rows(file, [[1], BOXES[1], [0], *BOXES[3:]])
+    assert score().metrics["recall"] > 0.5
+    for marker in (1, 2):
+        write_rows(file, rows := [[1], BOXES[1], [marker], *BOXES[3:]])
+        refused(score, file.name, "row 3", "never restarts")
+        refused(partial(score, {"cat-101": [[*row, 1] for row in rows]}, limit=1), "row 3", "never restarts")
+
+
 def test_vot2020_refuses_bad_masks_restarts_and_missing_anchors(tmp_path):
     score, file = scene("vot2020", tmp_path)
-    for row, words in (("m1,1,3,3,2,8", ["line 2", "do not fit"]), ("m1,1,3", ["line 2"]), (2, ["never restarts"])):
+    misfits = (
+        (row, ["line 2", "do not fit"]) for row in ("m1,1,3,3,2,8", "m1,1,3,3,2,6", "m1,1,3,3", "m1,1,3,3,-1,10")
+    )
+    for row, words in (*misfits, ("m1,1,3", ["line 2"]), (2, ["never restarts"])):
         write_rows(file, [[1], [row], *BOXES[2:]])
         refused(score, file.name, *words)
     file.rename(file.with_suffix(".bin")).write_bytes(b"\1\0\x0c\0\0\0\0\1\0\0\0\1\0")
@@ -202,3 +281,4 @@ def test_pysots_script_takes_its_names_and_its_json(dataset, benchmark, expected
     assert pysot_eval.main(["-p", "all", "-d", dataset, "-s"]) == 0
     said = " ".join(capsys.readouterr().out.split())
     assert f"mine {expected}" in said and "pysot rules" in said
+    assert dataset != "UAV20L" or ("UAV20L has 20" in said and "123" not in said)

@@ -2,6 +2,7 @@
 
 import threading
 import zipfile
+from itertools import cycle
 
 import cv2
 import numpy as np
@@ -128,6 +129,16 @@ def test_siamrpn_gives_its_score_as_the_confidence(films, tmp_path):
     assert "same in every frame" in " ".join(gpueval.evaluate(data.Static(), "vot2018-lt", **settings).warnings)
 
 
+@pytest.mark.parametrize("gaps", [False, True])
+def test_a_confidence_left_out_in_some_frames_is_missing_and_not_1(gaps, films, tmp_path):
+    tracker, values = data.Static(), cycle([np.array([0.5]), torch.tensor([0.25]), None if gaps else 0.75])
+    tracker.track = lambda image: {"bbox": tracker.box, "confidence": next(values)}
+    result = gpueval.evaluate(tracker, "vot2018-lt", save=tmp_path / "out", **lay_out(films, "vot2018-lt", tmp_path))
+    lines = (tmp_path / "out/longterm/beta/beta_001_confidence.value").read_text().split()
+    assert set(lines) == {"0.5", "0.25", "nan" if gaps else "0.75"}
+    assert ("confidences are NaN or missing" in str(result.warnings)) == gaps
+
+
 class Unsteady:
     name, is_deterministic = "unsteady", False
 
@@ -151,6 +162,9 @@ def test_a_hidden_set_is_run_to_the_end_and_zipped(benchmark, split, files, film
     result = gpueval.evaluate(Unsteady(), benchmark, split=split, save=tmp_path / "out", **settings)
     assert np.isnan(list(result.metrics.values())).all() and result.frames == 33
     assert "the server needs all" in " ".join(result.warnings)
+    assert "boxes to submit were NaN" in " ".join(result.warnings)
+    steady = gpueval.evaluate(data.Static(), benchmark, split=split, save=tmp_path / "steady", **settings)
+    assert "were NaN" not in " ".join(steady.warnings)
     with zipfile.ZipFile(tmp_path / "out" / "submission.zip") as archive:
         assert archive.namelist() == [file.format(name) for name in NAMES for file in files]
         tables = [np.loadtxt(archive.open(file.format("beta")), delimiter=",") for file in files]
@@ -165,6 +179,12 @@ def test_a_hidden_sequence_that_lacks_images_is_found_before_the_run(films, tmp_
     write_video("got10k", tmp_path, "GOT-10k_Test_000001", [[1, 1, 5, 5]], images, split="test")
     with pytest.raises(GpuevalError, match="9 images, but the server expects 100"):
         gpueval.evaluate(data.Static(), "got10k", split="test", root=tmp_path)
+
+
+def test_missing_images_are_asked_for_in_the_layouts_own_folder(tmp_path):
+    write_video("trackingnet", tmp_path, "a_0", [[1, 1, 5, 5]], size=(9, 9), split="TEST")
+    with pytest.raises(GpuevalError, match=r"0 images in \S*TEST.frames.a_0\. "):
+        gpueval.evaluate(data.Static(), "trackingnet", root=tmp_path)
 
 
 def test_uav123_runs_a_range_of_a_shared_folder(films, tmp_path):

@@ -13,6 +13,7 @@ from gpueval.structures.scores import Array
 from gpueval.structures.tracks import BOX, FIRST_POINT, MASK, POLYGON, Tracks
 
 _PACKED = -1  # the kind of a row whose `region` holds the bytes of eight points
+NO_CONFIDENCE = torch.finfo(torch.float64).min  # until all runs are known. A tracker may give NaN or infinity itself
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,15 @@ def read_step(output: object, sizes: Sequence[tuple[int, int]], wanted: Wanted, 
 
 def _shape(value: object) -> object:
     return list(value.shape) if isinstance(value, Tensor) else f"a {type(value).__name__}"
+
+
+def with_confidences(rows: Tracks) -> Tracks:
+    """1 throughout for a tracker that never gives one. If it leaves out only some, those are NaN."""
+    if rows.confidence is None:
+        return rows
+    missing = rows.confidence == NO_CONFIDENCE
+    never = bool((missing | (rows.kind < BOX)).all())
+    return replace(rows, confidence=rows.confidence.masked_fill(missing, 1 if never else torch.nan))
 
 
 def packed(rows: Tracks, points: Sequence[Array]) -> Tracks:

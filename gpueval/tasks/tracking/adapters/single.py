@@ -79,9 +79,11 @@ class SingleTracker:
         if self.wanted.masks and (mask := fields.get(self.mask_key)) is not None:
             return {"masks": [torch.from_numpy(mask > 0.5) if isinstance(mask, np.ndarray) else mask]}
         score = next((fields[key] for key in self.score_keys if fields.get(key) is not None), None)
-        scores = (
-            _numbers([score], "a number as its confidence") if self.wanted.confidence and score is not None else None
-        )
+        scores = None
+        if self.wanted.confidence and score is not None:
+            scores = _numbers(
+                score if isinstance(score, Tensor | np.ndarray) else [score], "a number as its confidence"
+            )
         return {"boxes": _numbers(self._region(output), "a box x, y, w, h")[None], "scores": scores}
 
     def _region(self, output: Any) -> Any:
