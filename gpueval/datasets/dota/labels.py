@@ -128,7 +128,7 @@ def read_objects(paths: Sequence[Path], categories: Sequence[str]) -> tuple[Note
             try:
                 corners, name, difficult = _parse(words, labels)
             except ValueError:
-                hint = f" {CLASS_FIRST}" * (len(words) == 9 and all(map(NUMBER.fullmatch, words)))
+                hint = f" {CLASS_FIRST}" * (len(words) == 9 and words[-1].startswith("0."))
                 raise DataError(
                     f"{path}, line {number}: expected '{_LINE}', separated by spaces, with finite numbers and decimal "
                     f"points, but found {line.strip()[:120]!r}.{hint}"
