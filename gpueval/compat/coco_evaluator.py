@@ -80,7 +80,7 @@ class CocoEvaluator(StandIn):
 
     @shielded()
     def synchronize_between_processes(self) -> None:
-        """Give every rank all predictions. Of an image that came more than once, the lowest rank's first count."""
+        """Give every rank all predictions. An image that came more than once keeps the lowest rank's first copy."""
         if self._synchronized:
             return
         # As in the scripts, only a process group that exists is used.
@@ -97,10 +97,12 @@ class CocoEvaluator(StandIn):
         self._synchronized = True
 
     def accumulate(self) -> None:
+        """Score all predictions so far, and fill each `coco_eval[iou_type].eval`."""
         for own in self.coco_eval.values():
             own.accumulate()
 
     def summarize(self) -> None:
+        """Print pycocotools' lines, and put their numbers into each `coco_eval[iou_type].stats`."""
         for kind, own in self.coco_eval.items():
             print(f"IoU metric: {kind}")
             own.summarize()
