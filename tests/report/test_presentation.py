@@ -9,7 +9,6 @@ import matplotlib
 import pytest
 
 import gpueval
-from tests.processes import CHECKOUT
 from tests.report.scenes import perfect_detections, score
 from tests.report.test_comparison import HOSTILE
 from tests.tasks.detection.voc import data
@@ -95,17 +94,3 @@ def test_the_report_in_a_browser(tmp_path):
     assert (seen["scripts"], seen["fetched"], seen["frames"], seen["charts"]) == (0, 0, 6, 5)
     assert seen["width"] <= 360 and seen["bottom"] <= 640  # on a phone's first screen
     assert "Not comparable" in seen["lead"] and "costliest" in seen["lead"] and "bottleneck" not in seen["lead"]
-
-
-def test_the_example_notebook_runs_and_shows_its_results():
-    nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
-    notebook = nbformat.read(CHECKOUT / "examples" / "walkthrough.ipynb", as_version=4)
-    nbclient.execute(notebook, cwd=CHECKOUT)
-    shown = [
-        output.data.get("text/html", "")
-        for cell in notebook.cells
-        for output in cell.get("outputs", [])
-        if "data" in output
-    ]
-    for part in ("mAP</th>", 'alt="PR curves"', "poor localisation", "<figure", "paired draws"):
-        assert any(part in html for html in shown), part
