@@ -1,4 +1,4 @@
-"""Measured rows as Markdown. `python -m benchmarks.page` writes docs/performance.md and the README's table of speeds."""
+"""Measured rows as Markdown. `python -m benchmarks.page` writes docs/performance.md and the README's speeds."""
 
 import json
 import re
@@ -93,7 +93,9 @@ def front_page() -> str:
         row = min((own for own in families[family]["rows"] if own["work"] == work and own["against"]), key=_speedup)
         ours, theirs = (" ".join(row[side].split()[:2]) for side in ("ours", "theirs"))
         gain = _speedup(row)
-        verdict = f"{gain:.{int(gain < 10)}f} times as fast" if gain >= 1 else f"**slower**: {1 / gain:.2f} times the time"
+        verdict = (
+            f"{gain:.{int(gain < 10)}f} times as fast" if gain >= 1 else f"**slower**: {1 / gain:.2f} times the time"
+        )
         lines.append(f"| {title} | {ours} | {row['against']} | {theirs} | {verdict} |")
     return "\n".join(lines)
 

@@ -88,7 +88,7 @@ def evaluate(
         benchmark: a name such as "voc07"; `gpueval list` shows them all. Several, such as ["coco", "coco-segm"], share
             one run of the model and give a list of results. Each is saved in a folder of its name inside `save`.
         root: the data set's folder. By default $GPUEVAL_DATA, ./data and ~/data are searched.
-        split: the part to score; by default the one that papers report.
+        split: by default the one that papers report. One without labels only gives the files to submit.
         device: by default a GPU if there is one, and under `torchrun` this rank's.
         backend: "auto", "triton" or "torch".
         batch_size: frames in a forward pass; 8 by default, or 1 for a Hugging Face detector on a CPU.
@@ -160,7 +160,8 @@ def score(
     >>> gpueval.score("results/VOC2007/Main", "voc07", root="~/data/VOCdevkit")
 
     Each benchmark's page lists the forms of `predictions`. The other arguments are those of `evaluate`, except that
-    `save` writes no result files, and that a small scoring stays on the CPU unless the process uses a GPU already.
+    `save` writes result files only for a split without labels, and that a small scoring stays on the CPU unless the
+    process uses a GPU already.
     """
     (pipeline,) = _pipelines(score, [benchmark], options, with_model=False)
     settings = Settings(root=root, split=split, limit=limit, save=save, backend=backend)
@@ -176,6 +177,11 @@ def score(
         session.device, notes = scoring_device(device, max(least_rows, len(found.value)))
         session.stopwatch.device = session.device
         found = found.then(lambda rows: pipeline.task.complete(opened.split.value, rows, session))
+        if (folder := opened.folder) and not opened.split.value.labelled:
+            if files and files.resolve().is_relative_to(folder.resolve()):
+                notes.append("save= writes the files to submit only in a folder that does not hold the input.")
+            else:
+                files, found = folder, found.adding(*_write(opened.split.value, found.value, folder))
         (result,) = _finish([opened], [found.adding(*notes)], session, name or default, [files], with_model=False)
     return announce(result, session.ranks)
 
@@ -287,6 +293,7 @@ def _finish(
     ]
     results = []
     for (pipeline, split, folder), scored, own, source in zip(opened, scores, found, sources, strict=True):
+        own = own.adding(*["save= writes the files to submit."] * (not split.value.labelled and not folder))
         result = pipeline.conclude(scored, own, session, name, split.value.name, split.value.frames, with_model)
         result = replace(result, _source=source and source.resolve())
         notes = session.ranks.on_first(partial(result._save, folder)) if folder else None

@@ -20,7 +20,6 @@ from gpueval.demo.network import CHECKPOINT
 from tests.processes import CHECKOUT
 
 PAGES = [CHECKOUT / "README.md", *sorted((CHECKOUT / "docs").glob("*.md"))]
-UNMARKED = ("dota.md", "tracking.md")
 SNIPPET = re.compile(r"^(<!-- not run: .+ -->\n+)?```python\n((?s:.*?))^```$", re.MULTILINE)
 
 
@@ -95,9 +94,7 @@ def broken_links(page):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_snippets_run(page, demo, tmp_path, monkeypatch, request):
-    if page.name in UNMARKED:
-        request.applymarker(pytest.mark.xfail(reason="its snippets that need data have no comment yet", strict=True))
+def test_the_snippets_run(page, demo, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(catalog, "_BENCHMARKS", dict(catalog._BENCHMARKS))  # snippets register their own
     run_snippets(page, demo | {"model": copy.deepcopy(demo["model"])})

@@ -31,7 +31,7 @@ def _decode_strings(
         index = done + tl.cumsum(is_last.to(tl.int32), 0) - 1
         is_odd = (index & 1) == 1
         odd = tl.where(is_last & is_odd, number, 0)
-        even = tl.where(is_last & ~is_odd & (index > 0), number, 0)
+        even = tl.where(is_last & ((index & 1) == 0) & (index > 0), number, 0)
         run = tl.where(is_odd, odd_run + tl.cumsum(odd, 0), even_run + tl.cumsum(even, 0))
         tl.store(out + index, tl.where(index == 0, number, run).to(tl.uint32).to(tl.int64), is_last)
         done += tl.sum(is_last.to(tl.int32), 0)

@@ -42,15 +42,15 @@ class Comparison:
         return {title: records(sheet) for title, sheet in self._sheets.items()}
 
     def to_markdown(self, table: str = "ranking") -> str:
-        """One of the `tables`."""
+        """One of the `tables`, as Markdown."""
         return sheets.as_markdown(self._sheet(table))
 
     def to_csv(self, table: str = "ranking") -> str:
-        """One of the `tables`, with every digit."""
+        """One of the `tables`, as CSV with every digit."""
         return sheets.as_csv(self._sheet(table))
 
     def to_latex(self, table: str = "ranking") -> str:
-        """One of the `tables`."""
+        """One of the `tables`, as LaTeX."""
         return sheets.as_latex(self._sheet(table))
 
     def save(self, folder: PathLike) -> None:
@@ -111,7 +111,7 @@ def compare(
         results: two or more, or the folders of saved ones.
         names: what to call each; by default its own name.
         replicates: how many draws.
-        seed: of the draws.
+        seed: the same one gives the same draws on every device.
         device: where to rescore; by default a GPU if there is one.
         progress: show a progress bar once the draws have taken a second.
     """

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, repr=False)
 class Diagnosis:
-    """Prints its findings and tables. A notebook shows its plots and pictures too."""
+    """What `Result.diagnose` returns. It prints its findings and tables, and a notebook shows the pictures too."""
 
     _sections: Sequence[Section]
 
@@ -43,7 +43,8 @@ class Diagnosis:
 
 
 def _has_text(section: Section) -> bool:
-    return bool(section.findings or section.sheets or (section.note and not section.pictures))
+    is_drawn = section.pictures or section.plots
+    return bool(section.findings or any(sheet.rows for sheet in section.sheets) or (section.note and not is_drawn))
 
 
 def _as_text(section: Section) -> str:

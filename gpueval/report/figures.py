@@ -23,6 +23,12 @@ _CJK_FONTS = ("Noto Sans CJK SC", "Noto Sans CJK JP", "WenQuanYi Zen Hei", "Ping
 _DASHES = ("-", "--", ":", "-.")
 
 
+class _Figure(Figure):
+    def _repr_svg_(self) -> str:
+        """Without pyplot, a notebook has no other way to draw it."""
+        return _svg(self).decode()
+
+
 class Figures(dict[str, Figure]):
     """Figures by title. A notebook shows them all."""
 
@@ -60,12 +66,16 @@ def _cjk_fonts() -> list[str]:
 
 
 def _svg_address(figure: Figure) -> str:
-    """An SVG image whose text stays text, so that the browser's fonts draw every script."""
+    return f"data:image/svg+xml;base64,{base64.b64encode(_svg(figure)).decode()}"
+
+
+def _svg(figure: Figure) -> bytes:
+    """Its text stays text, so that the browser's fonts draw every script."""
     buffer = io.BytesIO()
     with matplotlib.rc_context({"svg.fonttype": "none"}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from")
         figure.savefig(buffer, format="svg", bbox_inches="tight")
-    return f"data:image/svg+xml;base64,{base64.b64encode(buffer.getvalue()).decode()}"
+    return buffer.getvalue()
 
 
 def _plain(text: str) -> str:
@@ -80,7 +90,7 @@ def _grid(plot: Plot) -> Figure:
     # A legend stands below its chart, clear of the curves.
     legend = max((0.17 * len(chart.series) + 0.1 for chart in plot.charts if chart.has_legend), default=0)
     size = (width * across + 0.7, (height + legend) * down + 0.8)
-    figure = Figure(size)
+    figure = _Figure(size)
     # Fixed margins: a layout engine would take seconds over 80 classes.
     margins = {"left": 0.7 / size[0], "right": 1 - 0.1 / size[0], "top": 1 - 0.6 / size[1]}
     margins["bottom"] = (0.6 + legend) / size[1]
@@ -123,7 +133,7 @@ def _chart(axes: Axes, chart: Chart, styles: list[str]) -> None:
 def _heat_map(plot: HeatMap) -> Figure:
     named = plot.x_names is not None and plot.y_names is not None
     side = max(4.4, 2.2 + 0.27 * len(plot.values)) if named else 4.4
-    figure = Figure((side + 0.6, side), layout="tight")
+    figure = _Figure((side + 0.6, side), layout="tight")
     axes = figure.add_subplot(title=_plain(plot.title), xlabel=plot.x_label, ylabel=plot.y_label)
     extent = (*plot.x_range, *plot.y_range[::-1]) if plot.x_range and plot.y_range else None
     scale = PowerNorm(0.5, 0, max(float(plot.values.max(initial=0)), 1))

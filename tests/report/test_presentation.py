@@ -26,6 +26,7 @@ def test_several_results_share_a_plot_with_a_ranked_legend_and_plain_names(tmp_p
     weak, strong = (score(tmp_path, rows, names=HOSTILE) for rows in (perfect_detections()[:18], perfect_detections()))
     figure = weak.plot(strong, names=["_weak", "$strong$"])["PR curves"]
     assert len(figure.axes) == 3 and [line.get_xdata()[-1] for line in figure.axes[0].lines] == [1, 0.5]
+    assert figure._repr_svg_().count("recall") == 3  # as a notebook shows it
     shown = texts(figure)
     assert set(HOSTILE) <= set(shown) and shown.index("$strong$ [1.000]") < shown.index("_weak [0.545]")
     assert set(HOSTILE) <= set(texts(weak.diagnose().plot()["Confusion matrix"]))

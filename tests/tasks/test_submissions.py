@@ -60,6 +60,9 @@ def test_an_unlabelled_split_writes_its_submission(tmp_path, name, unlabel):
     assert f"The files to submit are in {tmp_path / 'test'}" in repr(result)
     assert "save=" not in repr(result)
     assert gpueval.load_result(tmp_path / "test").split == split
+    assert "save= writes the files to submit" in repr(scene.score(tmp_path / "test", split=split))
+    assert ".old" not in repr(scene.score(tmp_path / "test", split=split, save=tmp_path / "again"))
+    assert submitted(tmp_path / "again") == submitted(tmp_path / "test")
 
 
 def test_a_test_split_with_a_label_missing_is_still_an_error(tmp_path):

@@ -32,9 +32,8 @@ def decode_masks(codes: Sequence[Any], place: Callable[[int], str], drops_first_
     ends = lengths.cumsum()
     ends -= (ends - lengths)[np.arange(len(owner)) - index]
     faults: Any = ((patch[:, 2:] < 0) | (patch[:, 2:] > 2 * STRIDE) | (np.abs(patch[:, :2]) > _FAR)).any(1)
-    # The toolkit writes the last run too, even of zeros, so fewer pixels mean a line that was cut short.
-    faults |= np.bincount(owner, lengths, len(patch)) != patch[:, 2:].prod(1)
-    faults[owner[lengths < 0]] = True
+    area = patch[:, 2:].prod(1)[owner]
+    faults[owner[(lengths < 0) | (lengths > area) | (ends > area)]] = True
     if faults.any():
         raise DataError(f"{place(int(faults.argmax()))}: the mask's run lengths do not fit its width and height.")
 

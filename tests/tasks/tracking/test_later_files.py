@@ -215,9 +215,7 @@ def test_a_long_term_run_may_skip_frames_but_not_restart(tmp_path):
 
 def test_vot2020_refuses_bad_masks_restarts_and_missing_anchors(tmp_path):
     score, file = scene("vot2020", tmp_path)
-    misfits = (
-        (row, ["line 2", "do not fit"]) for row in ("m1,1,3,3,2,8", "m1,1,3,3,2,6", "m1,1,3,3", "m1,1,3,3,-1,10")
-    )
+    misfits = ((row, ["line 2", "do not fit"]) for row in ("m1,1,3,3,2,8", "m1,1,3,3,-1,10"))
     for row, words in (*misfits, ("m1,1,3", ["line 2"]), (2, ["never restarts"])):
         write_rows(file, [[1], [row], *BOXES[2:]])
         refused(score, file.name, *words)
