@@ -177,7 +177,8 @@ def _demo(**arguments: Any) -> None:
 
 
 def _present(compute: Any, *inputs: Any, json: Path | None = None, **arguments: Any) -> None:
-    from gpueval.engine.saving import REPORT
+    from gpueval.engine.saving import REPORT, RESULT
+    from gpueval.report.format import read_result
 
     speaks = os.environ.get("RANK", "0") == "0" or os.environ.get("WORLD_SIZE", "1") == "1"
     if json is not None and speaks:
@@ -190,8 +191,11 @@ def _present(compute: Any, *inputs: Any, json: Path | None = None, **arguments: 
         return
     results = result if (several := isinstance(result, list)) else [result]
     print(*results, sep="\n\n")
-    if json is not None:
-        write_file(json, b"[%b]" % b",".join(own._encode() for own in results) if several else result._encode())
+    if json is not None and several:
+        write_file(json, b"[%b]" % b",".join(own._encode() for own in results))
+    elif json is not None:  # in place of the saved file, it must still name the archive
+        is_saved = "save" in arguments and json.resolve() == Path(arguments["save"], RESULT).expanduser().resolve()
+        write_file(json, result._encode(read_result(json).evidence if is_saved else None))
     for own in results if "save" in arguments else ():
         if (report := Path(arguments["save"], own.benchmark * several, REPORT)).expanduser().exists():
             print(f"\nReport: {report}")

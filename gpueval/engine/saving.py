@@ -15,11 +15,12 @@ from gpueval.files import naming_failures, read_bytes, require_writable, staged,
 RESULT, EVIDENCE, REPORT, REPORT_FACTS = "result.json", "evidence.npz", "report.html", "report.json"
 _RECORD, _LOCK = ".gpueval-files", ".gpueval-lock"
 PATIENCE_SECONDS = 20  # for another process to finish writing its result
+PAGE_MARK = b'<body class="gpueval">'
 # A result's own files are told from a user's by their content, so that they can be copied without the record.
 _MARKS = {
     RESULT: [b'"format_version"', b'"comparable"', b'"gpueval"'],
     EVIDENCE: [b"about.npy"],
-    REPORT: [b'<body class="gpueval">'],
+    REPORT: [PAGE_MARK],
     REPORT_FACTS: [b'"sections"', b'"sheets"', b'"findings"'],
 }
 
@@ -86,13 +87,13 @@ def require_own(folder: Path, files: Iterable[Path] = (), split: str | None = No
     with naming_failures("write to", folder):
         for name, marks in _MARKS.items():
             if (folder / name).is_file() and not all(map(read_bytes(folder / name).__contains__, marks)):
-                raise _foreign(folder / name)
+                raise foreign_file(folder / name)
         present = [path for path in files if path.is_file()]
     record = _read_record(folder, present)
     for path in present:
         own = record.get(path.relative_to(folder).as_posix())
         if own is None:
-            raise _foreign(path)
+            raise foreign_file(path)
         if _checksum(path) not in own.checksums:
             raise DataError(f"Saving would replace {path}, which was changed after gpueval wrote it. Save elsewhere.")
         if split not in (None, own.split):
@@ -115,10 +116,14 @@ def save_files(folder: Path, write: Callable[[Path], list[str]], earlier: Sequen
     return warnings + _rename_old(folder, [path for path in present if path not in new])
 
 
+def holds_result(folder: Path, metrics: Mapping[str, float]) -> bool:
+    saved = {name: None if math.isnan(own) else own for name, own in metrics.items()}
+    return (earlier := _earlier(folder)) is not None and earlier.metrics == saved
+
+
 def set_aside(folder: Path, metrics: Mapping[str, float]) -> list[str]:
     """Rename the files that an earlier run wrote, before a result with other metrics is saved beside them."""
-    earlier = _earlier(folder)
-    if earlier and earlier.metrics == {name: None if math.isnan(own) else own for name, own in metrics.items()}:
+    if holds_result(folder, metrics):
         return []
     written = ((folder / name, own) for name, own in _read_record(folder, []).items())
     present = ((path, own) for path, own in written if path.is_file() and folder.resolve() in path.resolve().parents)
@@ -155,5 +160,5 @@ def _checksum(path: Path) -> int:
     return zlib.crc32(read_bytes(path))
 
 
-def _foreign(path: Path) -> DataError:
+def foreign_file(path: Path) -> DataError:
     return DataError(f"Saving would replace {path}, which gpueval did not write. Save elsewhere.")

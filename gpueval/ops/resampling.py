@@ -96,7 +96,7 @@ class RankedLists:
         lists, units, offsets, _, (repeated, earlier) = self._peaks
         starts, on_cpu = torch.searchsorted(lists, lists), lists.device.type == "cpu"
         kind = _exact_type(offsets, copies)
-        size = max(_LEAST_AT_ONCE, (_CPU_CELLS if on_cpu else _CELLS_AT_ONCE) // (len(lists) + width))
+        size = max(_LEAST_AT_ONCE, (_CPU_CELLS if on_cpu else _CELLS_AT_ONCE) // (len(lists) + width + 1))
 
         def some(tables: Sequence[Tensor]) -> Tensor:
             weights = tables[0].T.to(kind)

@@ -126,7 +126,8 @@ def locate(ids: Iterable[object], known: Sequence[object], unit: str) -> list[in
     exact, loose = {str(name): place for place, name in enumerate(known)}, dict[str, int]()
     for place, name in enumerate(known):
         loose[plain(name)] = -1 if plain(name) in loose else place
-    places = [(name, exact.get(str(name), loose.get(plain(name), -1))) for name in ids]
+    names = (name.tolist() if hasattr(name, "tolist") else name for name in ids)
+    places = [(name, exact.get(str(name), loose.get(plain(name), -1))) for name in names]
     if unknown := [repr(name) for name, place in places if place < 0]:
         raise OptionError(f"The result has no {listing(unknown, 5)} among its {unit}, which are {listing(known, 3)}.")
     return [place for _, place in places]

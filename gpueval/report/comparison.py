@@ -11,15 +11,16 @@ from numpy.typing import NDArray
 
 from gpueval.default_device import shielded
 from gpueval.engine.devices import scoring_device
-from gpueval.errors import DataError, OptionError, counted, listing, require_choice, require_count
-from gpueval.files import PathLike, write_file
+from gpueval.engine.saving import PAGE_MARK, foreign_file
+from gpueval.errors import DataError, OptionError, counted, require_choice, require_count
+from gpueval.files import PathLike, read_bytes, write_file
 from gpueval.ops.backend import LARGE_SCORING_ROWS
 from gpueval.report import sheets
 from gpueval.report.analysis import Analysis
 from gpueval.report.content import Cell, Section, Sheet, falling
 from gpueval.report.html import render
 from gpueval.report.regressions import regressions
-from gpueval.report.result import Result, by_name, load_result
+from gpueval.report.result import Result, by_name, find_mismatch, load_result
 from gpueval.report.sheets import records
 
 _CONFIDENCE = 0.95
@@ -56,14 +57,18 @@ class Comparison:
     def save(self, folder: PathLike) -> None:
         """Write each table as `<table>.md`, `.csv` and `.tex`, and all with the pictures as `comparison.html`."""
         folder = Path(folder).expanduser()
+        # A table is always written in all three formats, so a file without the other two is someone else's.
+        for paths in ([folder / f"{title}{suffix}" for suffix in _FORMATS] for title in self._sheets):
+            if 0 < len(present := [path for path in paths if path.exists()]) < len(paths):
+                raise foreign_file(present[0])
+        if (page := folder / "comparison.html").is_file() and PAGE_MARK not in read_bytes(page):
+            raise foreign_file(page)
         for title, sheet in self._sheets.items():
             for suffix, spell in _FORMATS.items():
                 mark = "\ufeff" if suffix == ".csv" else ""  # without it Excel misreads UTF-8
                 write_file(folder / f"{title}{suffix}", mark + spell(sheet))
         heading = " against ".join(str(row[0]) for row in self._sheets["ranking"].rows)
-        write_file(
-            folder / "comparison.html", render("comparison", title=heading, sections=self._sections, most=_MOST_ROWS)
-        )
+        write_file(page, render("comparison", title=heading, sections=self._sections, most=_MOST_ROWS))
 
     @property
     def _sheets(self) -> dict[str, Sheet]:
@@ -120,7 +125,8 @@ def compare(
     require_count("replicates", replicates, least=1)
     require_count("seed", seed, least=0)
     named = by_name([load_result(r) if isinstance(r, str | os.PathLike) else r for r in results], names)
-    _require_same_task(named)
+    if mismatch := find_mismatch(named):
+        raise DataError(mismatch)
     metric = next(iter(next(iter(named.values())).metrics))
     values = {name: result.metrics[metric] for name, result in named.items()}
     order = sorted(named, key=lambda name: -np.nan_to_num(values[name], nan=-np.inf))
@@ -165,21 +171,6 @@ def bootstrap(analyses: Sequence[Analysis], replicates: int, seed: int, progress
                 own[done : done + count] = analysis.resample(copies).cpu().numpy()
                 bar.update(count)
     return samples
-
-
-def _require_same_task(named: dict[str, Result]) -> None:
-    (first, one), *others = named.items()
-    for name, other in others:
-        ours, theirs = one._require_evidence(), other._require_evidence()
-        if one.benchmark != other.benchmark:
-            raise DataError(f"{first} is on {one.benchmark} and {name} on {other.benchmark}, which cannot be compared.")
-        if one.frames != other.frames or ours.truth_digest() != theirs.truth_digest():
-            raise DataError(
-                f"{first} ({one.split}, {one.frames:,} frames) and {name} ({other.split}, {other.frames:,} frames) "
-                "were scored against different ground truth. Score both with the same root, split and limit."
-            )
-        if differing := [k for k in ours.settings | theirs.settings if ours.settings.get(k) != theirs.settings.get(k)]:
-            raise DataError(f"{first} and {name} were scored with different settings: {listing(differing)}.")
 
 
 def _differences(analyses: dict[str, Analysis]) -> list[Sheet]:

@@ -5,6 +5,7 @@ curves in the JSON file, as `--json` still does. Version 2 has them in the archi
 """
 
 import hashlib
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, cast
@@ -14,7 +15,7 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_map_only
 
-from gpueval.errors import DataError, printable
+from gpueval.errors import DataError, GpuevalWarning, printable
 from gpueval.files import naming_failures, read_lines
 from gpueval.structures.evidence import Columns, Evidence
 from gpueval.structures.scores import Curve
@@ -99,7 +100,11 @@ def write_archive(path: Path, evidence: Evidence | None, curves: Mapping[str, Cu
 
 def read_archive(path: Path, digest: str | None) -> tuple[Evidence | None, dict[str, Curve]]:
     """Nothing, unless the archive is the one that was saved with the result. The numbers stand without it."""
-    if digest is None or not path.is_file() or _digest(path) != digest:
+    if digest is None or not path.is_file():
+        return None, {}
+    if _digest(path) != digest:
+        text = f"{path} is damaged or is another result's, so only the numbers were loaded. Copy it again."
+        warnings.warn(text, GpuevalWarning, stacklevel=4)
         return None, {}
     with naming_failures("read", path), np.load(path, allow_pickle=False) as archive:
         arrays = dict(archive)

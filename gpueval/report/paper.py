@@ -14,6 +14,7 @@ class PaperTable:
     headings: list[str]
     rows: dict[str, list[float]]  # rounded, so that what looks equal is equal
     decimals: int
+    lower_wins: list[bool]
 
     @classmethod
     def of(
@@ -36,7 +37,8 @@ class PaperTable:
             name: [round(own.get(metric, math.nan) * scale, layout.decimals) for _, metric in pairs]
             for name, own in results.items()
         }
-        return cls([heading for heading, _ in pairs], rows, layout.decimals)
+        lower_wins = ["failures" in heading and "/" not in metric for heading, metric in pairs]  # and no class's name
+        return cls([heading for heading, _ in pairs], rows, layout.decimals, lower_wins)
 
     def markdown(self) -> str:
         return sheets.markdown_table(self._spelled(sheets.markdown_text, "**{}**"))
@@ -46,8 +48,8 @@ class PaperTable:
 
     def _spelled(self, text: Callable[[str], str], bold: str) -> list[list[str]]:
         columns = [["Model", *map(text, self.rows)]]
-        for heading, *values in zip(self.headings, *self.rows.values(), strict=True):
-            choose = min if "failures" in heading else max
+        for heading, lower_wins, *values in zip(self.headings, self.lower_wins, *self.rows.values(), strict=True):
+            choose = min if lower_wins else max
             best = choose((value for value in values if not math.isnan(value)), default=None)
             cells = ["-" if math.isnan(value) else f"{value:.{self.decimals}f}" for value in values]
             marks = (bold if value == best and len(values) > 1 else "{}" for value in values)

@@ -1,10 +1,11 @@
 """What `evaluate` and `score` return, and its files."""
 
 import numbers
+import os
 import pkgutil
 import time
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,14 +17,16 @@ from gpueval.default_device import shielded
 from gpueval.engine.saving import (
     EVIDENCE,
     PATIENCE_SECONDS,
+    REPORT,
     RESULT,
     forget_saved,
+    holds_result,
     locked,
     require_no_less,
     require_own,
     set_aside,
 )
-from gpueval.errors import DataError, GpuevalWarning, OptionError, counted, require_choice
+from gpueval.errors import DataError, GpuevalWarning, OptionError, counted, listing, require_choice
 from gpueval.files import PathLike, staged, write_file
 from gpueval.report import ANALYSES, sheets
 from gpueval.report.analysis import Analysis, time_section
@@ -53,6 +56,7 @@ if TYPE_CHECKING:
 
 # The fields that have the same name and value in memory and in the file.
 _PLAIN_FIELDS = "benchmark warnings timings split convention frames comparable details device backend versions name"
+_SUBSET, _OF_THE_WHOLE = "This is a subset: ", "Before the subset was taken: "
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -85,7 +89,7 @@ class Result:
 
         named = self._with(others, names, "plot")
         plots = {name: result._analysis().plots() for name, result in named.items()}
-        return draw_all(overlay(plots) if others or names else plots[self.name])
+        return draw_all(overlay(plots) if others or names is not None else plots[self.name])
 
     @shielded()
     def to_pandas(self, by: str | None = None, *, score: float | None = None) -> Any:
@@ -131,12 +135,17 @@ class Result:
             return self
         scores, frames = analysis.subset(torch.tensor(units))
         seconds = time.perf_counter() - start
-        note = f"This is a subset: {len(units):,} of {counted(analysis.unit_count, analysis.unit)}."
+        notes = [
+            f"{_SUBSET}{len(units):,} of {counted(analysis.unit_count, analysis.unit)}.",
+            *map(str, scores.warnings),
+        ]
+        earlier = (text for text in self.warnings if text not in notes and not text.startswith(_SUBSET))
+        notes += [_OF_THE_WHOLE + text.removeprefix(_OF_THE_WHOLE) for text in earlier]
         return replace(
             self,
             metrics=scores.metrics,
             curves=scores.curves,
-            warnings=[note, *filter(None, map(str, scores.warnings))],
+            warnings=list(filter(None, notes)),
             timings={"scoring": seconds, "total": seconds},
             frames=frames,
             comparable=False,
@@ -164,6 +173,8 @@ class Result:
         from gpueval.report import drawing
 
         analysis, score = self._analysis(), _threshold(score)
+        if save is not None and not isinstance(save, str | os.PathLike):
+            raise OptionError(f"save must be a path, not {save!r}. A threshold is score=, and a frame (name, number).")
         path = None if save is None else Path(save).expanduser()
         if (film := analysis.film(frame, score)) is not None:
             return drawing.write_video(film, path or drawing.new_video_path(str(frame)))
@@ -197,23 +208,27 @@ class Result:
         """In a folder that is locked. Gives warnings."""
         require_own(folder)
         require_no_less(folder, self.frames, self.details)
+        if self._layouts and not self._evidence and (folder / REPORT).exists() and holds_result(folder, self.metrics):
+            raise DataError(
+                f"{folder} holds this result whole, and {self.name!r} has only its numbers. Save elsewhere."
+            )
         has_its_files = self._source and self._source.is_relative_to(folder.resolve())
         notes = [] if has_its_files else set_aside(folder, self.metrics)
         with staged(folder) as scratch:
             has_bulk = self._evidence or self.curves
             digest = write_archive(scratch / EVIDENCE, self._evidence, self.curves) if has_bulk else None
-            write_file(scratch / RESULT, self._encode(digest))
+            write_file(scratch / RESULT, self._encode(digest, with_curves=not has_bulk))
             forget_saved(folder)
         if self._evidence:  # last, so that the numbers are safe before anything is drawn
             analysis = self._analysis()
             write_report(folder, self.name, self._page(), analysis, self._diagnosis(analysis))
         return notes
 
-    def _encode(self, digest: str | None = None) -> bytes:
-        """With the `digest` of an archive, the curves are in that."""
+    def _encode(self, digest: str | None = None, with_curves: bool = True) -> bytes:
+        """`digest` is that of the archive beside the file."""
         layouts = [SavedLayout(own.corner, own.columns, own.rows, own.decimals, own.percent) for own in self._layouts]
         content = {name: getattr(self, name) for name in (*_PLAIN_FIELDS.split(), "metrics", "curves")}
-        version, content = (VERSION, content | {"curves": {}}) if digest else (STANDS_ALONE, content)
+        version, content = (STANDS_ALONE, content) if with_curves else (VERSION, content | {"curves": {}})
         return to_json(SavedResult(version, **content, layouts=layouts, steps=self._steps, evidence=digest))
 
     def _with(self, others: Sequence["Result"], names: Sequence[str] | None, what: str) -> dict[str, "Result"]:
@@ -224,7 +239,10 @@ class Result:
 
     @shielded()
     def _paper(self, others: Sequence["Result"], names: Sequence[str] | None) -> PaperTable:
-        metrics = {name: result.metrics for name, result in self._with(others, names, "table").items()}
+        named = self._with(others, names, "table")
+        if mismatch := find_mismatch(named):
+            warnings.warn(f"The rows cannot be ranked. {mismatch}", GpuevalWarning, stacklevel=4)
+        metrics = {name: result.metrics for name, result in named.items()}
         return PaperTable.of(metrics, self._layouts, self._analysis().paper_columns() if self._evidence else {})
 
     def _diagnosis(self, analysis: Analysis) -> list[Section]:
@@ -277,10 +295,30 @@ def by_name(results: Sequence[Result], names: Sequence[str] | None) -> dict[str,
     if names is not None and (isinstance(names, str) or len(names) != len(results)):
         raise OptionError(f"names must be a list with one name for each of the {len(results)} results.")
     named: dict[str, Result] = {}
-    for name, result in zip(names or [result.name for result in results], results, strict=True):
+    for name, result in zip([result.name for result in results] if names is None else names, results, strict=True):
         spellings = (f"{name} ({count})" if count > 1 else str(name) for count in range(1, len(results) + 1))
         named[next(spelling for spelling in spellings if spelling not in named)] = result
     return named
+
+
+def find_mismatch(named: Mapping[str, Result]) -> str:
+    """Why the results' numbers are not of one task, if they are not."""
+    (first, one), *others = named.items()
+    for name, other in others:
+        ours, theirs, is_part = one._evidence, other._evidence, "subset" in one.details | other.details
+        if one.benchmark != other.benchmark:
+            return f"{first} is on {one.benchmark} and {name} on {other.benchmark}, which cannot be compared."
+        if one.frames != other.frames or (
+            ours and theirs and ours.truth_digest(is_part) != theirs.truth_digest(is_part)
+        ):
+            return (
+                f"{first} ({one.split}, {one.frames:,} frames) and {name} ({other.split}, {other.frames:,} frames) "
+                "were scored against different ground truth. Score both with the same root, split and limit."
+            )
+        settings = (ours.settings, theirs.settings) if ours and theirs else ({}, {})
+        if differing := [key for key in settings[0] | settings[1] if settings[0].get(key) != settings[1].get(key)]:
+            return f"{first} and {name} were scored with different settings: {listing(differing)}."
+    return ""
 
 
 @shielded()

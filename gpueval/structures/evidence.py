@@ -66,11 +66,13 @@ class Evidence:
         listed = {key: [self.facts[key][n] for n in frames.tolist()] for key in ("ids", "files") if self.facts.get(key)}
         return replace(self, truth=truth, predicted=predicted, facts=self.facts | listed)
 
-    def truth_digest(self) -> str:
+    def truth_digest(self, of_subset: bool = False) -> str:
+        """`of_subset` skips what a subset keeps of the whole: tables without frames, and row numbers in those."""
         digest = hashlib.sha256()
         for _, columns in sorted(self.truth.items()):
-            for _, column in sorted(columns.items()):
-                digest.update(f"{tuple(column.shape)}".encode() + column.numpy().tobytes())
+            for name, column in sorted(columns.items()):
+                if not of_subset or ("frame" in columns and name not in ("shape", "first_polygon")):
+                    digest.update(f"{tuple(column.shape)}".encode() + column.numpy().tobytes())
         return digest.hexdigest()
 
 

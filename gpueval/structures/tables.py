@@ -101,3 +101,7 @@ class GroundTruth(Generic[AnyMovable]):
     categories: Sequence[str] = ()
     facts: dict[str, object] = field(default_factory=dict)  # JSON values for the evidence, such as where the images are
     size_of: Callable[[int], tuple[float, float]] | None = field(default=None, kw_only=True)  # width, height or NaN
+
+    def plain_ids(self) -> list[int | str]:
+        """As JSON can hold them."""
+        return [own if isinstance(own, int) else str(own) for own in self.ids]

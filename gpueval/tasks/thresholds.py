@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from decimal import ROUND_FLOOR, Context, Decimal
 from functools import cached_property
 
 import numpy as np
@@ -33,9 +34,22 @@ class OperatingPoints:
         kept, found = (len(own) - np.searchsorted(own, hits[::-1]) for own in (rising, hits))
         return float(hits[::-1][np.argmax(found / (kept + self.positives.sum()))])
 
+    @cached_property
+    def best_text(self) -> str:
+        """`best` in the fewest digits, from three on, that keep the same predictions."""
+        below, exact = self.score[self.score < self.best].max(initial=-np.inf), Decimal(repr(self.best))
+        shorter = (float(Context(digits, ROUND_FLOOR).plus(exact)) for digits in range(3, 17))
+        return repr(next((own for own in shorter if self.compared(own) > below), self.best))
+
+    def compared(self, threshold: float | None) -> float:
+        """What the scores are compared with. One of 0.9 in float32 lies below 0.9, but is meant to reach it."""
+        if threshold is None:
+            return self.best
+        rounded = float(np.float32(np.clip(threshold, -1e38, 1e38)))
+        return rounded if rounded < threshold and (self.score == rounded).any() else threshold
+
     def at(self, threshold: float | None) -> Sheet:
-        threshold = self.best if threshold is None else threshold
-        kept = self.score >= threshold
+        kept, threshold = self.score >= self.compared(threshold), self.best if threshold is None else threshold
         counts = [np.bincount(self.label[kept & own], minlength=len(self.names)) for own in (self.hit, ~self.hit)]
         tp, fp, wanted = (np.append(own, own.sum()) for own in (*counts, self.positives))
         rates = {"precision": ratio(tp, tp + fp), "recall": ratio(tp, wanted), "f1": ratio(2 * tp, tp + fp + wanted)}
@@ -46,10 +60,10 @@ class OperatingPoints:
         sheet = self.at(None)
         precision, recall, f1 = sheet.rows[-1][1:4]
         finding = (
-            f"The best score threshold is {self.best:.3g}: F1 is {f1:.2f} there, with precision {precision:.2f} and "
+            f"The best score threshold is {self.best_text}: F1 is {f1:.2f} there, with precision {precision:.2f} and "
             f"recall {recall:.2f}, {matched_at}."
         )
-        return Section("The score threshold", [finding] * bool(self.hit.any()), [sheet, *more])
+        return Section("Best score thresholds", [finding] * bool(self.hit.any()), [sheet, *more])
 
     def calibration(self) -> Section:
         """The expected calibration error is the gap between score and precision, averaged over the predictions."""

@@ -96,4 +96,4 @@ def test_a_slow_model_is_the_bottleneck(tmp_path, monkeypatch):
 
 def test_a_weak_class_is_named(tmp_path):
     findings = score(tmp_path, [row for row in perfect_detections() if row[1] != 1 or row[0] < 6]).diagnose().findings
-    assert "AP is lowest for dog (0.545); the median class has 1.000." in findings
+    assert findings[1].endswith("AP is lowest for dog (0.545). Their median is 1.000.")

@@ -1,12 +1,17 @@
 """Rows, operating points, subsets, pictures and papers' tables."""
 
 import math
+import re
+import warnings
 
 import cv2
 import numpy as np
 import pytest
+import torch
 
-from gpueval import GpuevalError
+import gpueval
+from gpueval import GpuevalError, GpuevalWarning
+from gpueval.cli.commands import main
 from tests.report.scenes import perfect_detections, score, spaced_objects
 from tests.report.test_comparison import HOSTILE
 from tests.scenes import make_scene
@@ -73,7 +78,7 @@ def test_the_calibration_error_is_the_gap_to_the_share_of_hits(tmp_path, claimed
 
 def test_a_subset_is_the_data_set_of_those_frames(tmp_path):
     objects, detections = data.random_scene(1)
-    part = score(tmp_path / "whole", detections, objects, 6).subset(np.array([4, 1, 1, 3]))
+    part = score(tmp_path / "whole", detections, objects, 6).subset([torch.tensor(4), np.int64(1), 1.0, "3"])
     places = {1: 0, 3: 1, 4: 2}
     kept = [[(places[f], *rest) for f, *rest in rows if f in places] for rows in (detections, objects)]
     assert part.metrics == score(tmp_path / "part", *kept, 3).metrics
@@ -88,6 +93,7 @@ def test_a_subset_is_the_data_set_of_those_frames(tmp_path):
         (lambda result: result.subset([]), "at least one"),
         (lambda result: result.show(99), "no 99 among"),
         (lambda result: result.show(1, "notes.txt"), "Unknown kind of image file '.txt'"),
+        (lambda result: result.show(1, 0.5), "save must be a path"),
         (lambda result: result.at("high"), "score must be a number"),
         (lambda result: result.at(math.nan), "score must be a number"),
         (lambda result: result.to_pandas("class", score=0.5), r"call at\(score=0.5\)"),
@@ -142,3 +148,71 @@ def test_fewer_failures_are_better(tmp_path):
     failing = {name: [*rows[:-1], [2]] for name, rows in scene.outputs.items()}
     table = scene.score(scene.outputs).to_markdown(scene.score(failing)).splitlines()
     assert table[2].endswith("| **0.000** | **0.000** |") and table[3].endswith(" 6.000 |")
+
+
+def test_the_printed_threshold_keeps_what_the_best_one_does(tmp_path):
+    hits = [(f, label, 0.99999 - f / 1e5, box) for f, label, _, box in perfect_detections()]
+    result = score(tmp_path, [*hits, (0, 0, 0.99986, [300, 400, 350, 450])])
+    printed = re.search(r"threshold is ([\d.]+):", " ".join(result.diagnose().findings))[1]
+    assert len(printed) == 7 and result.at(float(printed)).f1["all"] == 1
+
+
+def test_a_float32_score_reaches_the_threshold_that_it_prints_as(tmp_path):
+    result = score(tmp_path, [(f, label, 0.9, box) for f, label, _, box in perfect_detections()])
+    assert result.at(0.9).tp["all"] == len(result.to_pandas("detection", score=0.9)) == 36
+    assert result.at(0.9001).tp["all"] == 0
+
+
+def test_a_subset_keeps_the_warnings_and_compares_with_a_fresh_one(tmp_path):
+    scene = make_scene("lvis", tmp_path)
+    ids = (whole := scene.score(scene.nothing)).to_pandas("frame").frame
+    assert sum("at all" in text for text in whole.subset(ids[:4]).subset(ids[:3]).warnings) == 1
+    assert gpueval.compare(whole.subset(ids[:3]), scene.score(scene.outputs, limit=3), replicates=2).findings
+    with pytest.raises(GpuevalError, match="different ground truth"):
+        gpueval.compare(whole.subset(ids[:3]), whole.subset(ids[1:4]))
+
+
+def test_a_table_of_unlike_results_is_warned_of(tmp_path):
+    usual, strict = (score(tmp_path, perfect_detections(), iou_threshold=own) for own in (0.5, 0.7))
+    for other, cause in ((strict, "different settings"), (usual.subset(1), "different ground truth")):
+        with pytest.warns(GpuevalWarning, match=cause):
+            usual.to_latex(other)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        usual.to_latex(usual, names=np.array(["a", "b"]))
+
+
+def test_without_any_object_a_result_is_still_saved_and_compared(tmp_path):
+    evaluator, nothing = gpueval.Evaluator("coco"), {"boxes": torch.zeros(0, 4), "labels": torch.zeros(0).long()}
+    evaluator.update([nothing | {"scores": torch.zeros(0)}], [nothing])
+    result = evaluator.compute()
+    assert "has no AP" in gpueval.compare(result, result.save(tmp_path), replicates=2).findings[0]
+
+
+def test_saving_loses_neither_evidence_nor_a_users_file(tmp_path):
+    root = data.write_data_set(tmp_path / "data", spaced_objects(), 12)
+    results, out = data.write_results(tmp_path / "results", perfect_detections()), tmp_path / "out"
+    flags = [f"--root={root}", f"--results={results}", f"--categories={','.join(data.NAMES)}", f"--save={out}"]
+    assert main(["score", "voc07", *flags, f"--json={out / 'result.json'}"]) == 0
+    comparison = gpueval.compare(out, out, replicates=2)
+    (tmp_path / "result.json").write_bytes((out / "result.json").read_bytes())
+    with pytest.raises(GpuevalError, match="holds this result whole"):
+        gpueval.load_result(tmp_path).save(out)
+    (tmp_path / "evidence.npz").write_bytes((out / "evidence.npz").read_bytes()[:99])
+    with pytest.warns(GpuevalWarning, match="is damaged"):
+        gpueval.load_result(tmp_path)
+
+    for name in ("objects.csv", "comparison.html"):
+        (mine := tmp_path / name).write_text("mine")
+        with pytest.raises(GpuevalError, match="which gpueval did not write"):
+            comparison.save(tmp_path)
+        assert mine.read_text() == "mine" and not (tmp_path / "ranking.md").exists()
+        mine.unlink()
+    comparison.save(tmp_path)
+    comparison.save(tmp_path)
+
+
+def test_a_training_loops_ids_stay_numbers():
+    evaluator, target = gpueval.Evaluator("voc07"), {"boxes": [[0, 0, 9, 9]], "labels": [1], "image_id": 7}
+    evaluator.update([target | {"scores": [0.5]}], [target])
+    assert evaluator.compute().to_pandas("detection").frame.tolist() == [7]

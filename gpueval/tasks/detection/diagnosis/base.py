@@ -90,8 +90,8 @@ class DetectorAnalysis(Analysis):
         return self._pictures(self.locate([frame])[0], score, whole=True)
 
     def finds(self) -> Finds:
-        m, best = self.diagnosis.matches, self.diagnosis.points.best
-        kept, found = self.diagnosis.at(best)
+        m, best = self.diagnosis.matches, self.diagnosis.points.best_text
+        kept, found = self.diagnosis.at(None)
         false = self._by_frame(m.frame[kept & (m.outcome == FALSE_POSITIVE)])
 
         def describe(objects: Array) -> Rows:
@@ -99,7 +99,7 @@ class DetectorAnalysis(Analysis):
             return self._names(m.truth_frame[rows], m.truth_label[rows]) | self._shape_rows(self.shapes()[1][rows])
 
         frames = {"frame": named(self.ids, np.arange(self.unit_count))}
-        return Finds(_host(found), "objects", _host(m.truth_frame), frames, false, describe, f"scores from {best:.3g}")
+        return Finds(_host(found), "objects", _host(m.truth_frame), frames, false, describe, f"scores from {best}")
 
     def side_by_side(self, other: Analysis, group: int) -> tuple[Picture, Picture]:
         theirs = cast(DetectorAnalysis, other)._pictures(group)[0]
@@ -120,23 +120,24 @@ class DetectorAnalysis(Analysis):
         return outlines
 
     def _weakest_classes(self) -> Section:
-        """Of those with enough objects for their AP to mean something."""
         counts = zip(self.categories, self.diagnosis.points.positives, strict=True)
         ap = {name: self.metrics.get(f"AP/{name}", np.nan) for name, count in counts if count >= _ENOUGH}
         ranked = sorted((name for name in ap if not np.isnan(ap[name])), key=lambda name: ap[name])
         median = ap[ranked[len(ranked) // 2]] if ranked else 0
         weak = ", ".join(f"{name} ({ap[name]:.3f})" for name in ranked[:3] if ap[name] < median - _NOTABLE_GAP)
-        return Section(
-            "The weakest classes", [f"AP is lowest for {weak}; the median class has {median:.3f}."] * bool(weak)
+        finding = (
+            f"Of the classes with {_ENOUGH} objects or more, AP is lowest for {weak}. Their median is {median:.3f}."
         )
+        return Section("The weakest classes", [finding] * bool(weak))
 
     def _pictures(self, frame: int, score: float | None = None, whole: bool = False) -> list[Picture]:
         m = self.diagnosis.matches
-        kept, found = self.diagnosis.at(score := self.diagnosis.points.best if score is None else score)
+        kept, found = self.diagnosis.at(score)
         rows = (kept & (m.frame == frame) & ((m.outcome != IGNORED) | whole)).nonzero().squeeze(1)
         objects = (m.truth_frame == frame).nonzero().squeeze(1)
         false, lost = int((m.outcome[rows] == FALSE_POSITIVE).sum()), int((~found[objects]).sum())
-        summary = f"{false} false, {lost} not found" + f", with scores from {score:.3g}" * whole
+        least = self.diagnosis.points.best_text if score is None else score
+        summary = f"{false} false, {lost} not found" + f", with scores from {least}" * whole
         rows = rows[m.score[rows].argsort(descending=True, stable=True)[: None if whole else self.most_drawn]]
         pictures = self.draw(Shown(frame, summary, rows, objects, found[objects], whole))
         return [replace(one, exif=bool(self.evidence.facts.get("exif"))) for one in pictures]
@@ -153,7 +154,7 @@ class DetectorAnalysis(Analysis):
     def _detection_rows(self, score: float) -> Rows:
         m = self.diagnosis.matches
         rows = m.ranking[m.frame[m.ranking].argsort(stable=True)]
-        rows = rows[m.score[rows] >= score]
+        rows = rows[self.diagnosis.at(score)[0][rows]]
         numbers = {"score": _host(m.score[rows]), "iou": _host(self._ious[rows])}
         errors = named([*KINDS, None], _host(self.diagnosis.errors.kind[rows]))
         verdicts = {"outcome": named(OUTCOMES, _host(m.outcome[rows])), "error": errors}

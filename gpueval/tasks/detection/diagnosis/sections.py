@@ -47,9 +47,9 @@ class DetectorDiagnosis:
         label, score, hit, wanted = (column.cpu().numpy() for column in columns)
         return OperatingPoints(label, score, hit, wanted, self.categories)
 
-    def at(self, score: float) -> tuple[Tensor, Tensor]:
-        """Masks of the detections that a threshold keeps, and of the objects that those find."""
-        kept = self.matches.score >= score
+    def at(self, score: float | None) -> tuple[Tensor, Tensor]:
+        """Masks of the detections that a threshold or the best one keeps, and of the objects that those find."""
+        kept = self.matches.score >= self.points.compared(score)
         return kept, pad(kept, (0, 1))[self.matches.finder]
 
     def error_kinds(self) -> Section:
@@ -107,7 +107,7 @@ class DetectorDiagnosis:
 
     def worst_frames(self, draw: Callable[[int], list[Picture]]) -> Section:
         """`draw` shows the frames with the most mistakes."""
-        m, (kept, found) = self.matches, self.at(self.points.best)
+        m, (kept, found) = self.matches, self.at(None)
         mistakes = torch.cat([m.frame[kept & (m.outcome == FALSE_POSITIVE)], m.truth_frame[~found]]).bincount()
         worst = (frame for frame in mistakes.argsort(descending=True, stable=True)[:_WORST_FRAMES] if mistakes[frame])
         pictures = [one for own in worst for one in draw(int(own))]
@@ -115,7 +115,7 @@ class DetectorDiagnosis:
 
     @property
     def _at_best(self) -> str:
-        return f"Only scores from {self.points.best:.3g} up count here, the threshold with the best F1."
+        return f"Only scores from {self.points.best_text} up count here, the threshold with the best F1."
 
     def _best_f1(self) -> Tensor:
         """[classes, 4]: the threshold, and F1, precision and recall there. NaN for a class that has no hit."""
@@ -142,7 +142,7 @@ class DetectorDiagnosis:
     def _confusion_counts(self) -> NDArray[np.int64]:
         """Each object counts once, under the best kept detection on it. The last row holds detections on no object."""
         m, errors, classes = self.matches, self.errors, len(self.categories)
-        own, other, kept = errors.own_class, errors.other_class, self.at(self.points.best)[0]
+        own, other, kept = errors.own_class, errors.other_class, self.at(None)[0]
         nearest = torch.where(own.overlap >= other.overlap, own.row, other.row)
         on_object = torch.maximum(own.overlap, other.overlap) >= m.threshold[m.label]
         nearest = torch.where(m.outcome == TRUE_POSITIVE, own.row, nearest)

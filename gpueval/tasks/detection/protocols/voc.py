@@ -196,7 +196,7 @@ class BaseVocProtocol(DetectionProtocol[AnyOptions]):
     def score(self, truth: GroundTruth[Objects], predictions: Detections, backend: str) -> Scores:
         scorer, objects = self.scorer(truth.categories), truth.rows
         require_frame_sizes(predictions.frame, objects.frame, truth.ids)
-        scores, facts = scorer.score(predictions, objects, backend), truth.facts | {"ids": list(map(str, truth.ids))}
+        scores, facts = scorer.score(predictions, objects, backend), truth.facts | {"ids": truth.plain_ids()}
         return replace(
             scores,
             details={"categories": list(truth.categories), "detections": len(predictions)},

@@ -117,9 +117,9 @@ class JointMatches:
         labelled = self.view.truth.joints.sum(0).cpu().numpy()
         return OperatingPoints(joint, score, outcomes == TRUE_POSITIVE, labelled, JOINTS, "joint")
 
-    def at(self, score: float) -> tuple[Tensor, Tensor]:
-        """Masks of the predicted joints that a threshold keeps, and of the labelled ones that those find."""
-        kept = self.scene.poses.points[..., 2] >= score
+    def at(self, score: float | None) -> tuple[Tensor, Tensor]:
+        """Masks of the predicted joints that a threshold or the best keeps, and of the labelled ones found."""
+        kept = self.scene.poses.points[..., 2] >= self.points.compared(score)
         return kept, self.found & self.of_people(kept)
 
     def distances(self) -> Tensor:

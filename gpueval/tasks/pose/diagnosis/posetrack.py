@@ -105,14 +105,16 @@ class PoseTrackAnalysis(Analysis):
     def finds(self) -> Finds:
         own, people = self._joints, self._joints.scene.people
         person, joint = own.view.truth.joints.nonzero(as_tuple=True)
-        found, false = own.at(best := own.points.best)[1][person, joint], self._rows.counts(best)["fp"]
+        found, false = own.at(None)[1][person, joint], self._rows.counts(None)["fp"]
 
         def describe(chosen: Array) -> Rows:
             places = torch.from_numpy(chosen).to(self.device)
             return self._rows.describe(people, person[places], joint[places])
 
         frame, names = people.frame[person].cpu().numpy(), {"frame": self._rows.frames["frame"]}
-        return Finds(found.cpu().numpy(), "joints", frame, names, false, describe, f"scores from {best:.3g}")
+        return Finds(
+            found.cpu().numpy(), "joints", frame, names, false, describe, f"scores from {own.points.best_text}"
+        )
 
     def side_by_side(self, other: Analysis, group: int) -> tuple[Picture, Picture]:
         return self._pictures([group])[0], cast(PoseTrackAnalysis, other)._pictures([group])[0]
@@ -198,17 +200,17 @@ class PoseTrackAnalysis(Analysis):
 
     def _worst_frames(self) -> Section:
         """Neighbouring frames look alike, so every sequence shows its worst before any shows a second."""
-        _, wrong, lost = self._rows.counts(best := self._joints.points.best).values()
+        _, wrong, lost = self._rows.counts(None).values()
         order = np.lexsort((-(wrong + lost), self._sequence_of))
         order = order[(wrong + lost)[order] > 0]
         turn = np.arange(len(order)) - np.searchsorted(self._sequence_of[order], self._sequence_of[order])
         worst = order[np.lexsort((-(wrong + lost)[order], turn))[:_WORST]].tolist()
-        note = f"Only joints that score from {best:.3g} up count here, the threshold with the best F1."
+        note = f"Only joints that score from {self._joints.points.best_text} up count here, where F1 is best."
         return Section("The worst frames", pictures=self._pictures(worst), note=note * bool(worst))
 
     def _pictures(self, frames: Sequence[int], score: float | None = None) -> list[Picture]:
         joints, scene = self._joints, self._joints.scene
-        kept, found = joints.at(score := joints.points.best if score is None else score)
+        kept, found = joints.at(score)
         right, false = (kept & (joints.outcomes == own) for own in (TRUE_POSITIVE, FALSE_POSITIVE))
         missed, (_, wrong, lost) = joints.view.truth.joints & ~found, self._rows.counts(score).values()
         images = image_paths(Path(self.evidence.facts["folder"]), [scene.truth.names[frame] for frame in frames])

@@ -10,7 +10,7 @@ from torch import Tensor
 from gpueval.report.content import Rows, named
 from gpueval.structures.joints import JOINTS
 from gpueval.structures.poses import NO_TRACK, Poses
-from gpueval.structures.scores import FALSE_POSITIVE, OUTCOMES, TRUE_POSITIVE, Array
+from gpueval.structures.scores import FALSE_POSITIVE, IGNORED, OUTCOMES, TRUE_POSITIVE, Array
 from gpueval.tasks.pose.diagnosis.joints import JointMatches
 
 
@@ -36,10 +36,11 @@ class JointRows:
         return self._rows(people, labelled, columns, outcomes, ("fn", "tp", "ignored"), errors)
 
     def by_frame(self, score: float) -> Rows:
-        scored = self.joints.view.frames.cpu().numpy()
-        return {name: own[scored] for name, own in (self.frames | self.counts(score)).items()}
+        own, scored = self.joints, self.joints.view.frames.cpu().numpy()
+        ignored = self.per_frame(own.scene.poses, own.at(score)[0] & (own.outcomes == IGNORED))
+        return {name: of[scored] for name, of in (self.frames | self.counts(score) | {"ignored": ignored}).items()}
 
-    def counts(self, score: float) -> Rows:
+    def counts(self, score: float | None) -> Rows:
         own, scene, (kept, found) = self.joints, self.joints.scene, self.joints.at(score)
         tp, fp = (self.per_frame(scene.poses, kept & (own.outcomes == of)) for of in (TRUE_POSITIVE, FALSE_POSITIVE))
         return {"tp": tp, "fp": fp, "fn": self.per_frame(scene.people, own.view.truth.joints & ~found)}

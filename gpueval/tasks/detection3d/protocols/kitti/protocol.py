@@ -69,7 +69,7 @@ class KittiProtocol(BaseProtocol[KittiRules]):
             settings["min_overlaps"] = self.own_overlaps
         layout = Layout("AP", [f"{points} {difficulty}" for points, difficulty in columns], rows)
         warnings = found.warnings(self.categories) + slot_warnings(slots, self.categories, found.reported)
-        facts, details = truth.facts | {"ids": list(map(str, truth.ids))}, {"detections": len(predictions)}
+        facts, details = truth.facts | {"ids": truth.plain_ids()}, {"detections": len(predictions)}
         evidence = Evidence.of("kitti", {"labels": truth.rows}, {"detections": predictions}, settings, **facts)
         return Scores({headline: metrics[headline]} | metrics, curves, [layout], warnings, details, evidence)
 
