@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import os
+import pkgutil
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -170,6 +171,10 @@ def score(
     files = Path(predictions).expanduser() if isinstance(predictions, str | os.PathLike) else None
     default = _name_of_files(files) if files else "predictions"
     with contextlib.ExitStack() as held:
+        reader = pkgutil.resolve_name(pipeline.benchmark.dataset.code)
+        if files and hasattr(reader, "read_ahead"):
+            with session.stopwatch.on_host("reading"):
+                predictions = held.enter_context(reader.read_ahead(files, **pipeline.protocol.needs()))
         opened = _open(pipeline, settings, session, held, with_files=False)
         with session.stopwatch.on_host("reading"):
             found = opened.split.then(lambda own: pipeline.task.read(own, predictions, classes, session.device))

@@ -21,7 +21,8 @@ class Split(ABC, Generic[AnyMovable]):
     """A format's `code` is called as `(options, settings, **needs)`, with what its protocol `needs` of it.
 
     It reads the ground truth then, so that a broken data set fails before a model runs. One rank of each node first
-    calls its `fetch(options, settings)`, if it has one.
+    calls its `fetch(options, settings)`, if it has one. Before that, `score` enters its
+    `read_ahead(path, **needs)`, if it has one, and later gives what that returns to `read` in place of the path.
     """
 
     name: str

@@ -126,6 +126,10 @@ class Index:
         """`sizes` as [N, 2]."""
         return self.extents.flip(1).long().index_select(0, frames)
 
+    def has_sizes(self, frames: Tensor, sizes: Tensor) -> bool:
+        """Whether `sizes` [N, 2] are those of the frames."""
+        return all(self._mask_sizes) and torch.equal(self.size_column(frames).double(), sizes)
+
     @cached_property
     def _mask_sizes(self) -> list[Size | None]:
         extents = self.extents.tolist()

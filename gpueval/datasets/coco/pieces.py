@@ -1,11 +1,13 @@
 """A JSON list of results, a piece at a time.
 
-Run as a script, it parses one share of a file for `shares.py`. So it imports nothing slow, and nothing of gpueval.
+Run as a script, it parses shares of a file for `shares.py`. So it imports nothing slow, and nothing of gpueval.
 """
 
 import codecs
 import math
+import os
 import re
+import struct
 import sys
 from collections.abc import Iterable, Iterator
 from functools import cache
@@ -17,41 +19,57 @@ import msgspec
 # The records of a piece of about this size stay in the cache, and memory does not pile up.
 PIECE_BYTES = 1 << 17
 BETWEEN_RECORDS = re.compile(rb"\}\s*(,)\s*\{")
-DONE = b"done"  # in place of the exit status, which a caller that ignores SIGCHLD always sees as 0
+SHARE_HEAD = struct.Struct("3Q")  # a share's number, and the lengths of its two parts
+
+Form = tuple[str, int]  # the key of a plain result's shape, and how many numbers that has
+PLAIN_BOXES: Form = ("bbox", 4)
+PLAIN_MASKS: Form = ("segmentation", 3)  # once packed: height, width and the length of the string
+
+Packed = tuple[bytes, bytes]  # plain results in MessagePack, end to end, and their masks' strings
 
 
 @cache
-def plain_results(joints: int) -> Any:
-    """The usual results for boxes, or for poses of so many joints, in floats alone. A pose's missing box is NaN."""
-    own = [(name, tuple[(float,) * width] if width > 1 else float) for name, width in plain_fields(joints).items()]  # type: ignore[misc]
-    last = (*own[-1], (math.nan,) * 4) if joints else own[-1]
-    return list[msgspec.defstruct("PlainResult", [*own[:-1], last], gc=False)]  # type: ignore[misc]
+def plain_results(form: Form) -> Any:
+    """The usual results, in floats alone but for a mask's string. A pose's or a mask's missing box is NaN."""
+    own: dict[str, Any] = {
+        name: tuple[(float,) * width] if width > 1 else float  # type: ignore[misc]
+        for name, width in plain_fields(form).items()
+    }
+    if form == PLAIN_MASKS:
+        own["segmentation"] = msgspec.defstruct("Mask", [("size", tuple[float, float]), ("counts", str)], gc=False)
+    box = ("bbox", own.pop("bbox"), msgspec.NODEFAULT if form == PLAIN_BOXES else (math.nan,) * 4)
+    return list[msgspec.defstruct("PlainResult", [*own.items(), box], gc=False)]  # type: ignore[misc]
 
 
-def plain_fields(joints: int) -> dict[str, int]:
+def plain_fields(form: Form) -> dict[str, int]:
     """How many numbers each has."""
-    return {"image_id": 1, "category_id": 1, "score": 1, **({"keypoints": 3 * joints} if joints else {}), "bbox": 4}
+    return dict([("image_id", 1), ("category_id", 1), ("score", 1), form, PLAIN_BOXES])
 
 
 @cache
-def field_ends(joints: int) -> list[int]:
+def field_ends(form: Form) -> list[int]:
     """In MessagePack all plain results have one layout. These are the bytes at which their fields end."""
-    sample = [(name, [0.0] * width if width > 1 else 0.0) for name, width in plain_fields(joints).items()]
+    sample = [(name, [0.0] * width if width > 1 else 0.0) for name, width in plain_fields(form).items()]
     return [len(msgspec.msgpack.encode(dict(sample[: field + 1]))) for field in range(len(sample))]
 
 
-def packed(pieces: Iterable[list[object]]) -> Iterator[bytearray]:
-    """Lists of plain results in MessagePack. Each is overwritten by the next."""
-    encode, buffer = msgspec.msgpack.Encoder().encode_into, bytearray()
+def pack(pieces: Iterable[list[Any]], form: Form) -> Packed:
+    """Lists of plain results, which are used up."""
+    numbers, strings, each = [], [], field_ends(form)[-1]
     for records in pieces:
-        encode(records, buffer)
+        for record in records if form == PLAIN_MASKS else ():
+            (height, width), counts = record.segmentation.size, record.segmentation.counts
+            record.segmentation = height, width, float(len(counts))
+            strings.append(counts)
+        packed = msgspec.msgpack.encode(records)
+        numbers.append(memoryview(packed)[len(packed) % each :])  # without the head of the list
         del records  # so that the next take the same memory, which is in the cache
-        yield buffer
+    return b"".join(numbers), "".join(strings).encode("ascii")
 
 
-def packed_share(path: str, start: int, stop: int, joints: int) -> Iterator[bytearray]:
+def pack_share(path: str, start: int, stop: int, form: Form) -> Packed:
     with open(path, "rb") as file:
-        yield from packed(map(msgspec.json.Decoder(plain_results(joints)).decode, cut(file, start, stop)))
+        return pack(map(msgspec.json.Decoder(plain_results(form)).decode, cut(file, start, stop)), form)
 
 
 def cut(file: BufferedIOBase, start: int = 0, stop: int = sys.maxsize) -> Iterator[memoryview]:
@@ -79,12 +97,14 @@ def cut(file: BufferedIOBase, start: int = 0, stop: int = sys.maxsize) -> Iterat
     yield memoryview(buffer[:filled] + (b"" if left else b"]"))
 
 
-def _write_share(path: str, start: int, stop: int, joints: int) -> None:
-    for own in packed_share(path, start, stop, joints):
-        sys.stdout.buffer.write(own[len(own) % field_ends(joints)[-1] :])  # without the head of the list
-    sys.stdout.buffer.flush()
-    sys.stderr.buffer.write(DONE)
+def _write_shares(path: str, key: str, width: int, *bounds: int) -> None:
+    """Each byte of the input, which other processes draw from too, is the number of a share to parse."""
+    while ticket := os.read(0, 1):
+        share = ticket[0]
+        parts = pack_share(path, bounds[share], bounds[share + 1], (key, width))
+        sys.stdout.buffer.writelines([SHARE_HEAD.pack(share, *map(len, parts)), *parts])
+        sys.stdout.buffer.flush()
 
 
 if __name__ == "__main__":
-    _write_share(sys.argv[1], *map(int, sys.argv[2:]))
+    _write_shares(sys.argv[1], sys.argv[2], *map(int, sys.argv[3:]))

@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gpueval.datasets.coco.pieces import field_ends, plain_fields
+from gpueval.datasets.coco.pieces import Form, Packed, field_ends, plain_fields
 from gpueval.errors import DataError
 
 Box = tuple[float, float, float, float]
@@ -83,19 +83,20 @@ class Numbering(dict[Any, int]):
         return str not in set(map(type, self)) and max(map(abs, self), default=0) < 2**53
 
 
-def plain_columns(pieces: Iterable[bytes | bytearray], joints: int, most: int) -> list[Tensor]:
-    """A column for each field of at most `most` packed results. Room that is never touched costs nothing."""
-    ends, done = field_ends(joints), 0
-    columns = [np.empty((most, width)) for width in plain_fields(joints).values()]
-    for packed in pieces:
+def plain_columns(parts: Iterable[Packed], form: Form, most: int) -> tuple[list[Tensor], bytearray]:
+    """A column for each field of at most `most` results, and their strings. Room that is never touched costs nothing."""
+    ends, done, text = field_ends(form), 0, bytearray()
+    columns = [np.empty((most, width)) for width in plain_fields(form).values()]
+    for packed, strings in parts:
         rows = len(packed) // ends[-1]
         for column, end in zip(columns, ends, strict=True):
             column[done : done + rows] = _picked(packed, rows, ends[-1], end, column.shape[1])
         done += rows
-    return [torch.from_numpy(column[:done]).squeeze(1) for column in columns]
+        text += strings
+    return [torch.from_numpy(column[:done]).squeeze(1) for column in columns], text
 
 
-def _picked(packed: bytes | bytearray, rows: int, each: int, end: int, width: int) -> NDArray[np.float64]:
+def _picked(packed: bytes, rows: int, each: int, end: int, width: int) -> NDArray[np.float64]:
     """From a list of items of `each` bytes, the `width` floats that lie before byte `end` of an item."""
     first = len(packed) - rows * each + end - width * _FLOAT_BYTES + 1 if rows else 0
     return np.ndarray((rows, width), ">f8", packed, first, (each, _FLOAT_BYTES))

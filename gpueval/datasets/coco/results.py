@@ -17,9 +17,9 @@ from gpueval.datasets import typed_json
 from gpueval.datasets.coco import masks as coco_masks
 from gpueval.datasets.coco import records as coco_json
 from gpueval.datasets.coco.annotations import Index
-from gpueval.datasets.coco.pieces import cut, packed, plain_results
+from gpueval.datasets.coco.pieces import PLAIN_BOXES, PLAIN_MASKS, Form, Packed, cut, pack, plain_results
 from gpueval.datasets.coco.records import Box, Numbering, Record, Segmentation, floats, show
-from gpueval.datasets.coco.shares import packed_file
+from gpueval.datasets.coco.shares import Shares
 from gpueval.datasets.predictions import as_tensor
 from gpueval.datasets.split import file_stem, id_advice
 from gpueval.errors import DataError, counted, listing
@@ -41,6 +41,7 @@ from gpueval.structures.masks import Masks, Strings
 
 _SHORTEST_RECORD = len('{"image_id":1,"category_id":1,"bbox":[1,1,1,1],"score":1}')  # and a joint adds "1,1,1,"
 _PIECE_RECORDS = 10_000
+_NOT_QUICK = (msgspec.DecodeError, UnicodeError, RecursionError)
 _NO_AREAS = torch.from_numpy(np.empty(0))
 _COLUMNS: list[int | slice] = [0, 6, 5, slice(1, 5)]  # of a row of seven: image, category, score and box
 
@@ -93,6 +94,22 @@ def file_name(kind: str) -> str:
     return f"{kind}_results.json"
 
 
+def _form(kind: str, joints: int) -> Form:
+    return {BOXES: PLAIN_BOXES, MASKS: PLAIN_MASKS}.get(kind, ("keypoints", 3 * joints))
+
+
+def _file_at(path: Path, kind: str) -> Path:
+    return path / file_name(kind) if path.is_dir() else path
+
+
+def read_ahead(path: Path, kind: str, joints: int) -> contextlib.AbstractContextManager[Shares | Path]:
+    """What to give a `ResultReader`, which is left to name any fault."""
+    with contextlib.suppress(DataError, OSError):
+        if size := size_of(file := _file_at(path, kind)):
+            return Shares(file, size, _form(kind, joints))
+    return contextlib.nullcontext(path)
+
+
 class ResultReader:
     """Reads one set of results."""
 
@@ -103,33 +120,33 @@ class ResultReader:
         self.masks: Masks | None = None
         self.wanted = f"one list of results, each with image_id, category_id, score and {_KEYS[self.kind]}"
         self.listed, wrapped = _FORMS[self.kind]
-        self.whole = self.listed | wrapped
+        self.whole, self.form = self.listed | wrapped, _form(kind, joints)
 
     def read(self, given: Any) -> CocoResults:
         if isinstance(given, str | os.PathLike):
-            rows = self._from_file(Path(given).expanduser())
+            with read_ahead(Path(given).expanduser(), self.kind, self.joints) as file:
+                rows = self._from_file(file)
+        elif isinstance(given, Shares):
+            rows = self._from_file(given)
         elif isinstance(given, np.ndarray | Tensor):
             rows = self._from_array(given)
         else:
             rows = self._from_objects(given)
         return CocoResults(rows, list(self.labels), self.masks)
 
-    def _from_file(self, path: Path) -> CocoDetections:
-        path = path / file_name(self.kind) if path.is_dir() else path
-        self.source, size = str(path), size_of(path)
-        # The quick way serves a well-formed list. The other takes pipes and rarer forms, and says where a fault is.
-        with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-            if size and (rows := self._from_list(path, size)) is not None:
-                return rows
+    def _from_file(self, file: Shares | Path) -> CocoDetections:
+        """The quick ways serve a well-formed list. The last takes pipes and rarer forms, and says where a fault is."""
+        path = file.path if isinstance(file, Shares) else _file_at(file, self.kind)
+        self.source = str(path)
+        if isinstance(file, Shares):
+            most = file.size // (_SHORTEST_RECORD + 6 * max(self.joints - 1, 0))
+            with file, contextlib.suppress(*_NOT_QUICK):
+                if self._is_plain() and (rows := self._from_packed(file, most)) is not None:
+                    return rows
+            with contextlib.suppress(*_NOT_QUICK), naming_failures("read", path), open(path, "rb") as stream:
+                return self._from_records(map(msgspec.json.Decoder(self.listed).decode, cut(stream)))
         content = typed_json.read_json(path, self.whole, self.wanted)
         return self._from_records(_in_pieces(self._unwrapped(content)))
-
-    def _from_list(self, path: Path, size: int) -> CocoDetections | None:
-        if self._is_plain():
-            most = size // (_SHORTEST_RECORD + 6 * max(self.joints - 1, 0))
-            return self._from_packed(packed_file(path, size, self.joints), most)
-        with naming_failures("read", path), open(path, "rb") as file:
-            return self._from_records(map(msgspec.json.Decoder(self.listed).decode, cut(file)))
 
     def _from_objects(self, given: object) -> CocoDetections:
         content = getattr(given, "dataset", given)
@@ -137,11 +154,12 @@ class ResultReader:
             raise DataError(f"Cannot score the type {type(given).__name__}. Pass a file, an array, or {self.wanted}.")
         if isinstance(content, list) and (content is given or self.kind == BOXES):
             with contextlib.suppress(msgspec.ValidationError, UnicodeEncodeError):
-                form = plain_results(self.joints) if (is_plain := self._is_plain()) else self.listed
-                converted = (msgspec.convert(own, form) for own in _in_pieces(content))
+                is_plain = self._is_plain() and self.kind != MASKS  # whose counts are usually bytes here
+                shape = plain_results(self.form) if is_plain else self.listed
+                converted = (msgspec.convert(own, shape) for own in _in_pieces(content))
                 if not is_plain:
                     return self._from_records(converted)
-                if (rows := self._from_packed(packed(converted), len(content))) is not None:
+                if (rows := self._from_packed((pack([own], self.form) for own in converted), len(content))) is not None:
                     return rows
         pieces = _in_pieces(self._unwrapped(typed_json.convert(content, self.whole, self.source, self.wanted)))
         # loadRes has given each result the area that it is judged by, and a box whether it had one or not.
@@ -158,18 +176,30 @@ class ResultReader:
         return content.annotations
 
     def _is_plain(self) -> bool:
-        """Whether a result can be held in floats alone."""
-        return self.kind != MASKS and self.frames.fits_floats() and self.labels.fits_floats()
+        """Whether the ids can be held in floats."""
+        return self.frames.fits_floats() and self.labels.fits_floats()
 
-    def _from_packed(self, pieces: Iterable[bytes | bytearray], most: int) -> CocoDetections | None:
-        """None if some poses have a box and others lack it."""
-        *columns, box = coco_json.plain_columns(pieces, self.joints, most)
+    def _from_packed(self, parts: Iterable[Packed], most: int) -> CocoDetections | None:
+        """None if only some results have a box, or a mask's size is not its image's."""
+        (image_ids, category_ids, score, shape, *stated), text = coco_json.plain_columns(parts, self.form, most)
+        frame, label = self._numbered(image_ids, category_ids)
         if self.kind == BOXES:
-            return scored_boxes(*self._numbered(*columns[:2]), columns[2], box)
-        rows = scored_poses(*self._numbered(*columns[:2]), columns[2], columns[3].view(-1, self.joints, 3))
-        if not (missing := box[:, 0].isnan()).any():
-            return replace(rows, area=box_area(box))
-        return rows if missing.all() else None
+            return scored_boxes(frame, label, score, shape)
+        missing = stated[0][:, 0].isnan()
+        if missing.any() != missing.all():
+            return None
+        if self.kind == KEYPOINTS:
+            rows = scored_poses(frame, label, score, shape.view(-1, self.joints, 3))
+        elif self.index.has_sizes(frame, shape[:, :2]):
+            rows = self._masked(frame, label, score, Strings.in_buffer(text, shape[:, 2].long()))
+        else:
+            return None
+        return rows if missing.all() else replace(rows, area=box_area(stated[0]))
+
+    def _masked(self, frame: Tensor, label: Tensor, score: Tensor, strings: Strings) -> CocoDetections:
+        size = self.index.size_column(frame)
+        self.masks = coco_masks.to_masks(strings, size, lambda row: self._place(row, frame[row]))
+        return CocoDetections(frame, label, score, self.masks.box, self.masks.area, numbered(frame))
 
     def _from_array(self, array: Any) -> CocoDetections:
         if self.kind != BOXES or (array.shape[1:] != (7,) and array.shape != (0,)):
@@ -199,9 +229,7 @@ class ResultReader:
         if self.kind == KEYPOINTS:
             rows = scored_poses(frame, label, score, shape)
         else:
-            strings, size = Strings.in_buffer(text, shape), self.index.size_column(frame)
-            self.masks = coco_masks.to_masks(strings, size, lambda row: self._place(row, frame[row]))
-            rows = CocoDetections(frame, label, score, self.masks.box, self.masks.area, numbered(frame))
+            rows = self._masked(frame, label, score, Strings.in_buffer(text, shape))
         return replace(rows, area=area) if len(area) == len(rows) else rows
 
     def _tabulate(self, records: Sequence[Any], done: int, text: bytearray, boxed: bool, trust_area: bool) -> list[Any]:

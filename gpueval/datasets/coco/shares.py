@@ -1,74 +1,112 @@
-"""A large file of boxes or poses, parsed by several processes, since msgspec holds the interpreter's lock.
+"""A large file of results, parsed by several processes, since msgspec holds the interpreter's lock.
 
-They are bare interpreters and no forks, so neither the caller's threads nor the size of its memory matter.
+They are bare interpreters and no forks, so neither the caller's threads nor the size of its memory matter. Each takes
+the next share when it is free. The caller waits for none: a share that is late or lost it parses itself, which raises
+if the fault is the file's.
 """
 
 import contextlib
+import mmap
+import os
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from itertools import pairwise
+from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
 import torch
 
 from gpueval.datasets.coco import pieces
+from gpueval.datasets.coco.pieces import SHARE_HEAD, Form, Packed
 from gpueval.files import naming_failures
-from gpueval.ops.threads import thread_count
+from gpueval.ops.threads import thread_count, threads_taken
 
-_LEAST_SHARE = 12 << 20  # bytes
-_HEAD_START = 10 << 20  # what this process parses while another starts
+_SHARE_BYTES = 1 << 20
+_BYTES_FOR_A_PROCESS = 12 << 20  # about what is parsed while one starts
+_MOST_SHARES = 256  # a ticket is one byte
+_MOST_AHEAD = 4  # shares that the caller parses while an earlier one is late
 
-_READ_BYTES = 1 << 18
-_RUN = "import sys; sys.path.append(sys.argv.pop(1)); sys.argv.pop(0); exec(open(sys.argv[0], 'rb').read())"
+# msgspec does without typing_extensions, whose import is a quarter of the start.
+_RUN = (
+    "import sys; sys.modules['typing_extensions'] = None; sys.path.append(sys.argv.pop(1)); sys.argv.pop(0); "
+    "exec(open(sys.argv[0], 'rb').read())"
+)
 
-_Packed = Iterator[bytes | bytearray]
+
+@dataclass
+class _Output:
+    """The file to which a process adds its shares, by rising number."""
+
+    descriptor: int
+    taken: int = 0  # bytes
+
+    def take(self, wanted: int) -> Packed | None:
+        while (start := self.taken + SHARE_HEAD.size) <= (size := os.fstat(self.descriptor).st_size):
+            # Reading would move the position at which the process writes.
+            with mmap.mmap(self.descriptor, size, access=mmap.ACCESS_READ) as written:
+                share, numbers, text = SHARE_HEAD.unpack_from(written, self.taken)
+                if share > wanted or (end := start + numbers + text) > size:
+                    break
+                self.taken = end
+                if share == wanted:
+                    return written[start : start + numbers], written[start + numbers : end]
+        return None
 
 
-def packed_file(path: Path, size: int, joints: int) -> _Packed:
-    """As `pieces.packed`. A share whose process fails is parsed here, which raises if the fault is the file's."""
-    with naming_failures("read", path), contextlib.ExitStack() as stack:
-        shares = [(str(path), *bounds, joints) for bounds in pairwise([0, *_commas(path, size), sys.maxsize])]
-        others = [_started(stack, *share) for share in shares[1:]]
-        for share, finished in zip(shares, [None, *others], strict=True):
-            yield from (finished and finished()) or pieces.packed_share(*share)
+class Shares(contextlib.ExitStack):
+    """Other processes are at work on the file from the making of this until its closing."""
+
+    def __init__(self, path: Path, size: int, form: Form) -> None:
+        super().__init__()
+        self.path, self.size, self._form = path, size, form
+        self._outputs: list[_Output] = []
+        with naming_failures("read", path):
+            self._bounds = [0, *_commas(path, size), sys.maxsize]
+        self._next_ticket: Callable[[], bytes] = bytes
+        with contextlib.suppress(OSError):
+            self._start(min(thread_count(torch.device("cpu"), "torch") - 1, size // _BYTES_FOR_A_PROCESS))
+
+    def __iter__(self) -> Iterator[Packed]:
+        """In the file's order."""
+        ahead: dict[int, Packed] = {}
+        with naming_failures("read", self.path):
+            for share in range(len(self._bounds) - 1):
+                while not (packed := ahead.pop(share, None) or self._from_others(share)):
+                    ticket = len(ahead) < _MOST_AHEAD and self._next_ticket()
+                    own = ticket[0] if ticket else share
+                    ahead[own] = pieces.pack_share(str(self.path), self._bounds[own], self._bounds[own + 1], self._form)
+                yield packed
+
+    def _from_others(self, share: int) -> Packed | None:
+        return next(filter(None, (output.take(share) for output in self._outputs)), None)
+
+    def _start(self, processes: int) -> None:
+        if processes < 1 or not Path(sys.executable or "").name.lower().startswith("python"):  # a frozen application
+            return
+        self.enter_context(threads_taken())  # torch's own would wait for a core
+        tickets, source = os.pipe()
+        self.callback(os.close, tickets)
+        with open(source, "wb") as pipe:
+            pipe.write(bytes(range(len(self._bounds) - 1)))
+        self._next_ticket = lambda: os.read(tickets, 1)
+        # Without `site` it starts sooner, and finds only msgspec and what lies beside that.
+        command = [sys.executable, "-I", "-S", "-c", _RUN, str(Path(msgspec.__file__).parents[1]), pieces.__file__]
+        command += map(str, (self.path, *self._form, *self._bounds))
+        for _ in range(processes):
+            output = self.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+            process = subprocess.Popen(command, stdin=tickets, stdout=output, stderr=subprocess.DEVNULL)
+            self.callback(self.enter_context(process).kill)
+            self._outputs.append(_Output(output.fileno()))
 
 
 def _commas(path: Path, size: int) -> list[int]:
     """Where the shares meet."""
-    count = min(thread_count(torch.device("cpu"), "torch"), (size - _HEAD_START) // _LEAST_SHARE)
-    if count < 2 or not Path(sys.executable or "").name.lower().startswith("python"):  # as in a frozen application
-        return []
-    commas = set()
+    commas, count = set(), min(size // _SHARE_BYTES, _MOST_SHARES)
     with open(path, "rb") as file:
         for share in range(1, count):
-            near = file.seek(_HEAD_START + (size - _HEAD_START) * share // count)
-            if gap := pieces.BETWEEN_RECORDS.search(file.read(pieces.PIECE_BYTES)):
+            near = file.seek(size * share // count)
+            if gap := pieces.BETWEEN_RECORDS.search(file.read(pieces.PIECE_BYTES // 4)):
                 commas.add(near + gap.start(1))
     return sorted(commas)
-
-
-def _started(
-    stack: contextlib.ExitStack, path: str, start: int, stop: int, joints: int
-) -> Callable[[], _Packed | None] | None:
-    """What waits for a share's process and gives its output, or None where there can be no process."""
-    # Without `site` it starts sooner, and finds only msgspec and what lies beside that.
-    command = [sys.executable, "-I", "-S", "-c", _RUN, str(Path(msgspec.__file__).parents[1]), pieces.__file__]
-    try:
-        output = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-        streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": subprocess.PIPE}
-        process = stack.enter_context(subprocess.Popen([*command, path, *map(str, (start, stop, joints))], **streams))  # type: ignore[call-overload]
-    except OSError:
-        return None
-    stack.callback(process.kill)
-
-    def finished() -> _Packed | None:
-        if process.communicate()[1] != pieces.DONE:
-            return None
-        output.seek(0)
-        each = pieces.field_ends(joints)[-1]
-        return iter(lambda: output.read((_READ_BYTES // each + 1) * each), b"")
-
-    return finished

@@ -58,6 +58,8 @@ class CocoSplit(Split[CocoResults]):
         if official and read.areas_guessed:
             self.warnings.append(Departure.because("Some annotations have no area, which decides their size range"))
 
+    read_ahead = staticmethod(results.read_ahead)
+
     def find_annotations(self, root: PathLike | None, split: str | None) -> tuple[Path, str]:
         return annotations.find_annotations(root, split, self.kind)
 

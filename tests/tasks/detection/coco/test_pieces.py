@@ -6,13 +6,15 @@ import re
 import subprocess
 import sys
 import threading
+import time
 
 import pytest
 import torch
 
 import gpueval
 from gpueval import GpuevalError
-from gpueval.datasets.coco import pieces, shares
+from gpueval.datasets.coco import annotations, pieces, shares
+from gpueval.datasets.coco.results import ResultReader, read_ahead
 from tests.tasks.detection.coco import data
 
 
@@ -25,14 +27,22 @@ def three_threads():
 
 
 @pytest.fixture
-def parsed_here(monkeypatch, three_threads):
-    """Makes three shares of a small file, and lists the starts of those that this process parses."""
-    starts, parse = [], pieces.packed_share
-    monkeypatch.setattr(shares, "_LEAST_SHARE", 500)
-    monkeypatch.setattr(shares, "_HEAD_START", 0)
-    monkeypatch.setattr(shares, "_READ_BYTES", 1000)
+def started(monkeypatch, three_threads):
+    """Makes many shares of a small file, and lists the other processes."""
+    processes, start = [], subprocess.Popen
+    monkeypatch.setattr(shares, "_SHARE_BYTES", 500)
+    monkeypatch.setattr(shares, "_BYTES_FOR_A_PROCESS", 500)
+    monkeypatch.setattr(subprocess, "Popen", lambda *args, **kw: processes.append(start(*args, **kw)) or processes[-1])
+    return processes
+
+
+@pytest.fixture
+def parsed_here(monkeypatch, started):
+    """Lets the other processes end while the annotations are read, and lists the shares that this one parses."""
+    starts, parse, read = [], pieces.pack_share, annotations.read_truth
+    monkeypatch.setattr(annotations, "read_truth", lambda *args: [own.wait() for own in started] * 0 or read(*args))
     monkeypatch.setattr(
-        pieces, "packed_share", lambda path, start, *rest: starts.append(start) or parse(path, start, *rest)
+        pieces, "pack_share", lambda path, start, *rest: starts.append(start) or parse(path, start, *rest)
     )
     return starts
 
@@ -52,43 +62,89 @@ def test_the_pieces_of_a_file_hold_all_its_records(piece, indent, cuts, tmp_path
     assert [own for part in parts for own in part] == records and (len(parts) > 10) == (piece < 10**6)
 
 
-@pytest.mark.parametrize("benchmark", ["coco", "coco-keypoints"])
-def test_shares_give_the_number_of_pycocotools(benchmark, parsed_here, tmp_path):
+@pytest.mark.parametrize("benchmark", data.KINDS)
+def test_shares_give_the_number_of_pycocotools(benchmark, parsed_here, tmp_path, monkeypatch):
     truth, results = data.random_scene(benchmark, 0)
     evaluation, path = data.reference(benchmark, truth, results), tmp_path / "résultats 1.json"
     for text in (json.dumps(results), "\ufeff" + json.dumps(results, indent=2).replace("\n", "\r\n")):
         path.write_bytes(text.encode())
-        result = gpueval.score(path, benchmark, root=truth)
+        with monkeypatch.context() as patch:
+            patch.delattr(ResultReader, "_from_records")
+            result = gpueval.score(path, benchmark, root=truth)
         data.assert_agrees(result.metrics, evaluation)
         assert result.details["detections"] == len(results)
-    assert parsed_here == [0, 0]
+    assert not parsed_here
     path.write_text(json.dumps([result | {"parts": [{}] * 30, "note": "},{" * 30} for result in results]))
     data.assert_agrees(gpueval.score(path, benchmark, root=truth).metrics, evaluation)
 
 
-@pytest.mark.parametrize("fault", ["no interpreter", "ends early", "frozen"])
-def test_a_share_without_a_working_process_is_parsed_here(fault, parsed_here, tmp_path, monkeypatch):
+@pytest.mark.parametrize("boxed", [slice(0), slice(None), slice(1, None)])
+def test_masks_in_a_file_score_as_in_memory(boxed, started, tmp_path):
+    truth, results = data.random_scene("coco-segm", 0)
+    for result in results[boxed]:
+        result["bbox"] = [0, 0, 100, 100]
+    (tmp_path / "results.json").write_text(json.dumps(results))
+    ours, expected = (gpueval.score(own, "coco-segm", root=truth) for own in (tmp_path / "results.json", results))
+    assert ours.metrics == pytest.approx(expected.metrics, abs=0, rel=0, nan_ok=True)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [({"size": [3, 4]}, r"height and width are \[3, 4\]"), ({"counts": "é"}, "add up"), ({"counts": "1"}, "add up")],
+)
+def test_a_bad_mask_in_a_share_is_named(change, message, parsed_here, tmp_path):
+    truth, results = data.random_scene("coco-segm", 0)
+    results[-2]["segmentation"] |= change
+    (tmp_path / "results.json").write_text(json.dumps(results))
+    with pytest.raises(GpuevalError, match=rf"results\.json: result {len(results) - 2} .*{message}"):
+        gpueval.score(tmp_path / "results.json", "coco-segm", root=truth)
+
+
+@pytest.mark.parametrize("fault", ["no interpreter", "frozen", "ends early", "ends in a share", "hangs"])
+def test_a_share_without_a_working_process_is_parsed_here(fault, started, tmp_path, monkeypatch):
     truth, results = data.random_scene("coco", 0)
     (tmp_path / "results.json").write_text(json.dumps(results))
-    if fault == "ends early":
-        monkeypatch.setattr(shares, "_RUN", "print('x' * 500)")
+    takes_one = "import os, struct, time; share = os.read(0, 1)[0]; "
+    scripts = {
+        "ends early": takes_one,
+        "ends in a share": takes_one + "os.write(1, struct.pack('3Q', share, 900, 0) + bytes(500))",
+        "hangs": takes_one + "os.write(1, bytes(1)); time.sleep(600)",
+    }
+    if fault in scripts:
+        monkeypatch.setattr(shares, "_RUN", scripts[fault])
     else:
         monkeypatch.setattr(sys, "executable", str(tmp_path / ("application" if fault == "frozen" else "python")))
-    metrics = gpueval.score(tmp_path / "results.json", "coco", root=truth).metrics
+    with read_ahead(tmp_path / "results.json", "bbox", 0) as file:
+        for process, output in zip(started, file._outputs, strict=True):
+            while process.poll() is None and not os.fstat(output.descriptor).st_size:
+                time.sleep(0.01)
+        metrics = gpueval.score(file, "coco", root=truth).metrics
     data.assert_agrees(metrics, data.reference("coco", truth, results))
-    assert len(parsed_here) == (1 if fault == "frozen" else 3)
+    assert len(started) == 2 * (fault in scripts) and all(own.returncode is not None for own in started)
+
+
+def test_a_share_that_comes_too_late_is_passed_over(tmp_path):
+    (path := tmp_path / "output").write_bytes(b"".join(pieces.SHARE_HEAD.pack(n, 1, 1) + b"%d;" % n for n in (0, 2, 3)))
+    with open(path, "rb") as file:
+        output = shares._Output(file.fileno())
+        assert [output.take(share) for share in (1, 2, 4)] == [None, (b"2", b";"), None]
 
 
 @pytest.mark.parametrize("row", [0, -1])
-def test_a_fault_in_any_share_is_named_and_leaves_no_process(row, parsed_here, tmp_path, monkeypatch):
-    started, start = [], subprocess.Popen
-    monkeypatch.setattr(subprocess, "Popen", lambda *args, **kw: started.append(start(*args, **kw)) or started[-1])
+def test_a_fault_in_any_share_is_named_and_leaves_no_process(row, started, tmp_path):
     truth, results = data.random_scene("coco", 0)
     del results[row]["score"]
     (tmp_path / "results.json").write_text(json.dumps(results))
     with pytest.raises(GpuevalError, match=rf"results\.json: .*`score`.*\[{row % len(results)}\]"):
         gpueval.score(tmp_path / "results.json", "coco", root=truth)
     assert len(started) == 2 and all(own.returncode is not None for own in started)
+
+
+def test_bad_annotations_leave_no_process_and_no_setting(started, tmp_path):
+    (tmp_path / "results.json").write_text(json.dumps(data.random_scene("coco", 0)[1]))
+    with pytest.raises(GpuevalError, match="The annotations"):
+        gpueval.score(tmp_path / "results.json", "coco", root={})
+    assert len(started) == 2 and all(own.returncode is not None for own in started) and torch.get_num_threads() == 3
 
 
 @pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs a named pipe")
