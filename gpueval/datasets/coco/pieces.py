@@ -25,7 +25,7 @@ Form = tuple[str, int]  # the key of a plain result's shape, and how many number
 PLAIN_BOXES: Form = ("bbox", 4)
 PLAIN_MASKS: Form = ("segmentation", 3)  # once packed: height, width and the length of the string
 
-Packed = tuple[bytes, bytes]  # plain results in MessagePack, end to end, and their masks' strings
+Packed = tuple[bytes | bytearray, bytes]  # plain results in MessagePack, and their masks' strings
 
 
 @cache
@@ -53,23 +53,32 @@ def field_ends(form: Form) -> list[int]:
     return [len(msgspec.msgpack.encode(dict(sample[: field + 1]))) for field in range(len(sample))]
 
 
-def pack(pieces: Iterable[list[Any]], form: Form) -> Packed:
-    """Lists of plain results, which are used up."""
-    numbers, strings, each = [], [], field_ends(form)[-1]
+def packed(pieces: Iterable[list[Any]], form: Form) -> Iterator[Packed]:
+    """Lists of plain results, which are used up. Each is overwritten by the next."""
+    encode, buffer = msgspec.msgpack.Encoder().encode_into, bytearray()
     for records in pieces:
+        strings = []
         for record in records if form == PLAIN_MASKS else ():
             (height, width), counts = record.segmentation.size, record.segmentation.counts
             record.segmentation = height, width, float(len(counts))
             strings.append(counts)
-        packed = msgspec.msgpack.encode(records)
-        numbers.append(memoryview(packed)[len(packed) % each :])  # without the head of the list
+        encode(records, buffer)
         del records  # so that the next take the same memory, which is in the cache
-    return b"".join(numbers), "".join(strings).encode("ascii")
+        yield buffer, "".join(strings).encode("ascii")
 
 
-def pack_share(path: str, start: int, stop: int, form: Form) -> Packed:
+def packed_file(path: str, form: Form, start: int = 0, stop: int = sys.maxsize) -> Iterator[Packed]:
     with open(path, "rb") as file:
-        return pack(map(msgspec.json.Decoder(plain_results(form)).decode, cut(file, start, stop)), form)
+        yield from packed(map(msgspec.json.Decoder(plain_results(form)).decode, cut(file, start, stop)), form)
+
+
+def packed_share(path: str, form: Form, start: int, stop: int) -> Packed:
+    """In one piece."""
+    numbers, strings = bytearray(), []
+    for own, text in packed_file(path, form, start, stop):
+        numbers += memoryview(own)[len(own) % field_ends(form)[-1] :]  # without the head of the list
+        strings.append(text)
+    return numbers, b"".join(strings)
 
 
 def cut(file: BufferedIOBase, start: int = 0, stop: int = sys.maxsize) -> Iterator[memoryview]:
@@ -101,7 +110,7 @@ def _write_shares(path: str, key: str, width: int, *bounds: int) -> None:
     """Each byte of the input, which other processes draw from too, is the number of a share to parse."""
     while ticket := os.read(0, 1):
         share = ticket[0]
-        parts = pack_share(path, bounds[share], bounds[share + 1], (key, width))
+        parts = packed_share(path, (key, width), bounds[share], bounds[share + 1])
         sys.stdout.buffer.writelines([SHARE_HEAD.pack(share, *map(len, parts)), *parts])
         sys.stdout.buffer.flush()
 

@@ -84,7 +84,7 @@ class Numbering(dict[Any, int]):
 
 
 def plain_columns(parts: Iterable[Packed], form: Form, most: int) -> tuple[list[Tensor], bytearray]:
-    """A column for each field of at most `most` results, and their strings. Room that is never touched costs nothing."""
+    """A column for each field of at most `most` results, and their strings. Untouched room costs nothing."""
     ends, done, text = field_ends(form), 0, bytearray()
     columns = [np.empty((most, width)) for width in plain_fields(form).values()]
     for packed, strings in parts:
@@ -96,7 +96,7 @@ def plain_columns(parts: Iterable[Packed], form: Form, most: int) -> tuple[list[
     return [torch.from_numpy(column[:done]).squeeze(1) for column in columns], text
 
 
-def _picked(packed: bytes, rows: int, each: int, end: int, width: int) -> NDArray[np.float64]:
+def _picked(packed: bytes | bytearray, rows: int, each: int, end: int, width: int) -> NDArray[np.float64]:
     """From a list of items of `each` bytes, the `width` floats that lie before byte `end` of an item."""
     first = len(packed) - rows * each + end - width * _FLOAT_BYTES + 1 if rows else 0
     return np.ndarray((rows, width), ">f8", packed, first, (each, _FLOAT_BYTES))

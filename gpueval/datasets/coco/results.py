@@ -17,7 +17,7 @@ from gpueval.datasets import typed_json
 from gpueval.datasets.coco import masks as coco_masks
 from gpueval.datasets.coco import records as coco_json
 from gpueval.datasets.coco.annotations import Index
-from gpueval.datasets.coco.pieces import PLAIN_BOXES, PLAIN_MASKS, Form, Packed, cut, pack, plain_results
+from gpueval.datasets.coco.pieces import PLAIN_BOXES, PLAIN_MASKS, Form, Packed, cut, packed, plain_results
 from gpueval.datasets.coco.records import Box, Numbering, Record, Segmentation, floats, show
 from gpueval.datasets.coco.shares import Shares
 from gpueval.datasets.predictions import as_tensor
@@ -140,9 +140,10 @@ class ResultReader:
         self.source = str(path)
         if isinstance(file, Shares):
             most = file.size // (_SHORTEST_RECORD + 6 * max(self.joints - 1, 0))
-            with file, contextlib.suppress(*_NOT_QUICK):
+            with contextlib.suppress(*_NOT_QUICK):
                 if self._is_plain() and (rows := self._from_packed(file, most)) is not None:
                     return rows
+            file.close()
             with contextlib.suppress(*_NOT_QUICK), naming_failures("read", path), open(path, "rb") as stream:
                 return self._from_records(map(msgspec.json.Decoder(self.listed).decode, cut(stream)))
         content = typed_json.read_json(path, self.whole, self.wanted)
@@ -159,7 +160,7 @@ class ResultReader:
                 converted = (msgspec.convert(own, shape) for own in _in_pieces(content))
                 if not is_plain:
                     return self._from_records(converted)
-                if (rows := self._from_packed((pack([own], self.form) for own in converted), len(content))) is not None:
+                if (rows := self._from_packed(packed(converted, self.form), len(content))) is not None:
                     return rows
         pieces = _in_pieces(self._unwrapped(typed_json.convert(content, self.whole, self.source, self.wanted)))
         # loadRes has given each result the area that it is judged by, and a box whether it had one or not.

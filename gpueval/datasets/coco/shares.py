@@ -11,7 +11,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -56,47 +56,47 @@ class _Output:
 
 
 class Shares(contextlib.ExitStack):
-    """Other processes are at work on the file from the making of this until its closing."""
+    """Other processes are at work on a large file from the making of this until its closing."""
 
     def __init__(self, path: Path, size: int, form: Form) -> None:
         super().__init__()
         self.path, self.size, self._form = path, size, form
         self._outputs: list[_Output] = []
-        with naming_failures("read", path):
-            self._bounds = [0, *_commas(path, size), sys.maxsize]
-        self._next_ticket: Callable[[], bytes] = bytes
-        with contextlib.suppress(OSError):
-            self._start(min(thread_count(torch.device("cpu"), "torch") - 1, size // _BYTES_FOR_A_PROCESS))
+        processes = min(thread_count(torch.device("cpu"), "torch") - 1, size // _BYTES_FOR_A_PROCESS)
+        if processes and Path(sys.executable or "").name.lower().startswith("python"):  # no frozen application
+            with contextlib.suppress(OSError):
+                self._start(processes)
 
     def __iter__(self) -> Iterator[Packed]:
-        """In the file's order."""
+        """In the file's order. Each may be overwritten by the next, and the last closes this."""
+        with self, naming_failures("read", self.path):
+            yield from self._shared() if self._outputs else pieces.packed_file(str(self.path), self._form)
+
+    def _shared(self) -> Iterator[Packed]:
         ahead: dict[int, Packed] = {}
-        with naming_failures("read", self.path):
-            for share in range(len(self._bounds) - 1):
-                while not (packed := ahead.pop(share, None) or self._from_others(share)):
-                    ticket = len(ahead) < _MOST_AHEAD and self._next_ticket()
-                    own = ticket[0] if ticket else share
-                    ahead[own] = pieces.pack_share(str(self.path), self._bounds[own], self._bounds[own + 1], self._form)
-                yield packed
+        for share in range(len(self._bounds) - 1):
+            while not (packed := ahead.pop(share, None) or self._from_others(share)):
+                ticket = len(ahead) < _MOST_AHEAD and os.read(self._tickets, 1)
+                own = ticket[0] if ticket else share
+                ahead[own] = pieces.packed_share(str(self.path), self._form, *self._bounds[own : own + 2])
+            yield packed
 
     def _from_others(self, share: int) -> Packed | None:
         return next(filter(None, (output.take(share) for output in self._outputs)), None)
 
     def _start(self, processes: int) -> None:
-        if processes < 1 or not Path(sys.executable or "").name.lower().startswith("python"):  # a frozen application
-            return
-        self.enter_context(threads_taken())  # torch's own would wait for a core
-        tickets, source = os.pipe()
-        self.callback(os.close, tickets)
+        self._bounds = [0, *_commas(self.path, self.size), sys.maxsize]
+        self._tickets, source = os.pipe()
+        self.callback(os.close, self._tickets)
         with open(source, "wb") as pipe:
             pipe.write(bytes(range(len(self._bounds) - 1)))
-        self._next_ticket = lambda: os.read(tickets, 1)
+        self.enter_context(threads_taken())  # torch's own would wait for a core
         # Without `site` it starts sooner, and finds only msgspec and what lies beside that.
         command = [sys.executable, "-I", "-S", "-c", _RUN, str(Path(msgspec.__file__).parents[1]), pieces.__file__]
         command += map(str, (self.path, *self._form, *self._bounds))
         for _ in range(processes):
             output = self.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-            process = subprocess.Popen(command, stdin=tickets, stdout=output, stderr=subprocess.DEVNULL)
+            process = subprocess.Popen(command, stdin=self._tickets, stdout=output, stderr=subprocess.DEVNULL)
             self.callback(self.enter_context(process).kill)
             self._outputs.append(_Output(output.fileno()))
 

@@ -38,13 +38,11 @@ def started(monkeypatch, three_threads):
 
 @pytest.fixture
 def parsed_here(monkeypatch, started):
-    """Lets the other processes end while the annotations are read, and lists the shares that this one parses."""
-    starts, parse, read = [], pieces.pack_share, annotations.read_truth
+    """Lets the other processes end while the annotations are read, and lists the parts that this one parses."""
+    parts, parse, read = [], pieces.packed_file, annotations.read_truth
     monkeypatch.setattr(annotations, "read_truth", lambda *args: [own.wait() for own in started] * 0 or read(*args))
-    monkeypatch.setattr(
-        pieces, "pack_share", lambda path, start, *rest: starts.append(start) or parse(path, start, *rest)
-    )
-    return starts
+    monkeypatch.setattr(pieces, "packed_file", lambda *args: parts.append(args) or parse(*args))
+    return parts
 
 
 @pytest.mark.parametrize("piece", [1, 30, 100, 500, 10**6])
