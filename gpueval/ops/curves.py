@@ -6,6 +6,7 @@ from torch.nn.functional import pad
 
 from gpueval.ops.backend import Examples, twin
 from gpueval.ops.matching import SIZES, example_settings, pack_settings, unpack_settings
+from gpueval.ops.segments import places_of
 from gpueval.structures.scores import IGNORED, TRUE_POSITIVE
 
 
@@ -132,7 +133,7 @@ def _sample(
 ) -> tuple[Tensor, Tensor]:
     """From the matched ranks alone. `judged` counts up to each, and `spared` marks where it is judged and matched."""
     rows, lists, settings = len(hits), len(offsets) - 1, SIZES * thresholds
-    cells = unpack_settings(hits, thresholds).flatten().nonzero().squeeze(1)
+    cells = places_of(unpack_settings(hits, thresholds).flatten(), 1)
     # From here on there is one entry for each hit, and one curve for each setting and list.
     each_setting = torch.arange(settings, device=hits.device)
     first_cells = (each_setting[:, None] * rows + offsets[:-1]).view(-1)

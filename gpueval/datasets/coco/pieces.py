@@ -37,13 +37,13 @@ def plain_results(form: Form) -> Any:
     }
     if form == PLAIN_MASKS:
         own["segmentation"] = msgspec.defstruct("Mask", [("size", tuple[float, float]), ("counts", str)], gc=False)
-    box = ("bbox", own.pop("bbox"), msgspec.NODEFAULT if form == PLAIN_BOXES else (math.nan,) * 4)
-    return list[msgspec.defstruct("PlainResult", [*own.items(), box], gc=False)]  # type: ignore[misc]
+    fields = [(*field, (math.nan,) * 4) if field[0] == "bbox" != form[0] else field for field in own.items()]
+    return list[msgspec.defstruct("PlainResult", fields, gc=False)]  # type: ignore[misc]
 
 
 def plain_fields(form: Form) -> dict[str, int]:
-    """How many numbers each has."""
-    return dict([("image_id", 1), ("category_id", 1), ("score", 1), form, PLAIN_BOXES])
+    """How many numbers each has. This is the order of COCO's own examples, and msgspec is quickest if it agrees."""
+    return dict([("image_id", 1), ("category_id", 1), form, ("score", 1), PLAIN_BOXES])
 
 
 @cache

@@ -182,7 +182,7 @@ class ResultReader:
 
     def _from_packed(self, parts: Iterable[Packed], most: int) -> CocoDetections | None:
         """None if only some results have a box, or a mask's size is not its image's."""
-        (image_ids, category_ids, score, shape, *stated), text = coco_json.plain_columns(parts, self.form, most)
+        (image_ids, category_ids, shape, score, *stated), text = coco_json.plain_columns(parts, self.form, most)
         frame, label = self._numbered(image_ids, category_ids)
         if self.kind == BOXES:
             return scored_boxes(frame, label, score, shape)

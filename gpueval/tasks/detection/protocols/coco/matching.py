@@ -78,11 +78,14 @@ def find_candidates(
 ) -> Candidates:
     """`sizes` holds the bounds of `SIZE_RANGES`."""
     frame, label = narrowed(detections.frame, frames), narrowed(detections.label, categories + 1)
-    if frame.device.type == "cpu" and (frame[1:] >= frame[:-1]).all():  # the usual order; a GPU would wait to know
-        ranking = by_falling_score(detections.score)
+    score, on_host = detections.score, frame.device.type == "cpu"  # a GPU would wait to know of either short cut
+    if on_host and torch.equal((narrow := score.float()).double(), score):  # a model's, which sort in half the passes
+        score = narrow
+    if on_host and (frame[1:] >= frame[:-1]).all():  # the usual order
+        ranking = by_falling_score(score)
     else:
         ranking = frame.argsort(stable=True)
-        ranking = ranking.index_select(0, by_falling_score(detections.score.index_select(0, ranking)))
+        ranking = ranking.index_select(0, by_falling_score(score.index_select(0, ranking)))
     label, order = label.index_select(0, ranking).sort(stable=True)
     ranking = ranking.index_select(0, order)
 
