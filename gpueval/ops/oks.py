@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -143,13 +144,13 @@ def keypoint_similarity(
     A target with no labelled point is as near as its box, grown by its own size on every side. The backends differ
     on NaN, which the readers refuse.
     """
-    labelled = targets[:, :, 2] > 0
+    centres, flags = targets.transpose(1, 2).contiguous().split(2, 1)
+    labelled = flags[:, 0] > 0
     bare = ~labelled.any(1, keepdim=True)
     counted = labelled | bare
     # A labelled point is a rectangle without extent, so one formula serves both cases.
-    centres = targets[:, :, :2].transpose(1, 2)
-    low = torch.where(bare[:, :, None], (boxes[:, :2] - boxes[:, 2:])[:, :, None], centres).contiguous()
-    high = torch.where(bare[:, :, None], (boxes[:, :2] + boxes[:, 2:] * 2)[:, :, None], centres).contiguous()
+    low = torch.where(bare[:, :, None], (boxes[:, :2] - boxes[:, 2:])[:, :, None], centres)
+    high = torch.where(bare[:, :, None], (boxes[:, :2] + boxes[:, 2:] * 2)[:, :, None], centres)
     weights, step = counted.double(), _CACHED_PAIRS if rows.device.type == "cpu" else PAIRS_PER_CHUNK // 8
 
     def summed(pairs: tuple[Tensor, Tensor]) -> Tensor:
@@ -169,8 +170,9 @@ def keypoint_similarity(
 
 
 def keypoint_bounds(targets: Tensor, boxes: Tensor) -> tuple[Tensor, Tensor]:
-    """The lowest and highest x, y of all that `keypoint_similarity` measures a distance to."""
-    unlabelled, points = ~(targets[:, :, 2:] > 0), targets[:, :, :2]
-    low, high = points.masked_fill(unlabelled, torch.inf).amin(1), points.masked_fill(unlabelled, -torch.inf).amax(1)
-    bare, corner, size = low == torch.inf, boxes[:, :2], boxes[:, 2:]
+    """[2, N] each, on the host: the lowest and highest x, y to which `keypoint_similarity` measures a distance."""
+    columns = targets.numpy().T.copy()  # long rows reduce several times as fast
+    points = np.where(columns[2] > 0, columns[:2], np.nan)
+    low, high = (torch.from_numpy(own.reduce(points, 1)) for own in (np.fmin, np.fmax))
+    bare, (corner, size) = low.isnan(), boxes.T.split(2)
     return torch.where(bare, corner - size, low), torch.where(bare, corner + size * 2, high)

@@ -257,8 +257,8 @@ def read_truth(source: Path | Mapping[str, Any], kind: str, joints: int) -> Trut
         ignored = crowd | torch.where(stated.isnan(), ~(shape[:, :, 2] > 0).any(1), stated == 0)
         if area.isnan().any():
             notes.append("Some annotations have no area, so OKS uses their boxes', which is larger and more lenient.")
-    if (broken := ~(box.isfinite().all(1) & shape.unsqueeze(1).flatten(1).isfinite().all(1))).any():
-        raise DataError(f"{place(int(broken.nonzero()[0]))} holds NaN or infinity. Correct or remove it.")
+    if len(broken := np.flatnonzero(~np.isfinite(np.hstack([box, shape.unsqueeze(1).flatten(1)])).all(1))):
+        raise DataError(f"{place(int(broken[0]))} holds NaN or infinity. Correct or remove it.")
     for flag in ("ignore", "difficult"):
         if any(values := list(map(attrgetter(flag), records))):
             unread = torch.tensor([value in (1, "1") for value in values]) & ~ignored

@@ -17,7 +17,7 @@ from typing import Any
 import msgspec
 
 # The records of a piece of about this size stay in the cache, and memory does not pile up.
-PIECE_BYTES = 1 << 17
+PIECE_BYTES = 1 << 18
 BETWEEN_RECORDS = re.compile(rb"\}\s*(,)\s*\{")
 SHARE_HEAD = struct.Struct("3Q")  # a share's number, and the lengths of its two parts
 

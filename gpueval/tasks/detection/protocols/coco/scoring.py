@@ -132,9 +132,7 @@ def _if_near(oks: Overlaps, poses: CocoDetections, people: CocoObjects, variance
     reach.masked_fill_(people.area < 0, torch.inf)
     corner, size = poses.box.T.contiguous().split(2)
     far = corner.add(size, alpha=1 + 1e-9)  # a width may have been rounded down
-    axes = list(
-        zip(corner, far, *(own.T.contiguous() for own in keypoint_bounds(people.shape, people.box)), strict=True)
-    )
+    axes = list(zip(corner, far, *keypoint_bounds(people.shape, people.box), strict=True))
 
     def overlaps(rows: Tensor, targets: Tensor) -> Tensor:
         left = reach.index_select(0, targets)
