@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from typing import TypeVar
 
 import torch
@@ -40,9 +40,13 @@ def in_threads(work: Callable[[_Part], _Output], parts: Iterable[_Part], threads
     parts, usual = list(parts), torch.get_num_threads()
     if min(threads, len(parts)) < 2:
         return list(map(work, parts))
-    pool = ThreadPoolExecutor(threads, initializer=_start_thread)
+    pool, work = ThreadPoolExecutor(threads - 1, initializer=_start_thread), torch.no_grad()(work)
     try:
-        return list(pool.map(torch.no_grad()(work), parts))
+        futures = [pool.submit(work, part) for part in parts]
+        # This thread takes parts too, since the memory that it has freed costs no page faults, unlike a new thread's.
+        (here := copy_context()).run(_start_thread)
+        own = {number: here.run(work, parts[number]) for number, future in enumerate(futures) if future.cancel()}
+        return [own[number] if number in own else future.result() for number, future in enumerate(futures)]
     finally:
         pool.shutdown(cancel_futures=True)
         torch.set_num_threads(usual)  # which a thread that starts later inherits
