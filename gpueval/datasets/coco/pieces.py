@@ -17,7 +17,7 @@ from typing import Any
 import msgspec
 
 # The records of a piece of about this size stay in the cache, and memory does not pile up.
-PIECE_BYTES = 1 << 18
+PIECE_BYTES = 1 << 17
 BETWEEN_RECORDS = re.compile(rb"\}\s*(,)\s*\{")
 SHARE_HEAD = struct.Struct("3Q")  # a share's number, and the lengths of its two parts
 
@@ -90,7 +90,10 @@ def cut(file: BufferedIOBase, start: int = 0, stop: int = sys.maxsize) -> Iterat
         file.seek(start)
     buffer = bytearray(file.read(min(PIECE_BYTES, stop - start)))
     left = stop - start - len(buffer)
-    buffer = bytearray(b"[" + buffer[1:]) if start else buffer.removeprefix(codecs.BOM_UTF8)
+    if start:
+        buffer[:1] = b"["
+    elif buffer.startswith(codecs.BOM_UTF8):
+        del buffer[:3]
     filled = len(buffer)
     while True:
         late = BETWEEN_RECORDS.search(buffer, filled - filled // 32, filled)

@@ -107,6 +107,6 @@ def _commas(path: Path, size: int) -> list[int]:
     with open(path, "rb") as file:
         for share in range(1, count):
             near = file.seek(size * share // count)
-            if gap := pieces.BETWEEN_RECORDS.search(file.read(pieces.PIECE_BYTES // 8)):
+            if gap := pieces.BETWEEN_RECORDS.search(file.read(pieces.PIECE_BYTES // 4)):
                 commas.add(near + gap.start(1))
     return sorted(commas)
