@@ -15,6 +15,7 @@ import gpueval
 from gpueval import GpuevalError
 from gpueval.datasets.coco import annotations, pieces, shares
 from gpueval.datasets.coco.results import ResultReader, read_ahead
+from gpueval.ops.threads import in_threads, thread_count
 from tests.tasks.detection.coco import data
 
 
@@ -151,6 +152,23 @@ def test_results_from_a_pipe(tmp_path):
     os.mkfifo(pipe := tmp_path / "results.json")
     threading.Thread(target=pipe.write_text, args=(json.dumps(results),), daemon=True).start()
     data.assert_agrees(gpueval.score(pipe, "coco", root=truth).metrics, data.reference("coco", truth, results))
+
+
+def test_parts_keep_their_order_and_are_not_shared_out_again(three_threads):
+    def work(part):
+        return part, torch.is_grad_enabled(), thread_count(torch.device("cpu"), "torch")
+
+    assert in_threads(work, range(50), 3) == [(part, False, 1) for part in range(50)]
+    with pytest.raises(ZeroDivisionError):
+        in_threads(lambda part: 1 / part, range(-20, 20), 3)
+    assert work(0) == (0, True, 3)
+
+
+@pytest.mark.parametrize("step", [2.0**-20, 2.0**-40])
+def test_scores_that_float32_cannot_tell_apart_keep_their_order(step):
+    truth, results = data.random_scene("coco", 0)
+    results = [result | {"score": 0.5 + row * step} for row, result in enumerate(results)]
+    data.assert_agrees(gpueval.score(results, "coco", root=truth).metrics, data.reference("coco", truth, results))
 
 
 @pytest.mark.parametrize("benchmark", data.KINDS)
