@@ -144,7 +144,7 @@ def keypoint_similarity(
     A target with no labelled point is as near as its box, grown by its own size on every side. The backends differ
     on NaN, which the readers refuse.
     """
-    centres, flags = targets.transpose(1, 2).contiguous().split(2, 1)
+    centres, flags = torch.split(targets.transpose(1, 2).contiguous(), 2, 1)
     labelled = flags[:, 0] > 0
     bare = ~labelled.any(1, keepdim=True)
     counted = labelled | bare
