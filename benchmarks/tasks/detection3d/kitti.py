@@ -22,9 +22,8 @@ from benchmarks.peers.kitti_tools import pasted_evaluator, shapely_iou
 from gpueval import ops
 from gpueval.compat import get_label_annos
 from gpueval.datasets.kitti.annos import LABEL_KEYS, from_annos
-from gpueval.tasks.detection3d.options import KittiRules
-from gpueval.tasks.detection3d.protocols.kitti.protocol import KittiProtocol
-from gpueval.tasks.detection3d.protocols.kitti.rules import DIFFICULTIES, MIN_OVERLAPS, USUAL_CATEGORIES
+from gpueval.tasks.detection3d.protocols.kitti.protocol import measure
+from gpueval.tasks.detection3d.protocols.kitti.rules import DIFFICULTIES, MIN_OVERLAPS, USUAL_CATEGORIES, thresholds_of
 
 _FRAMES = 3769
 _SHARED = list(product(USUAL_CATEGORIES, {"bbox": "2D", "bev": "BEV", "3d": "3D"}.items(), DIFFICULTIES))
@@ -85,8 +84,8 @@ def scaling(bench: Bench) -> None:
     usual = found.as_detections().to(bench.device), truth.as_labels().to(bench.device)
     large = [own.cat([replace(own, frame=own.frame + _FRAMES * copy) for copy in range(10)]) for own in usual]
     bench.memory("KITTI val in memory", partial(_from_lists, bench), aim_gb=1)
-    measure = KittiProtocol(KittiRules()).measure
-    works = (partial(measure, *tables, range(10 * _FRAMES), "auto") for tables in (usual, large))
+    thresholds = thresholds_of(USUAL_CATEGORIES, None)
+    works = (partial(measure, *tables, thresholds, range(10 * _FRAMES), "auto") for tables in (usual, large))
     bench.scaling("KITTI val from tables", *works)
 
 

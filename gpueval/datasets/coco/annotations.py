@@ -29,10 +29,6 @@ from gpueval.structures.scores import Departure
 USUAL_SPLIT = "val2017"
 _SHORT_NAMES = {"val": USUAL_SPLIT, "train": "train2017", "test-dev": "test-dev2017", "test": "test2017"}
 _MOST_OVERHANGING = 0.25
-_LVIS = (
-    "These are LVIS's annotations, whose images have neg_category_ids, and COCO's rules count detections of classes "
-    "that nobody looked for as false. Use LVIS's own evaluator for its federated AP."
-)
 _WANTED = "COCO annotations: an object with images, categories and annotations"
 
 
@@ -225,8 +221,6 @@ def read_truth(source: Path | Mapping[str, Any], kind: str, joints: int) -> Trut
     rows: Sequence[int] = range(len(records))
     notes = _shared_ids(content.images, images, "image", "file_name")
     notes += _shared_ids(content.categories, categories, "category", "name")
-    if images[0].neg_category_ids is not None:
-        notes.append(Departure(_LVIS))
     if not listed.all():
         notes.append(_unlisted([records[row] for row in (~listed).nonzero().squeeze(1).tolist()], index))
         rows = listed.nonzero().squeeze(1).tolist()

@@ -12,6 +12,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from functools import cache
 from io import BufferedIOBase
+from itertools import accumulate
 from typing import Any
 
 import msgspec
@@ -24,8 +25,9 @@ SHARE_HEAD = struct.Struct("3Q")  # a share's number, and the lengths of its two
 Form = tuple[str, int]  # the key of a plain result's shape, and how many numbers that has
 PLAIN_BOXES: Form = ("bbox", 4)
 PLAIN_MASKS: Form = ("segmentation", 3)  # once packed: height, width and the length of the string
+POSE_BUFFERS = "keypoints as buffers"  # a form's key, for a file that simdjson parses and packs as bare float64
 
-Packed = tuple[bytes | bytearray, bytes]  # plain results in MessagePack, and their masks' strings
+Packed = tuple[bytes | bytearray, bytes]  # plain results, usually in MessagePack, and their masks' strings
 
 
 @cache
@@ -48,7 +50,9 @@ def plain_fields(form: Form) -> dict[str, int]:
 
 @cache
 def field_ends(form: Form) -> list[int]:
-    """In MessagePack all plain results have one layout. These are the bytes at which their fields end."""
+    """Packed, all plain results have one layout. These are the bytes at which their fields end."""
+    if form[0] == POSE_BUFFERS:
+        return list(accumulate(8 * width for width in plain_fields(form).values()))
     sample = [(name, [0.0] * width if width > 1 else 0.0) for name, width in plain_fields(form).items()]
     return [len(msgspec.msgpack.encode(dict(sample[: field + 1]))) for field in range(len(sample))]
 
@@ -69,7 +73,37 @@ def packed(pieces: Iterable[list[Any]], form: Form) -> Iterator[Packed]:
 
 def packed_file(path: str, form: Form, start: int = 0, stop: int = sys.maxsize) -> Iterator[Packed]:
     with open(path, "rb") as file:
-        yield from packed(map(msgspec.json.Decoder(plain_results(form)).decode, cut(file, start, stop)), form)
+        if form[0] == POSE_BUFFERS:
+            yield from _packed_poses(cut(file, start, stop), form[1])
+        else:
+            yield from packed(map(msgspec.json.Decoder(plain_results(form)).decode, cut(file, start, stop)), form)
+
+
+def _packed_poses(pieces: Iterable[memoryview], width: int) -> Iterator[Packed]:
+    """With no Python object for a keypoint's number, which halves the time."""
+    import simdjson
+
+    parser, ids, rest, no_box = simdjson.Parser(), struct.Struct("2d").pack, struct.Struct("5d").pack, (math.nan,) * 4
+
+    def pack(records: Any) -> bytes:
+        parts: list[Any] = []
+        for record in records:
+            points = record["keypoints"]
+            if len(points) != width or (numbers := points.as_buffer(of_type="d")).size != 8 * width:
+                raise ValueError
+            box = record["bbox"] if len(record) > 4 and "bbox" in record else no_box
+            parts += ids(record["image_id"], record["category_id"]), numbers, rest(record["score"], *box)
+        return b"".join(parts)
+
+    try:
+        for piece in pieces:
+            if not isinstance(records := parser.parse(piece), simdjson.Array):
+                raise ValueError
+            numbers = pack(records)
+            del records  # the parser is free only then
+            yield numbers, b""
+    except (ValueError, TypeError, KeyError, AttributeError, RuntimeError, struct.error) as error:
+        raise msgspec.DecodeError("These are no plain results.") from error
 
 
 def packed_share(path: str, form: Form, start: int, stop: int) -> Packed:

@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gpueval.datasets.coco.pieces import Form, Packed, field_ends, plain_fields
+from gpueval.datasets.coco.pieces import POSE_BUFFERS, Form, Packed, field_ends, plain_fields
 from gpueval.errors import DataError
 
 Box = tuple[float, float, float, float]
@@ -90,16 +90,19 @@ def plain_columns(parts: Iterable[Packed], form: Form, most: int) -> tuple[list[
     for packed, strings in parts:
         rows = len(packed) // ends[-1]
         for column, end in zip(columns, ends, strict=True):
-            column[done : done + rows] = _picked(packed, rows, ends[-1], end, column.shape[1])
+            column[done : done + rows] = _picked(packed, rows, ends[-1], end, column.shape[1], form[0] == POSE_BUFFERS)
         done += rows
         text += strings
     return [torch.from_numpy(column[:done]).squeeze(1) for column in columns], text
 
 
-def _picked(packed: bytes | bytearray, rows: int, each: int, end: int, width: int) -> NDArray[np.float64]:
+def _picked(
+    packed: bytes | bytearray, rows: int, each: int, end: int, width: int, bare: bool = False
+) -> NDArray[np.float64]:
     """From a list of items of `each` bytes, the `width` floats that lie before byte `end` of an item."""
-    first = len(packed) - rows * each + end - width * _FLOAT_BYTES + 1 if rows else 0
-    return np.ndarray((rows, width), ">f8", packed, first, (each, _FLOAT_BYTES))
+    kind, step = ("=f8", 8) if bare else (">f8", _FLOAT_BYTES)
+    first = len(packed) - rows * each + end - (width - 1) * step - 8 if rows else 0
+    return np.ndarray((rows, width), kind, packed, first, (each, step))
 
 
 def floats(records: Sequence[object], field: str, width: int = 0) -> Tensor:

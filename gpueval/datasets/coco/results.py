@@ -5,6 +5,7 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -17,7 +18,16 @@ from gpueval.datasets import typed_json
 from gpueval.datasets.coco import masks as coco_masks
 from gpueval.datasets.coco import records as coco_json
 from gpueval.datasets.coco.annotations import Index
-from gpueval.datasets.coco.pieces import PLAIN_BOXES, PLAIN_MASKS, Form, Packed, cut, packed, plain_results
+from gpueval.datasets.coco.pieces import (
+    PLAIN_BOXES,
+    PLAIN_MASKS,
+    POSE_BUFFERS,
+    Form,
+    Packed,
+    cut,
+    packed,
+    plain_results,
+)
 from gpueval.datasets.coco.records import Box, Numbering, Record, Segmentation, floats, show
 from gpueval.datasets.coco.shares import Shares
 from gpueval.datasets.predictions import as_tensor
@@ -41,6 +51,7 @@ from gpueval.structures.masks import Masks, Strings
 
 _SHORTEST_RECORD = len('{"image_id":1,"category_id":1,"bbox":[1,1,1,1],"score":1}')  # and a joint adds "1,1,1,"
 _PIECE_RECORDS = 10_000
+_HAS_SIMDJSON = find_spec("simdjson") is not None  # it has no wheels for Python 3.14
 _NOT_QUICK = (msgspec.DecodeError, UnicodeError, RecursionError)
 _NO_AREAS = torch.from_numpy(np.empty(0))
 _COLUMNS: list[int | slice] = [0, 6, 5, slice(1, 5)]  # of a row of seven: image, category, score and box
@@ -106,7 +117,8 @@ def read_ahead(path: Path, kind: str, joints: int) -> contextlib.AbstractContext
     """What to give a `ResultReader`, which is left to name any fault."""
     with contextlib.suppress(DataError, OSError):
         if size := size_of(file := _file_at(path, kind)):
-            return Shares(file, size, _form(kind, joints))
+            key, width = _form(kind, joints)
+            return Shares(file, size, (POSE_BUFFERS if kind == KEYPOINTS and _HAS_SIMDJSON else key, width))
     return contextlib.nullcontext(path)
 
 
@@ -141,7 +153,7 @@ class ResultReader:
         if isinstance(file, Shares):
             most = file.size // (_SHORTEST_RECORD + 6 * max(self.joints - 1, 0))
             with contextlib.suppress(*_NOT_QUICK):
-                if self._is_plain() and (rows := self._from_packed(file, most)) is not None:
+                if self._is_plain() and (rows := self._from_packed(file, file.form, most)) is not None:
                     return rows
             file.close()
             with contextlib.suppress(*_NOT_QUICK), naming_failures("read", path), open(path, "rb") as stream:
@@ -160,7 +172,7 @@ class ResultReader:
                 converted = (msgspec.convert(own, shape) for own in _in_pieces(content))
                 if not is_plain:
                     return self._from_records(converted)
-                if (rows := self._from_packed(packed(converted, self.form), len(content))) is not None:
+                if (rows := self._from_packed(packed(converted, self.form), self.form, len(content))) is not None:
                     return rows
         pieces = _in_pieces(self._unwrapped(typed_json.convert(content, self.whole, self.source, self.wanted)))
         # loadRes has given each result the area that it is judged by, and a box whether it had one or not.
@@ -180,9 +192,9 @@ class ResultReader:
         """Whether the ids can be held in floats."""
         return self.frames.fits_floats() and self.labels.fits_floats()
 
-    def _from_packed(self, parts: Iterable[Packed], most: int) -> CocoDetections | None:
+    def _from_packed(self, parts: Iterable[Packed], form: Form, most: int) -> CocoDetections | None:
         """None if only some results have a box, or a mask's size is not its image's."""
-        (image_ids, category_ids, shape, score, *stated), text = coco_json.plain_columns(parts, self.form, most)
+        (image_ids, category_ids, shape, score, *stated), text = coco_json.plain_columns(parts, form, most)
         frame, label = self._numbered(image_ids, category_ids)
         if self.kind == BOXES:
             return scored_boxes(frame, label, score, shape)

@@ -60,7 +60,7 @@ class Shares(contextlib.ExitStack):
 
     def __init__(self, path: Path, size: int, form: Form) -> None:
         super().__init__()
-        self.path, self.size, self._form = path, size, form
+        self.path, self.size, self.form = path, size, form
         self._outputs: list[_Output] = []
         processes = min(thread_count(torch.device("cpu"), "torch") - 1, size // _BYTES_FOR_A_PROCESS)
         if processes and Path(sys.executable or "").name.lower().startswith("python"):  # no frozen application
@@ -70,7 +70,7 @@ class Shares(contextlib.ExitStack):
     def __iter__(self) -> Iterator[Packed]:
         """In the file's order. Each may be overwritten by the next, and the last closes this."""
         with self, naming_failures("read", self.path):
-            yield from self._shared() if self._outputs else pieces.packed_file(str(self.path), self._form)
+            yield from self._shared() if self._outputs else pieces.packed_file(str(self.path), self.form)
 
     def _shared(self) -> Iterator[Packed]:
         ahead: dict[int, Packed] = {}
@@ -78,7 +78,7 @@ class Shares(contextlib.ExitStack):
             while not (packed := ahead.pop(share, None) or self._from_others(share)):
                 ticket = len(ahead) < _MOST_AHEAD and os.read(self._tickets, 1)
                 own = ticket[0] if ticket else share
-                ahead[own] = pieces.packed_share(str(self.path), self._form, *self._bounds[own : own + 2])
+                ahead[own] = pieces.packed_share(str(self.path), self.form, *self._bounds[own : own + 2])
             yield packed
 
     def _from_others(self, share: int) -> Packed | None:
@@ -93,7 +93,7 @@ class Shares(contextlib.ExitStack):
         self.enter_context(threads_taken())  # torch's own would wait for a core
         # Without `site` it starts sooner, and finds only msgspec and what lies beside that.
         command = [sys.executable, "-I", "-S", "-c", _RUN, str(Path(msgspec.__file__).parents[1]), pieces.__file__]
-        command += map(str, (self.path, *self._form, *self._bounds))
+        command += map(str, (self.path, *self.form, *self._bounds))
         for _ in range(processes):
             output = self.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
             process = subprocess.Popen(command, stdin=self._tickets, stdout=output, stderr=subprocess.DEVNULL)

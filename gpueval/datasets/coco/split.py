@@ -54,7 +54,7 @@ class CocoSplit(Split[CocoResults]):
         )
 
         official, notes = self.judge()
-        self.warnings = [text for text in read.warnings if "neg_category_ids" not in text] + notes
+        self.warnings = read.warnings + notes
         if official and read.areas_guessed:
             self.warnings.append(Departure.because("Some annotations have no area, which decides their size range"))
 

@@ -88,6 +88,45 @@ def test_masks_in_a_file_score_as_in_memory(boxed, started, tmp_path):
 
 
 @pytest.mark.parametrize(
+    "change",
+    [
+        {},
+        {"bbox": [0, 0, 100, 100], "note": "more"},
+        {"bbox": None},
+        {"bbox": [1, 2]},
+        {"score": "high"},
+        {"score": None},
+        {"image_id": "1"},
+        {"category_id": 10**30},
+        {"keypoints": 5},
+        {"keypoints": "x" * 51},
+        {"keypoints": [1.5] * 50},
+        {"keypoints": [[1, 2, 1]] * 17},
+        {"keypoints": [None] * 51},
+        {"keypoints": [0.1 + 0.2, 1e-7, 2] * 17},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("rows", [slice(None), slice(-2, -1)], ids=["all", "one"])
+def test_both_parsers_of_poses_give_the_same_rows_or_error(change, rows, tmp_path, monkeypatch):
+    pytest.importorskip("simdjson")
+    truth, results = data.random_scene("coco-keypoints", 0)
+    for result in results[rows]:
+        result.update(change)
+    (tmp_path / "results.json").write_text(json.dumps(results))
+
+    def outcome(with_simdjson):
+        monkeypatch.setattr("gpueval.datasets.coco.results._HAS_SIMDJSON", with_simdjson)
+        try:
+            found = gpueval.score(tmp_path / "results.json", "coco-keypoints", root=truth)._evidence.predicted
+        except GpuevalError as error:
+            return str(error)
+        return {name: column.tolist() for name, column in found["detections"].items()}
+
+    assert outcome(True) == outcome(False)
+
+
+@pytest.mark.parametrize(
     ("change", "message"),
     [({"size": [3, 4]}, r"height and width are \[3, 4\]"), ({"counts": "é"}, "add up"), ({"counts": "1"}, "add up")],
 )
