@@ -18,25 +18,19 @@ process of its own. On a shared machine a ratio moves by a fifth or so from run 
 To renew this page, run `make bench ARGS='--json benchmarks/results/cpu.json'` (or `gpu.json`) and then
 `python -m benchmarks.page`.
 
+Peers that are not on PyPI run from checkouts in `$GPUEVAL_TOOLKITS`. The command also says whether each row meets the
+project's aim for it.
+
 ## Where COCO's time goes
 
-Milliseconds from files on one core of an AMD EPYC, for the data of `python -m benchmarks coco -k rust`. They are from
-a profile by line, the least of three runs, rounded to 5.
+The second table under [coco](#coco) has the steps. Reading the results is the largest. The Rust evaluators parse straight
+into columns, in threads. Here msgspec makes a Python float of each number of a box, and holds the interpreter's lock.
+Keypoints go through simdjson, which makes none, but which has no wheels for Python 3.14: there they too go through
+msgspec, and take about a quarter longer.
 
-| Step | Boxes | Keypoints | With a second core |
-| --- | --- | --- | --- |
-| msgspec parses the results into Python floats | 140 | 300 | Shared, once a process has started (about 50 ms) |
-| Packing those floats, and freeing them | 70 | 65 | Shared |
-| Reading the file, and filling the columns | 30 | 70 | Mostly not shared |
-| The annotations | 45 | 45 | Not shared |
-| Scoring | 150 | 55 | Partly shared |
-| The checks for mistakes | 20 | 10 | Not shared |
-
-The Rust evaluators build no Python object for a number. For keypoints, making and freeing those objects alone takes
-over four fifths of hotcoco's whole time on one core, and on two cores more than half of that remains in each process.
-Closing that gap takes a compiled parser that writes columns, and gpueval has no compile step. The Rust evaluators also
-gain more from a second core, since here the annotations are read before the results, in one thread. For masks, that
-thread spends about 100 ms in pycocotools' rasteriser, and then parses the results in as long again.
+So a second core helps less here. Its share of the parsing needs another process, whose start takes as long as reading
+the annotations, and the checks for mistakes run after the scoring, in one thread. Neither is shared, and both cores are
+busy for the rest. Closing that gap takes a compiled parser that writes columns, and gpueval has no compile step.
 """
 # The README's name for a work, its family, and its name there.
 _FRONT_PAGE = (

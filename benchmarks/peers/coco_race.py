@@ -4,11 +4,13 @@ import contextlib
 import io
 import multiprocessing
 import os
+import time
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -16,6 +18,7 @@ import torch
 import gpueval
 from benchmarks.cases import Absent, scoring
 from benchmarks.harness import Bench, Work
+from gpueval.pipeline import Pipeline
 
 # The benchmark, its name in a row, and the aim from files on a CPU, as a multiple of the faster peer's time.
 _KINDS = {
@@ -23,6 +26,7 @@ _KINDS = {
     "keypoints": ("coco-keypoints", "keypoints", 1.25),
     "segm": ("coco-segm", "masks", 1.5),
 }
+_STEPS = ["gpueval's steps, ms", "Reading the annotations", "Reading the results", "Scoring", "The checks"]
 _AIM_ON_GPU = 0.1  # for scoring alone
 
 
@@ -54,7 +58,26 @@ def race(bench: Bench, kind: str, annotations: Path, results: Path) -> None:
         finally:
             os.sched_setaffinity(0, usual)
         bench.rows += own.rows
+        bench.tables[:] = bench.tables or [[_STEPS]]
+        bench.tables[0] += [row for table in own.tables for row in table]
         bench.skipped += [reason for reason in own.skipped if reason not in bench.skipped]
+
+
+def _steps(score: Work) -> list[str]:
+    """The medians of the stages that a result records, with the opening of the ground truth apart."""
+    opening, real = [], Pipeline.open
+
+    def timed(*arguments: Any) -> Any:
+        start, split = time.perf_counter(), real(*arguments)
+        opening.append(time.perf_counter() - start)
+        return split
+
+    with mock.patch.object(Pipeline, "open", timed):
+        runs = [score().timings for _ in range(7)]
+    steps = [
+        (own, run["reading"] - own, run["scoring"], run["checking"]) for own, run in zip(opening, runs, strict=True)
+    ]
+    return [f"{seconds * 1000:.0f}" for seconds in np.median(steps, 0)]
 
 
 def _race(bench: Bench, kind: str, annotations: Path, results: Path, cores: int | None) -> Bench:
@@ -79,6 +102,8 @@ def _race(bench: Bench, kind: str, annotations: Path, results: Path, cores: int 
     with contextlib.redirect_stdout(io.StringIO()):
         ours = partial(gpueval.score, results, benchmark, root=annotations, device=bench.device)
         add("from files", ours, {name: partial(from_files, own) for name, own in peers.items()}, cores and aim)
+        if cores:
+            bench.tables.append([[f"COCO {title}{where}", *_steps(ours)]])
         ours = scoring(benchmark, annotations, results, bench.device)[2]
         add("scoring", ours, {name: in_memory(own) for name, own in peers.items()}, None if cores else _AIM_ON_GPU)
     return bench

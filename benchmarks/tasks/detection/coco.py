@@ -1,12 +1,11 @@
 """Synthetic results in the proportions of COCO val2017 (`benchmarks/peers/coco_data.py`): 500,000 boxes of 80
 categories on 5,000 images, 100,000 poses with every digit of float32 on 5,000, and 100,000 masks on 1,000. Loading
-reads both files into each tool's own form in memory. Scoring starts from that form, which for gpueval is tables
-on the device, and ends with AP; gpueval draws the annotations' polygons while loading. On a CPU the races with the Rust
-evaluators run in a process that is held to one core or two, and the aim is against the faster of them. The slow peers
-run once, on boxes, and their time from files is the sum of loading and scoring. A training loop gives the same boxes as
-dicts of tensors, in batches of 8; torchmetrics has the faster of its backends, faster-coco-eval. At ten times the size
-the table leaves the CPU's cache; the row for a single sort shows what that would cost. It is scored in runs of
-categories instead.
+reads both files into each tool's own form in memory. Scoring starts from that form, which for gpueval is tables on the
+device, and ends with AP; gpueval draws the annotations' polygons while loading. On a CPU the races with the Rust
+evaluators run in a process that is held to one core or two. The slow peers run once, on boxes, and their time from
+files is the sum of loading and scoring. A training loop gives the same boxes as dicts of tensors, in batches of 8;
+torchmetrics has the faster of its backends, faster-coco-eval. At ten times the size the table leaves the CPU's cache;
+the row for a single sort shows what that would cost. It is scored in runs of categories instead.
 """
 
 import contextlib

@@ -1,7 +1,8 @@
 """Synthetic boxes in the proportions of LVIS val (`benchmarks/peers/lvis_data.py`): 1,203 categories, and for each
 image 12 objects with polygons and 300 detections with every digit of float32. There are 1,000 images, or with
-`GPUEVAL_FULL_SIZE=1` val's 19,809. Scoring starts from each tool's own form in memory and ends with its summary. The
-`lvis` package runs once, and its time from files is that of loading and scoring together.
+`GPUEVAL_FULL_SIZE=1` val's 19,809, whose time and memory are also under [report](#report). Scoring starts from each
+tool's own form in memory and ends with its summary. The `lvis` package runs once, and its time from files is that of
+loading and scoring together.
 """
 
 import contextlib

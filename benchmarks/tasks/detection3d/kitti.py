@@ -1,8 +1,7 @@
-"""PointPillars' 37,192 real detections on the 3,769 frames of KITTI val.
-The peer is the numba evaluator in mmdet3d's wheel, already compiled, which reads no files: it starts from annotation
-lists in both rows. There are 108 metrics.
-Without a GPU its rotated overlaps cannot run, so there it borrows `gpueval.ops.rotated_iou`.
-`rotated_iou` takes seeded float32 boxes of a car's size, strewn over KITTI's range or packed into a ninth of it.
+"""PointPillars' 37,192 real detections on the 3,769 frames of KITTI val. The peer is the numba evaluator in mmdet3d's
+wheel, already compiled, which reads no files: it starts from annotation lists in both rows. There are 108 metrics.
+Without a GPU its rotated overlaps cannot run, so there it borrows `gpueval.ops.rotated_iou`. `rotated_iou` takes seeded
+float32 boxes of a car's size, strewn over KITTI's range or packed into a ninth of it.
 """
 
 import math

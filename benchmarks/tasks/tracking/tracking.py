@@ -1,8 +1,8 @@
-"""SiamRPN++'s real results on OTB100 (59,035 frames) and VOT2018 (21,356), from files to number. The 15 repetitions
-are 15 copies of the one run. got10k's report runs without listing images; for VOT it computes no EAO,
-and like vot-toolkit it follows other rules, so their numbers differ from ours. pysot runs from the checkout in
-$GPUEVAL_TOOLKITS, on its JSON file and without opening an image. Lockstep runs the AlexNet
-SiamRPN with seeded weights over real frames, against the same tracker with one slot and OpenCV's crops.
+"""SiamRPN++'s real results on OTB100 (59,035 frames) and VOT2018 (21,356), from files to number. The 15 repetitions are
+15 copies of the one run. got10k's report runs without listing images; for VOT it computes no EAO, and like vot-toolkit
+it follows other rules, so their numbers differ from ours. pysot runs from the checkout in $GPUEVAL_TOOLKITS, on its
+JSON file and without opening an image. Lockstep runs the AlexNet SiamRPN with seeded weights over real frames, against
+the same tracker with one slot and OpenCV's crops.
 """
 
 import importlib
