@@ -23,10 +23,10 @@ project's aim for it.
 
 ## Where COCO's time goes
 
-The second table under [coco](#coco) has the steps. Reading the results is the largest. The Rust evaluators parse straight
-into columns, in threads. Here msgspec makes a Python float of each number of a box, and holds the interpreter's lock.
-Keypoints go through simdjson, which makes none, but which has no wheels for Python 3.14: there they too go through
-msgspec, and take about a quarter longer.
+The second table under [coco](#coco) has the steps. Reading the results is the largest. The Rust evaluators parse
+straight into columns, in threads. Here msgspec makes a Python float of each number of a box, and holds the
+interpreter's lock. Keypoints go through simdjson, which makes none. It has no wheels for Python 3.14, where they too go
+through msgspec, more slowly.
 
 So a second core helps less here. Its share of the parsing needs another process, whose start takes as long as reading
 the annotations, and the checks for mistakes run after the scoring, in one thread. Neither is shared, and both cores are
