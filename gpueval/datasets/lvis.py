@@ -116,7 +116,7 @@ class LvisSplit(CocoSplit):
         if any(own.ignore for own in records):
             listed = (own for own in records if own.image_id in images and own.category_id in categories)
             ignored = torch.tensor([bool(own.ignore) for own in listed], dtype=torch.bool)
-        notes = list(read.warnings)
+        notes = [text for text in read.warnings if "COCO's rules" not in text]
         notes += unread_flag("iscrowd", int((objects.crowd & ~ignored).sum()), "LVIS", "ignore")
         # v1 has no file_name, and v0.5 has those of COCO's release of 2014.
         located = [

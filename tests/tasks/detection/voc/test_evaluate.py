@@ -134,7 +134,7 @@ def test_a_saved_result_loads_whole(scene, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "message"), [('"format_version":1', '"format_version":9', "Upgrade"), ("}}}", "", "whole")]
+    ("old", "new", "message"), [('"format_version":2', '"format_version":9', "Upgrade"), ("{}}", "", "whole")]
 )
 def test_a_newer_or_cut_result_file_is_refused(scene, tmp_path, old, new, message):
     path = scene.score().save(tmp_path)
