@@ -171,12 +171,11 @@ def test_an_oriented_model_runs_on_tiles_as_on_their_files(ultralytics, trained,
     images.mkdir(parents=True)
     for left in (0, 100):
         cv2.imwrite(str(images / f"{first.stem}__1__{left}___0.png"), pixels[:, left : left + SIDE])
-    gpueval.evaluate(model, "dota", **usual | {"root": images.parent, "limit": None}, save=tmp_path / "tiles")
-    from_files = gpueval.score(
-        tmp_path / "tiles", "dota", root=usual["root"], categories=NAMES, limit=1, merge_threshold=0.7
-    )
+    of_tiles = usual | {"root": images.parent, "limit": None, "merge_threshold": 0.7}
+    cut = gpueval.evaluate(model, "dota", **of_tiles, save=tmp_path / "tiles")
+    from_files = gpueval.score(tmp_path / "tiles", "dota", root=usual["root"], categories=NAMES, limit=1)
     streamed = gpueval.evaluate(model, "dota", tile=SIDE, merge_threshold=0.7, **usual)
-    assert from_files.details["detections_on_tiles"] > streamed.details["detections"] > 20
+    assert cut.details["detections_on_tiles"] > streamed.details["detections"] > 20
     ours, theirs = (own._evidence.predicted["detections"]["box"].sort(0).values for own in (streamed, from_files))
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0.01)
     theirs = ultralytics.models.yolo.obb.OBBValidator(save_dir=tmp_path, args={"task": "obb"}).args.conf
