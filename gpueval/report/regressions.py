@@ -8,6 +8,7 @@ import numpy as np
 from gpueval.errors import counted, listing
 from gpueval.report.analysis import Analysis, Finds
 from gpueval.report.content import Rows, Section, Sheet
+from gpueval.structures.scores import Array
 
 _SHOWN = 3  # frames or sequences of each result
 
@@ -21,8 +22,8 @@ def regressions(analyses: Mapping[str, Analysis]) -> Section:
     for name, analysis in others:
         after = analysis.finds()
         lost, gained = before.found & ~after.found, after.found & ~before.found
-        changes = _by_group(before, after, name)
-        worst = changes.pop("place")[changes.pop("worse") > 0][:_SHOWN].tolist()
+        changes, worse = _by_group(before, after, name, lost, gained)
+        worst = worse[:_SHOWN].tolist()
         groups.append(changes)
         if before.describe:
             changed = np.concatenate([np.flatnonzero(lost), np.flatnonzero(gained)])
@@ -48,20 +49,17 @@ def regressions(analyses: Mapping[str, Analysis]) -> Section:
     return Section("Regressions", findings, sheets, pictures=pictures)
 
 
-def _by_group(before: Finds, after: Finds, name: str) -> Rows:
-    """The groups in which anything changed, from the worst on, with their "place" and how much "worse" they are."""
+def _by_group(before: Finds, after: Finds, name: str, is_lost: Array, is_gained: Array) -> tuple[Rows, Array]:
+    """The groups in which anything changed, and the places of those that got worse, both from the worst on."""
     count = len(next(iter(before.groups.values())))
-    lost, gained = (
-        np.bincount(before.group[one.found & ~other.found], minlength=count)
-        for one, other in ((before, after), (after, before))
-    )
+    lost, gained = (np.bincount(before.group[own], minlength=count) for own in (is_lost, is_gained))
     columns, worse = {"result": np.full(count, name, object), "lost": lost, "gained": gained}, lost - gained
     if before.false is not None and after.false is not None:
         columns["more false"] = after.false - before.false
         worse = worse + columns["more false"]
     changed = np.flatnonzero(lost | gained | worse)
     places = changed[np.lexsort((-lost[changed], -worse[changed]))]
-    return {key: own[places] for key, own in (before.groups | columns | {"worse": worse}).items()} | {"place": places}
+    return {key: own[places] for key, own in (before.groups | columns).items()}, places[worse[places] > 0]
 
 
 def _joined(parts: list[Rows]) -> Rows:

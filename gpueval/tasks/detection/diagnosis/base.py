@@ -56,6 +56,7 @@ class DetectorAnalysis(Analysis):
     def matched_at(self) -> str:
         """The overlap that a hit needs, in words."""
 
+    @property
     @abstractmethod
     def shapes(self) -> tuple[Tensor, Tensor, Uncounted]:
         """The `shape_columns` of the matching's detections and objects, and the other objects."""
@@ -96,7 +97,7 @@ class DetectorAnalysis(Analysis):
 
         def describe(objects: Array) -> Rows:
             rows = torch.from_numpy(objects).to(self.device)
-            return self._names(m.truth_frame[rows], m.truth_label[rows]) | self._shape_rows(self.shapes()[1][rows])
+            return self._names(m.truth_frame[rows], m.truth_label[rows]) | self._shape_rows(self.shapes[1][rows])
 
         frames = {"frame": named(self.ids, np.arange(self.unit_count))}
         return Finds(_host(found), "objects", _host(m.truth_frame), frames, false, describe, f"scores from {best}")
@@ -158,10 +159,10 @@ class DetectorAnalysis(Analysis):
         numbers = {"score": _host(m.score[rows]), "iou": _host(self._ious[rows])}
         errors = named([*KINDS, None], _host(self.diagnosis.errors.kind[rows]))
         verdicts = {"outcome": named(OUTCOMES, _host(m.outcome[rows])), "error": errors}
-        return self._names(m.frame[rows], m.label[rows]) | numbers | self._shape_rows(self.shapes()[0][rows]) | verdicts
+        return self._names(m.frame[rows], m.label[rows]) | numbers | self._shape_rows(self.shapes[0][rows]) | verdicts
 
     def _object_rows(self, score: float) -> Rows:
-        m, errors, (_, shapes, others) = self.diagnosis.matches, self.diagnosis.errors, self.shapes()
+        m, errors, (_, shapes, others) = self.diagnosis.matches, self.diagnosis.errors, self.shapes
         found, count = self.diagnosis.at(score)[1], len(KINDS)
         kind = torch.full((len(found) + 1,), KINDS.index(MISSED), device=self.device)
         kind = kind.scatter_reduce_(0, errors.aimed_at + 1, errors.kind, "amin")[1:]

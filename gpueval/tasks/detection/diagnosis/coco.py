@@ -75,7 +75,7 @@ class CocoAnalysis(DetectorAnalysis):
         return [by_class, Sheet.of("size", {"size": sizes, **by_size})]
 
     def diagnose(self) -> list[Section]:
-        own = [] if self.settings.kind == KEYPOINTS else [self.diagnosis.box_bias(*self.shapes()[:2])]
+        own = [] if self.settings.kind == KEYPOINTS else [self.diagnosis.box_bias(*self.shapes[:2])]
         if (
             gap := self.diagnosis.errors.baseline - self.metrics["AP"]
         ) > _NOTABLE_LOSS * self.diagnosis.errors.baseline:
@@ -107,6 +107,7 @@ class CocoAnalysis(DetectorAnalysis):
         )
         return DetectorDiagnosis(matches, self.categories, f"AP {self.matched_at}")
 
+    @cached_property
     def shapes(self) -> tuple[Tensor, Tensor, Uncounted]:
         others = self.objects.where(~(counted := self._matching[2]))
         rest = Uncounted(others.frame, named(self.categories, others.label.cpu().numpy()), to_corners(others.box))

@@ -25,19 +25,19 @@ class DotaAnalysis(VocAnalysis):
         return DotaScorer(**self.evidence.settings)
 
     def diagnose(self) -> list[Section]:
-        return self.shared_sections(self.diagnosis.box_bias(*map(upright_bounds, self.shapes()[:2])))
+        return self.shared_sections(self.diagnosis.box_bias(*map(upright_bounds, self.shapes[:2])))
 
     def continuous(self, boxes: Tensor, truth: Tensor) -> tuple[Tensor, Tensor]:
         return boxes, truth
 
     def with_overlap(self, matches: Matches) -> Matches:
-        a, b = map(as_quads, self.shapes()[:2])
+        a, b = map(as_quads, self.shapes[:2])
         pairs = partial(pairs_along_x, a, matches.frame, b, matches.truth_frame)
         return replace(matches, overlap=partial(paired_polygon_iou, a, b, backend="torch"), pairs=pairs)
 
     def draw(self, shown: Shown) -> list[Picture]:
         """Unless the whole is asked for, the part with the most mistakes, since in the whole a vehicle is a dot."""
-        (corners, truth, _), caption, window = self.shapes(), f"{self.ids[shown.frame]}: {shown.summary}", None
+        (corners, truth, _), caption, window = self.shapes, f"{self.ids[shown.frame]}: {shown.summary}", None
         if not shown.whole:
             rows, objects = shown.detections, shown.objects
             wrong = rows[self.diagnosis.matches.outcome[rows] != TRUE_POSITIVE]

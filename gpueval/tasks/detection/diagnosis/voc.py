@@ -33,7 +33,7 @@ class VocAnalysis(DetectorAnalysis):
         return [self.metric_sheet("class", names, ["AP"], objects=counts, detections=found)]
 
     def diagnose(self) -> list[Section]:
-        return self.shared_sections(self.diagnosis.box_bias(*self.shapes()[:2]))
+        return self.shared_sections(self.diagnosis.box_bias(*self.shapes[:2]))
 
     def rescore(self) -> Scores:
         return self.protocol.score(self.table("detections", Detections), self.table("objects", Objects), "torch")
@@ -42,6 +42,7 @@ class VocAnalysis(DetectorAnalysis):
     def matched_at(self) -> str:
         return f"at IoU {self.protocol.iou_threshold:g}"
 
+    @cached_property
     def shapes(self) -> tuple[Tensor, Tensor, Uncounted]:
         objects = self.table("objects", Objects)
         boxes, truth = self.continuous(self._ranked[0].box, objects.box)
@@ -56,7 +57,7 @@ class VocAnalysis(DetectorAnalysis):
         return boxes - shift, truth + quirks.truth_shift - shift
 
     def draw(self, shown: Shown) -> list[Picture]:
-        boxes, truth, _ = self.shapes()
+        boxes, truth, _ = self.shapes
         strokes = ([rectangle(*box) for box in own.tolist()] for own in (boxes[shown.detections], truth[shown.objects]))
         caption = f"{self.ids[shown.frame]}: {shown.summary}"
         return [Picture(caption, self.image(shown.frame), self.outlines(shown, *strokes))]
@@ -65,7 +66,7 @@ class VocAnalysis(DetectorAnalysis):
     def diagnosis(self) -> DetectorDiagnosis:
         (ranked, outcomes, picks), objects = self._ranked, self.table("objects", Objects)
         finder = finders(outcomes, picks, len(objects))[~objects.difficult]
-        objects, (boxes, truth, _) = objects.where(~objects.difficult), self.shapes()
+        objects, (boxes, truth, _) = objects.where(~objects.difficult), self.shapes
         matches = Matches(
             *(ranked.frame, ranked.label, ranked.score, outcomes, objects.frame, objects.label, finder),
             overlap=lambda rows, others: box_iou(boxes[rows], truth[others], aligned=True),

@@ -85,6 +85,7 @@ class KittiAnalysis(DetectorAnalysis):
     def matched_at(self) -> str:
         return f"at the strict {self.overlap} overlap and the moderate difficulty"
 
+    @cached_property
     def shapes(self) -> tuple[Tensor, Tensor, Uncounted]:
         m = self._matches
         found, truth, others = (torch.cat([own.box, own.box_3d], 1) for own in (m.detections, m.labels, m.others))
