@@ -10,8 +10,8 @@ _INTRODUCTION = """\
 # Performance
 
 `python -m benchmarks` measures these rows, on a GPU if there is one. It runs from a bare checkout and needs the
-[conformance archives](architecture.md#tests); absent peers are skipped by name, and `make bench` installs them
-all first. Ours and the peer must agree on the numbers before they are timed, and then alternate. A time is the
+[conformance archives](architecture.md#tests); absent peers are skipped by name, and `make bench` installs those
+on PyPI. Ours and the peer must agree on the numbers before they are timed, and then alternate. A time is the
 median of up to 9 warm runs, ± half the interquartile range. Memory is the peak that the work adds. Each family has a
 process of its own. On a shared machine a ratio moves by a fifth or so from run to run.
 
